@@ -1,0 +1,17 @@
+"""Every refusal that Warploom makes. Each message says what, where, why and what to try."""
+
+
+class Error(Exception):
+    """Warploom refused an input, a program or a request."""
+
+
+class ScheduleError(Error):
+    """A schedule step would change the program's meaning, or does not apply to it."""
+
+
+class TargetError(Error):
+    """The program needs something that the target or the card lacks."""
+
+
+class SimulationError(Error):
+    """The simulator found a fault in the program, or the run is past its limits."""

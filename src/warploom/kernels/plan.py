@@ -1,0 +1,68 @@
+"""What a family answers with: the launches that compute one problem, as data."""
+
+import math
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field
+
+from warploom.ir import DType, Proc
+
+
+@dataclass(frozen=True, slots=True)
+class Strided:
+    """A window on the memory called `base`: an operand of the call, or a plan's scratch.
+
+    Strides and the offset count elements. `alignment_bytes` is the largest power of two, up to
+    16, that divides the base's address.
+    """
+
+    base: str
+    dtype: DType
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int = 0
+    alignment_bytes: int = 16
+
+    @staticmethod
+    def packed(base: str, dtype: DType, *shape: int) -> "Strided":
+        strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+        return Strided(base, dtype, shape, strides)
+
+
+@dataclass(frozen=True, slots=True)
+class Scalar:
+    """A number that each call gives anew, such as alpha."""
+
+    name: str
+
+
+@dataclass(frozen=True, slots=True)
+class Recipe:
+    """One kernel: `build(*arguments)` traces it.
+
+    The function's name and the arguments' `repr` key the disk cache, so that a cached kernel
+    loads without tracing. The arguments hold all that changes the code, and no size that is
+    symbolic in it.
+    """
+
+    build: Callable[..., Proc]
+    arguments: tuple[Hashable, ...]
+
+    @property
+    def key(self) -> str:
+        return f"{self.build.__module__}.{self.build.__qualname__}{self.arguments!r}"
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """One launch, with an argument for each parameter of the recipe's `Proc`."""
+
+    recipe: Recipe
+    arguments: tuple[Strided | Scalar | int | float, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """Launches, in stream order. Scratch memory is uninitialised and lives for one call."""
+
+    steps: tuple[Step, ...]
+    scratch_bytes: Mapping[str, int] = field(default_factory=dict)
