@@ -20,7 +20,7 @@ TMA_ALIGNMENT_BYTES = 16
 
 @dataclass(frozen=True, slots=True)
 class Matmul:
-    """`D[m,n] = epilogue(activation(alpha * scales * A[m,k] B[k,n] + bias) + beta * C)`.
+    """`D[m,n] = epilogue(activation(alpha * scales * A[m,k] B[k,n] + beta * C + bias))`.
 
     With `activation="swiglu"`, the two halves of the `n` columns are the gate and the value, and
     D has `n // 2` columns. `unaligned` lists those of "a", "b" and "d" whose address or strides
@@ -55,6 +55,8 @@ class Matmul:
         _check_choice("scale_b", self.scale_b, SCALE_MODES)
         if self.activation == "swiglu" and self.n % 2:
             raise Error(f"swiglu splits the columns into two halves, and n={self.n} is odd.")
+        if self.activation == "swiglu" and self.residual:
+            raise Error("swiglu halves the columns, so it cannot be combined with `c`.")
         if (self.scale_a == "block") != (self.scale_b == "block"):
             raise Error("block scales must be given for both operands: 1x128 on A, 128x128 on B.")
         if self.scale_a == "block" and not self.a.is_fp8:
@@ -109,6 +111,7 @@ class Conv2d:
     channels_last: bool = True
     bias: bool = False
     activation: str | None = None
+    residual: bool = False  # an array of the output's shape is added before the activation
     epilogue: str | None = None
     extra_padding: tuple[int, int] = (0, 0)  # below and to the right; padding="same" may need it
 
