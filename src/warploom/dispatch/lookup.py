@@ -1,0 +1,145 @@
+"""Look-up: the user's equality entries, the shipped ones, the grid, then the cost model."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, Protocol
+
+from warploom.dispatch.grid import Grid, round_rows
+from warploom.dispatch.spelling import spell
+from warploom.dispatch.tables import EQUALITY_FOLDER, GRID_FOLDER, Card, Entry, Table, read_tables
+from warploom.errors import Error
+from warploom.problems import Config, Gpu, Problem
+
+SHIPPED = Path(__file__).parent / "shipped"
+
+# A point's configuration is kept unless the cost model likes it this much less at the problem's
+# size than at the point's. That happens when the tiles stop filling the card's last wave.
+MAX_REGRET = 1.03
+POINTS_TRIED = 3
+
+Source = Literal["user", "shipped", "grid", "model"]
+
+
+class Model(Protocol):
+    """The families' candidates and estimates. The package `warploom.kernels` is the real one."""
+
+    def candidates(self, problem: Problem, gpu: Gpu, split_k: int = 0) -> list[Config]: ...
+
+    def estimate(self, problem: Problem, config: Config, gpu: Gpu) -> float: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Choice:
+    """A configuration and why it was chosen. `predicted`: no measurement stands behind it."""
+
+    config: Config
+    source: Source
+    reason: str
+    predicted: bool
+    table: Path | None = None
+
+
+class Lookup:
+    """The choices that some tuning folders, the shipped tables and a cost model give."""
+
+    def __init__(self, folders: Sequence[Path], model: Model, shipped: Path = SHIPPED) -> None:
+        self.model = model
+        self._equality: list[tuple[Source, Table]] = []
+        self._grid_tables: list[Table] = []
+        for folder in folders:
+            if not (folder / EQUALITY_FOLDER).is_dir() and not (folder / GRID_FOLDER).is_dir():
+                raise Error(
+                    f"{folder} is not a tuning folder: it has no {EQUALITY_FOLDER}. Name the "
+                    "folder that was given to `warploom tune -o`, or unset WARPLOOM_TUNING."
+                )
+            self._equality += [("user", table) for table in _whole(folder / EQUALITY_FOLDER)]
+            self._grid_tables += _whole(folder / GRID_FOLDER)
+        self._equality += [("shipped", table) for table in read_tables(shipped / EQUALITY_FOLDER)]
+        self._grid_tables += read_tables(shipped / GRID_FOLDER)
+        self._grid = functools.cache(lambda card: Grid(self._grid_tables, card))
+        self._ranked = functools.lru_cache(1024)(model.candidates)
+        self._from_grid = functools.lru_cache(1024)(self._ask_grid)
+
+    def choices(self, problem: Problem, gpu: Gpu) -> Iterator[Choice]:
+        """Every answer, best first. An equality entry is given even if it has gone stale."""
+        card = Card.of(gpu)
+        entries = [
+            (entry, source, table)
+            for source, table in self._equality
+            if table.card == card and (entry := table.find(problem))
+        ]
+        yield from (_equal(*found) for found in entries if found[0].measured)
+        for table in self._grid_tables:
+            if table.card == card and (entry := table.find(problem)) and entry.measured:
+                yield _equal(entry, "grid", table)
+        yield from (_equal(*found) for found in entries if not found[0].measured)
+
+        bucket = round_rows(problem)
+        near = self._from_grid(bucket, gpu)
+        if near and self.refusal(problem, near.config, gpu) is None:
+            yield near
+        for sized in dict.fromkeys((bucket, problem)):
+            for config in self._ranked(sized, gpu):
+                if self.refusal(problem, config, gpu) is None:
+                    yield Choice(config, "model", "the cost model's best estimate", predicted=True)
+
+    def refusal(self, problem: Problem, config: Config, gpu: Gpu) -> Error | None:
+        """Why the configuration cannot serve the problem, if it cannot."""
+        try:
+            self.model.estimate(problem, config, gpu)
+        except Error as error:
+            return error
+        return None
+
+    def grid_point(self, problem: Problem, gpu: Gpu) -> Entry | None:
+        """The grid's nearest point to the problem."""
+        points = self._grid(Card.of(gpu)).near(round_rows(problem))
+        return next((entry for entry, _ in points), None)
+
+    def entries(self, gpu: Gpu) -> Iterator[Entry]:
+        """Every entry that can be an exact hit on this card."""
+        for table in [*(table for _, table in self._equality), *self._grid_tables]:
+            if table.card == Card.of(gpu):
+                yield from table
+
+    def _ask_grid(self, problem: Problem, gpu: Gpu) -> Choice | None:
+        seen: set[Problem] = set()
+        for entry, table in self._grid(Card.of(gpu)).near(problem):
+            if entry.problem in seen:
+                continue
+            if len(seen) == POINTS_TRIED:
+                break
+            seen.add(entry.problem)
+            if self._carries_over(entry, problem, gpu):
+                how = "measured" if entry.measured else "predicted"
+                reason = f"{how} best at a nearby grid point, {spell(entry.problem)}"
+                reason += f", on {table.card.name}"
+                return Choice(entry.config, "grid", reason, not entry.measured, table.path)
+        return None
+
+    def _carries_over(self, point: Entry, problem: Problem, gpu: Gpu) -> bool:
+        def regret(at: Problem) -> float:
+            best = self.model.estimate(at, self._ranked(at, gpu)[0], gpu)
+            return self.model.estimate(at, point.config, gpu) / max(best, 1e-9)
+
+        try:
+            here = regret(problem)
+            return here <= MAX_REGRET or here <= MAX_REGRET * regret(point.problem)
+        except Error:
+            return False
+
+
+def _whole(folder: Path) -> list[Table]:
+    """A user's tables with every entry decoded, so that damage shows at once."""
+    tables = read_tables(folder)
+    for table in tables:
+        list(table)
+    return tables
+
+
+def _equal(entry: Entry, source: Source, table: Table) -> Choice:
+    how = "measured" if entry.measured else "predicted"
+    reason = f"an entry for exactly this problem: {entry.time_us:.2f} us {how} on {table.card.name}"
+    return Choice(entry.config, source, reason, not entry.measured, table.path)

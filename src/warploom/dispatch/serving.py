@@ -1,0 +1,91 @@
+"""The look-up that operators use: it follows WARPLOOM_TUNING, and skips what no longer builds."""
+
+import functools
+import os
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+from warploom import kernels
+from warploom.dispatch.lookup import Choice, Lookup
+from warploom.dispatch.spelling import spell
+from warploom.errors import Error
+from warploom.problems import Config, Gpu, Problem
+
+T = TypeVar("T")
+
+# A fault that has nothing to do with the configuration fails every build; this bounds the wait.
+MAX_BUILDS = 4
+
+_reported: set[tuple[Path | None, Config]] = set()
+
+
+def choose(problem: Problem, gpu: Gpu) -> Choice:
+    """The best choice that its family accepts. Nothing is compiled."""
+    return first_built(current(), problem, gpu, lambda choice: choice)
+
+
+def serve(problem: Problem, gpu: Gpu, build: Callable[[Config], T]) -> T:
+    """`build` of the best choice for which it raises no `Error`."""
+    return first_built(current(), problem, gpu, lambda choice: build(choice.config))
+
+
+def first_built(lookup: Lookup, problem: Problem, gpu: Gpu, build: Callable[[Choice], T]) -> T:
+    """Try the choices in order. Those that fail are reported once, if a later one builds."""
+    failed: dict[Config, tuple[Choice, Error]] = {}
+    build_errors: list[Error] = []
+    for choice in lookup.choices(problem, gpu):
+        if choice.config in failed:
+            continue
+        if refusal := lookup.refusal(problem, choice.config, gpu):
+            failed[choice.config] = choice, refusal
+            continue
+        try:
+            built = build(choice)
+        except Error as error:
+            failed[choice.config] = choice, error
+            build_errors.append(error)
+            if len(build_errors) == MAX_BUILDS:
+                break
+            continue
+        for skipped, cause in failed.values():
+            _report(problem, skipped, cause)
+        return built
+    if build_errors:
+        raise build_errors[0]
+    raise Error(f"no kernel serves {spell(problem)} on {gpu.name}.")
+
+
+def tuning_folders() -> tuple[Path, ...]:
+    """The folders that WARPLOOM_TUNING lists, separated as in PATH. The first has the last word."""
+    names = os.environ.get("WARPLOOM_TUNING", "").split(os.pathsep)
+    return tuple(Path(name).expanduser() for name in names if name)
+
+
+def current() -> Lookup:
+    return _load(tuning_folders())
+
+
+def reload() -> None:
+    """Forget the folders that were read, and what was reported of them."""
+    _load.cache_clear()
+    _reported.clear()
+
+
+@functools.lru_cache(4)
+def _load(folders: tuple[Path, ...]) -> Lookup:
+    return Lookup(folders, kernels)
+
+
+def _report(problem: Problem, choice: Choice, cause: Error) -> None:
+    if (choice.table, choice.config) in _reported:
+        return
+    _reported.add((choice.table, choice.config))
+    origin = f"from {choice.table}" if choice.table else "the cost model's choice"
+    advice = " Run `warploom tune` again to replace the entry." if choice.source == "user" else ""
+    warnings.warn(
+        f"skipping {choice.config}, {origin}, for {spell(problem)}: {cause}{advice}",
+        RuntimeWarning,
+        stacklevel=2,
+    )

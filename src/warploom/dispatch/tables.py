@@ -1,0 +1,194 @@
+"""Tables of tuned configurations, and their files.
+
+A file holds one card's entries. It is written as JSON, one entry a line: that is YAML too, and
+loads a hundred times faster. A file that someone has saved again as block YAML reads the same.
+"""
+
+import dataclasses
+import json
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from warploom.errors import Error
+from warploom.problems import Config, Gpu, Problem, from_record, to_record
+
+FORMAT = 1
+EQUALITY_FOLDER = "1_LogicYaml"
+GRID_FOLDER = "2_GridYaml"
+MAX_FILE_BYTES = 64 << 20
+MAX_YAML_DEPTH = 16
+
+
+@dataclass(frozen=True, slots=True)
+class Card:
+    """What identifies a kind of card. Results from different kinds stay apart."""
+
+    name: str
+    capability: tuple[int, int]
+    sms: int
+
+    @staticmethod
+    def of(gpu: Gpu) -> "Card":
+        return Card(gpu.name, gpu.capability, gpu.sms)
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """The best configuration found for one problem. `time_us` is a prediction unless `measured`."""
+
+    problem: Problem
+    config: Config
+    time_us: float
+    measured: bool
+
+
+class Table:
+    """One file's entries. Each is decoded when it is first wanted, so loading is quick."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        document = _parse(path)
+        check_format(path, document)
+        try:
+            card = document["card"]
+            major, minor = card["capability"]
+            self.card = Card(_typed(card["name"], str), (major, minor), _typed(card["sms"], int))
+            self._rows: list[Mapping[str, Any]] = _typed(document["entries"], list)
+            self._by_sizes: dict[object, list[int]] = {}
+            for index, row in enumerate(self._rows):
+                self._by_sizes.setdefault(_size_key(row["problem"]), []).append(index)
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise _damaged(path, error) from None
+        self._entries: dict[int, Entry] = {}
+
+    def __iter__(self) -> Iterator[Entry]:
+        return map(self.entry, range(len(self._rows)))
+
+    def records(self) -> Iterator[Mapping[str, Any]]:
+        """Each entry's problem as the file spells it, without the cost of decoding it."""
+        return (row["problem"] for row in self._rows)
+
+    def find(self, problem: Problem) -> Entry | None:
+        """The entry for exactly this problem."""
+        for index in self._by_sizes.get(_size_key(to_record(problem)), ()):
+            if self.entry(index).problem == problem:
+                return self.entry(index)
+        return None
+
+    def entry(self, index: int) -> Entry:
+        if index not in self._entries:
+            row = self._rows[index]
+            try:
+                self._entries[index] = Entry(
+                    from_record(row["problem"]),
+                    config_from_record(row["config"]),
+                    float(_typed(row["time_us"], int | float)),
+                    _typed(row["measured"], bool),
+                )
+            except (Error, KeyError, OverflowError, TypeError) as error:
+                raise _damaged(self.path, error, f"entry {index + 1}: ") from None
+        return self._entries[index]
+
+
+def read_tables(folder: Path) -> list[Table]:
+    """The tables in one of a tuning folder's two table folders; none if it is missing."""
+    return [Table(path) for path in sorted(folder.glob("*.yaml"))]
+
+
+def render_table(card: Card, entries: Iterable[Entry]) -> str:
+    """The text of a table's file."""
+
+    def line(entry: Entry) -> str:
+        assert math.isfinite(entry.time_us)
+        row = {
+            "problem": short_record(entry.problem),
+            "config": config_record(entry.config),
+            "time_us": round(entry.time_us, 3),
+            "measured": entry.measured,
+        }
+        return "  " + json.dumps(row)
+
+    head = f'{{"format": {FORMAT},\n "card": {json.dumps(dataclasses.asdict(card))},\n'
+    return head + ' "entries": [\n' + ",\n".join(map(line, entries)) + "\n]}\n"
+
+
+def short_record(problem: Problem) -> dict[str, Any]:
+    """The problem's record without the fields that have their defaults."""
+    record = to_record(problem)
+    for field in dataclasses.fields(problem):
+        if getattr(problem, field.name) == field.default:
+            del record[field.name]
+    return record
+
+
+def config_record(config: Config) -> dict[str, Any]:
+    return {"family": config.family} | config.as_dict()
+
+
+def config_from_record(record: object) -> Config:
+    parameters = dict(_typed(record, dict))
+    for name, value in parameters.items():
+        _typed(name, str)
+        _typed(value, int | str)
+    return Config.of(_typed(parameters.pop("family"), str), **parameters)
+
+
+def check_format(path: Path, document: object) -> None:
+    """Refuse a document that is not one of a tuning folder's, or is of a later version."""
+    version = document.get("format") if isinstance(document, dict) else None
+    if type(version) is not int or version < 1:
+        raise Error(
+            f"{path} was not written by `warploom tune`: it has no format version. "
+            "To tune the problems in a hipBLASLt logic file, pass it to `warploom tune`."
+        )
+    if version > FORMAT:
+        raise Error(
+            f"{path} has format {version}, and this version of Warploom reads up to {FORMAT}. "
+            "Upgrade Warploom, or tune again."
+        )
+
+
+def _size_key(record: Mapping[str, Any]) -> tuple[object, ...]:
+    return record["op"], record.get("m"), record.get("k"), record.get("in_channels")
+
+
+def _typed(value: Any, kind: Any) -> Any:
+    if not isinstance(value, kind):
+        raise TypeError(f"{str(value)[:40]!r} is not of type {getattr(kind, '__name__', kind)}")
+    return value
+
+
+def _damaged(path: Path, error: Exception, where: str = "") -> Error:
+    cause = f"{error} is missing" if isinstance(error, KeyError) else str(error).rstrip(".")
+    return Error(f"{path} is damaged: {where}{cause}. Run `warploom tune` again to rewrite it.")
+
+
+def _parse(path: Path) -> Any:
+    try:
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise Error(f"{path} is larger than a table may be, {MAX_FILE_BYTES >> 20} MiB.")
+        data = path.read_bytes()
+    except OSError as error:
+        raise Error(f"cannot read the table {path}: {error.strerror}.") from None
+    try:
+        return json.loads(data)
+    except (RecursionError, ValueError):
+        return _parse_yaml(path, data)
+
+
+def _parse_yaml(path: Path, data: bytes) -> Any:
+    import yaml
+
+    try:
+        depth = 0
+        for event in yaml.parse(data, yaml.SafeLoader):
+            depth += isinstance(event, yaml.CollectionStartEvent)
+            depth -= isinstance(event, yaml.CollectionEndEvent)
+            if isinstance(event, yaml.AliasEvent) or depth > MAX_YAML_DEPTH:
+                raise ValueError(f"a table has no aliases, and at most {MAX_YAML_DEPTH} levels")
+        return yaml.safe_load(data)
+    except (yaml.YAMLError, ValueError) as error:
+        raise _damaged(path, ValueError(" ".join(str(error).split()))) from None
