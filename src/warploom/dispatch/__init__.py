@@ -2,7 +2,15 @@
 
 from warploom.dispatch.cards import gpu_at
 from warploom.dispatch.lookup import Choice, Lookup, Model
-from warploom.dispatch.serving import choose, current, first_built, reload, serve, tuning_folders
+from warploom.dispatch.serving import (
+    choose,
+    current,
+    first_built,
+    on_reload,
+    reload,
+    serve,
+    tuning_folders,
+)
 from warploom.dispatch.spelling import spell
 
 __all__ = [
@@ -13,6 +21,7 @@ __all__ = [
     "current",
     "first_built",
     "gpu_at",
+    "on_reload",
     "reload",
     "serve",
     "spell",

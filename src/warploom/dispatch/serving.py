@@ -19,6 +19,7 @@ T = TypeVar("T")
 MAX_BUILDS = 4
 
 _reported: set[tuple[Path | None, Config]] = set()
+_on_reload: list[Callable[[], object]] = []
 
 
 def choose(problem: Problem, gpu: Gpu) -> Choice:
@@ -71,6 +72,13 @@ def reload() -> None:
     """Forget the folders that were read, and what was reported of them."""
     _load.cache_clear()
     _reported.clear()
+    for forget in _on_reload:
+        forget()
+
+
+def on_reload(forget: Callable[[], object]) -> None:
+    """Have `reload` call `forget`, which drops what its owner kept of earlier choices."""
+    _on_reload.append(forget)
 
 
 @functools.lru_cache(4)
