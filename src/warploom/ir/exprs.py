@@ -1,0 +1,292 @@
+"""Expressions, and the buffers that they read.
+
+Build an `Op` with `op`, `cast` or Python's operators, which type it and fold integer constants.
+`==` compares structure. Narrow types exist only in storage: arithmetic on 16-bit and 8-bit floats
+is float32, and on narrow integers int32.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import ml_dtypes
+import numpy as np
+
+from warploom.errors import Error
+from warploom.ir.dtypes import DType, boolean, f32, i32, i64, u32, u64
+from warploom.ir.layout import Layout
+
+Space = Literal["global", "shared", "local", "fragment"]
+
+
+def _binary(kind: str, flipped: bool = False) -> Callable[[Any, Operand], Expr]:
+    return lambda self, other: op(kind, other, self) if flipped else op(kind, self, other)
+
+
+class _Arithmetic:
+    __slots__ = ()
+    __add__, __radd__ = _binary("add"), _binary("add", True)
+    __sub__, __rsub__ = _binary("sub"), _binary("sub", True)
+    __mul__, __rmul__ = _binary("mul"), _binary("mul", True)
+    __floordiv__, __rfloordiv__ = _binary("floordiv"), _binary("floordiv", True)
+    __mod__, __rmod__ = _binary("mod"), _binary("mod", True)
+    __and__, __or__, __xor__ = _binary("and"), _binary("or"), _binary("xor")
+    __lshift__, __rshift__ = _binary("shl"), _binary("shr")
+
+
+@dataclass(frozen=True, slots=True)
+class Const(_Arithmetic):
+    value: Any  # an int, a bool, or a float that `dtype` holds exactly
+    dtype: DType = i32
+
+
+@dataclass(frozen=True, slots=True)
+class Var(_Arithmetic):
+    """A size, a scalar parameter, a loop's index or a `Let`. A name is bound once in a `Proc`."""
+
+    name: str
+    dtype: DType = i32
+
+
+@dataclass(frozen=True, slots=True)
+class Buffer:
+    """An array. A "local" one is private to each thread; a "fragment" is spread over threads.
+
+    Global buffers have `strides`, in elements, and the others a `layout`, which lowering fills in
+    where it is None. `over` names an earlier shared buffer whose memory this one reuses.
+    `constant` is the caller's promise that no unfinished kernel writes the buffer.
+    """
+
+    name: str
+    dtype: DType
+    shape: tuple[Expr, ...]
+    space: Space = "global"
+    strides: tuple[Expr, ...] | None = None  # None is row-major
+    layout: Layout | None = None
+    over: str | None = None
+    constant: bool = False
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+    @property
+    def extents(self) -> tuple[int, ...]:
+        """The shape, which must be fixed."""
+        return fixed(self.shape, f"the shape of `{self.name}`")
+
+    @property
+    def element_strides(self) -> tuple[Expr, ...]:
+        if self.strides is not None:
+            return self.strides
+        wide = [cast(extent, i64) for extent in self.shape]
+        one: Any = Const(1, i64)
+        return tuple(math.prod(wide[dim + 1 :], start=one) for dim in range(len(wide)))
+
+
+@dataclass(frozen=True, slots=True)
+class Load(_Arithmetic):
+    buffer: Buffer
+    indices: tuple[Expr, ...]
+
+    @property
+    def dtype(self) -> DType:
+        return self.buffer.dtype
+
+
+@dataclass(frozen=True, slots=True)
+class Address(_Arithmetic):
+    """The first byte of a shared or global buffer. Only instruction encodings hold one."""
+
+    buffer: Buffer
+
+    @property
+    def dtype(self) -> DType:
+        return i64 if self.buffer.space == "global" else i32
+
+
+@dataclass(frozen=True, slots=True)
+class Op(_Arithmetic):
+    """`kind` is in one of the tables below. "select" evaluates only the branch that it takes."""
+
+    kind: str
+    args: tuple[Expr, ...]
+    dtype: DType
+
+
+Expr = Const | Var | Load | Op | Address
+Operand = Expr | int | float
+
+# On floats, "min" and "max" return NaN if either side is NaN.
+NUMERIC = ("add", "sub", "mul", "min", "max", "neg", "abs")
+INTEGER = ("floordiv", "mod", "shl", "shr")  # division rounds down, as Python's does
+BITWISE = ("and", "or", "xor", "not")
+COMPARISONS = ("lt", "le", "eq", "ne")
+FLOAT_FUNCTIONS = ("fma", "exp", "log", "sqrt", "tanh", "erf")
+APPROXIMATIONS = ("fast_exp2", "fast_tanh", "fast_reciprocal")  # one instruction each
+POSITIONS = (
+    *("thread_index", "warp_index", "lane_index", "cluster_rank"),
+    *(f"{name}_{axis}" for name in ("block_index", "grid_size") for axis in "xyz"),
+)
+# A whole warp evaluates these together. The shuffles take a value, then a lane or a mask.
+COLLECTIVES = ("elect", "shuffle", "shuffle_xor")
+
+INTEGER_MEANINGS: dict[str, Callable[..., Any]] = {
+    **{kind: getattr(operator, kind) for kind in ("add", "sub", "mul", "floordiv", "mod", "xor")},
+    **{kind: getattr(operator, kind) for kind in ("neg", "abs", *COMPARISONS)},
+    **{"and": operator.and_, "or": operator.or_, "shl": operator.lshift, "shr": operator.rshift},
+    **{"min": min, "max": max},
+}
+
+
+def fixed(exprs: tuple[Expr, ...], what: str) -> tuple[int, ...]:
+    """The values of expressions that must be constants."""
+    if not all(isinstance(expr, Const) for expr in exprs):
+        raise Error(f"{what} must be fixed when the kernel is traced, and it is symbolic.")
+    return tuple(expr.value for expr in exprs if isinstance(expr, Const))
+
+
+def const(value: Any, dtype: DType) -> Const:
+    """`value` as `dtype` holds it: floats round, FP8 saturates, and integers wrap."""
+    if dtype.is_float:
+        if dtype.is_fp8 and not math.isnan(value):
+            largest = float(ml_dtypes.finfo(dtype.numpy).max)
+            value = max(-largest, min(largest, value))
+        with np.errstate(over="ignore"):
+            rounded = float(np.float32(value).astype(dtype.numpy))
+        # One NaN object, so that equal programs compare equal.
+        return Const(math.nan if math.isnan(rounded) else rounded, dtype)
+    if dtype is boolean:
+        return Const(bool(value), boolean)
+    modulus = 1 << 8 * dtype.size_bytes
+    least = -modulus // 2 if dtype.kind == "int" else 0
+    return Const((int(value) - least) % modulus + least, dtype)
+
+
+def as_expr(value: Any, like: DType | None = None) -> Expr:
+    """A Python number takes the type `like` if that is of its kind and can hold it."""
+    if isinstance(value, _Arithmetic):
+        return value  # type: ignore[return-value]
+    if isinstance(value, bool | np.bool_):
+        return Const(bool(value), boolean)
+    if isinstance(value, float | np.floating):
+        return const(value, like if like and like.is_float else f32)
+    if not isinstance(value, int | np.integer):
+        raise Error(f"a kernel computes with numbers, and this is a {type(value).__name__}.")
+    if like and like.is_float:
+        return const(value, like)
+    for dtype in (like if like and like.is_integer else i32, i32, i64, u64):
+        if (result := const(value, dtype)).value == value:
+            return result
+    raise Error(f"the integer {value} does not fit in 64 bits.")
+
+
+def arithmetic_type(*dtypes: DType) -> DType:
+    """The type in which values of these types are combined."""
+    if any(dtype.kind == "barrier" for dtype in dtypes):
+        raise Error("an mbarrier has no value to compute with. Use the mbarrier instructions.")
+    if any(dtype.is_float for dtype in dtypes):
+        return f32
+    return next((dtype for dtype in (u64, i64, u32) if dtype in dtypes), i32)
+
+
+def cast(value: Operand, dtype: DType) -> Expr:
+    """Converts by value. Floats round to nearest even, and toward zero to become integers."""
+    expr = as_expr(value)
+    if expr.dtype == dtype:
+        return expr
+    arithmetic_type(expr.dtype, dtype)
+    if isinstance(expr, Const) and (dtype.is_float or not expr.dtype.is_float):
+        return const(expr.value, dtype)
+    if any(t.is_float and t != f32 for t in (expr.dtype, dtype)) and f32 not in (expr.dtype, dtype):
+        expr = cast(expr, f32)  # the hardware converts narrow floats only to and from float32
+    return Op("cast", (expr,), dtype)
+
+
+def bitcast(value: Expr, dtype: DType) -> Expr:
+    if value.dtype.size_bytes != dtype.size_bytes or {value.dtype.kind, dtype.kind} & {"bool"}:
+        raise Error(f"cannot reinterpret {value.dtype} as {dtype}: their widths differ.")
+    return value if value.dtype == dtype else Op("bitcast", (value,), dtype)
+
+
+def op(kind: str, *operands: Operand) -> Expr:
+    """The operation `kind`, with its operands converted to one type."""
+    if kind in POSITIONS or kind == "elect":
+        return Op(kind, (), boolean if kind == "elect" else i32)
+    if kind in COLLECTIVES:
+        value = as_expr(operands[0])
+        if value.dtype.size_bytes != 4:
+            raise Error(f"a shuffle moves 32 bits, and this value is {value.dtype}.")
+        return Op(kind, (value, cast(operands[1], i32)), value.dtype)
+    if kind == "select":
+        return _select(as_expr(operands[0]), operands[1], operands[2])
+    typed = [x.dtype for x in operands if isinstance(x, _Arithmetic)]  # type: ignore[attr-defined]
+    args = [as_expr(x, arithmetic_type(*typed)) for x in operands]
+    dtype = arithmetic_type(*(arg.dtype for arg in args))
+    if kind in BITWISE and all(arg.dtype is boolean for arg in args):
+        dtype = boolean
+    elif kind in ("div", *FLOAT_FUNCTIONS, *APPROXIMATIONS):
+        dtype = f32
+    elif kind in INTEGER + BITWISE and dtype.is_float:
+        raise Error(f"`{kind}` takes integers, and one operand is a float. Convert it with wl.cast.")
+    converted = tuple(cast(arg, dtype) for arg in args)
+    result = boolean if kind in COMPARISONS else dtype
+    folded = None if dtype.is_float else _folded(kind, converted, result)
+    return folded or Op(kind, converted, result)
+
+
+def with_args(node: Op, args: tuple[Expr, ...]) -> Expr:
+    """The same operation on other arguments, folded again."""
+    if node.kind in ("cast", "bitcast"):
+        return (cast if node.kind == "cast" else bitcast)(args[0], node.dtype)
+    return op(node.kind, *args)
+
+
+def ceil_div(a: Operand, b: Operand) -> Expr:
+    return op("add", a, op("sub", b, 1)) // b
+
+
+def _select(condition: Expr, yes: Operand, no: Operand) -> Expr:
+    if condition.dtype is not boolean:
+        raise Error(f"a condition is a comparison, and this one is {condition.dtype}.")
+    like = next((as_expr(x).dtype for x in (yes, no) if isinstance(x, _Arithmetic)), None)
+
+    def branch(value: Operand) -> Expr:
+        narrow, wide = as_expr(value, like), as_expr(value)
+        exact = not isinstance(narrow, Const) or narrow.value == getattr(wide, "value", None)
+        return narrow if exact else wide
+
+    a, b = branch(yes), branch(no)
+    dtype = a.dtype if a.dtype == b.dtype else arithmetic_type(a.dtype, b.dtype)
+    a, b = cast(a, dtype), cast(b, dtype)
+    if isinstance(condition, Const):
+        return a if condition.value else b
+    return Op("select", (condition, a, b), dtype)
+
+
+def _folded(kind: str, args: tuple[Expr, ...], dtype: DType) -> Expr | None:
+    values = [arg.value if isinstance(arg, Const) else None for arg in args]
+    if kind in ("floordiv", "mod") and values[1] == 0:
+        raise Error("division by zero.")
+    if kind in ("shl", "shr") and values[1] is not None:
+        if not 0 <= values[1] < 8 * dtype.size_bytes:
+            raise Error(f"cannot shift a {dtype} by {values[1]} bits.")
+    if kind == "not" and values[0] is not None:
+        return const(not values[0] if dtype is boolean else ~values[0], dtype)
+    if None not in values:
+        return const(INTEGER_MEANINGS[kind](*values), dtype)
+    match kind, values:
+        case ("add" | "sub" | "or" | "xor" | "shl" | "shr", [_, 0]) | ("mul" | "floordiv", [_, 1]):
+            return args[0]
+        case ("add" | "or" | "xor", [0, _]) | ("mul", [1, _]):
+            return args[1]
+        case ("mul" | "and", [0, _] | [_, 0]) | ("mod", [_, 1]):
+            return const(0, dtype)
+        case "and", [True, _] | [_, True]:
+            return args[values.index(None)]
+        case "or", [True, _] | [_, True]:
+            return Const(True, boolean)
+    return None
