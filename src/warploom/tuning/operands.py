@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from warploom.ir.dtypes import DType, f32
+from warploom.ir.dtypes import DType, bf16, f32
 from warploom.problems import Conv2d, Dot, Matmul, Problem
 from warploom.problems.values import TMA_ALIGNMENT_BYTES
 
@@ -178,7 +178,7 @@ def _dot_storage(problem: Dot) -> dict[str, _Storage]:
 
 
 def _addend_dtype(problem: Matmul | Conv2d) -> DType:
-    return problem.out
+    return bf16 if problem.out.is_fp8 else problem.out
 
 
 def _scales(

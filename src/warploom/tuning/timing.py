@@ -2,9 +2,10 @@
 
 import contextlib
 import functools
+import gc
 import statistics
 import time
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -104,6 +105,11 @@ def fastest(timings: Mapping[Name, Timing]) -> Name:
     return min(timings, key=lambda name: timings[name].median_us)
 
 
+def clock_for(tensor: Any) -> Clock:
+    """The clock that suits work on this PyTorch tensor's device."""
+    return graph_clock if tensor.is_cuda else host_clock
+
+
 def graph_clock(calls: Sequence[Call], count: int) -> Lap:
     """Times the replay of a CUDA graph on the current device, which leaves host time out."""
     import torch
@@ -114,7 +120,7 @@ def graph_clock(calls: Sequence[Call], count: int) -> Lap:
     graph = torch.cuda.CUDAGraph()
     torch.cuda.synchronize()
     # `torch.cuda.graph` would also empty the allocator, which takes longer than most races.
-    with torch.cuda.stream(stream):
+    with torch.cuda.stream(stream), _no_collection():
         calls[0]()  # libraries make their workspace on a stream's first call
         graph.capture_begin(capture_error_mode="thread_local")
         try:
@@ -127,7 +133,8 @@ def graph_clock(calls: Sequence[Call], count: int) -> Lap:
     stream.synchronize()
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
 
-    def lap() -> float:
+    # The graph holds bare addresses, so the lap keeps the calls, and with them their operands.
+    def lap(_kept: object = calls) -> float:
         # Reading the filler clears the L2 of the last contender's data. It also keeps the card
         # busy while the host launches the graph, so the launch is not timed.
         filler.sum()
@@ -158,6 +165,18 @@ def _rotate(calls: Sequence[Call], count: int) -> None:
         turn = index % len(calls)
         results[turn] = None
         results[turn] = calls[turn]()
+
+
+@contextlib.contextmanager
+def _no_collection() -> Iterator[None]:
+    """Destroying an old graph in the middle of a capture would end the capture."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 def _spread(samples: Sequence[float]) -> float:

@@ -1,0 +1,212 @@
+"""Times the public operators beside their peers. docs/benchmarking.md gives the method."""
+
+import concurrent.futures
+import importlib.util
+import math
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from warploom import dispatch, runtime
+from warploom.errors import Error
+from warploom.problems import Config, Gpu, Matmul, Problem
+from warploom.tuning.calls import precompile, public_call, tuned_by
+from warploom.tuning.health import Health, measure_health
+from warploom.tuning.isolation import Isolated, compilers, wait_for_device
+from warploom.tuning.operands import Operands, rotating_operands
+from warploom.tuning.peers import find_peers
+from warploom.tuning.reference import Reference, reference
+from warploom.tuning.scores import Row
+from warploom.tuning.timing import ROUNDS, Lap, clock_for, fastest, interleave, prepare
+
+SPAN_US = 4000.0
+# Loading the weights early hides a launch's latency, which only a product of few rows notices.
+CONSTANT_WEIGHTS_ROWS = 64
+_START_LIMIT_S = 180.0
+_SLOWEST_FLOPS_PER_S = 5e11  # a kernel that is slower than this is taken to hang
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    """`iterations` and `cover_bytes` left as None follow the problem's time and the card's L2."""
+
+    folders: tuple[Path, ...] = ()
+    device: int = 0
+    rounds: int = ROUNDS
+    warmup: int = 1
+    iterations: int | None = None
+    cover_bytes: int | None = None
+    quick: bool = False
+    limit_s: float = 60.0
+
+
+def bench(rows: Sequence[Row], settings: Settings) -> Iterator[Row | Health]:
+    """The card's health, each row with its measurements filled in, and the health again.
+
+    Kernels compile in a pool while earlier rows are timed. A row that crashes or hangs comes back
+    with a fault, and the next starts on a clean context.
+    """
+    gpu = usable_gpu(settings.device)
+    with tuned_by(settings.folders):
+        dispatch.current()  # a damaged folder is refused once, and not by every row
+    variants = dict.fromkeys([(), settings.folders])
+    with compilers() as pool, Isolated(("torch", __name__)) as child:
+        builds = [
+            [pool.submit(_precompile_quietly, row.problem, gpu, folders) for folders in variants]
+            for row in rows
+        ]
+        health = child.call(_health, settings.device, limit_s=_START_LIMIT_S)
+        yield health
+        for row, own_builds in zip(rows, builds, strict=True):
+            # A build that failed fails again in the child, which reports it.
+            concurrent.futures.wait(own_builds, settings.limit_s)
+            row = replace(row, floor_us=health.floor_us(row.problem))
+            try:
+                yield child.call(_measure_on_gpu, row, gpu, settings, limit_s=settings.limit_s)
+            except Error as error:
+                yield replace(row, faults=[str(error)])
+        yield child.call(_health, settings.device, limit_s=_START_LIMIT_S)
+
+
+def usable_gpu(device: int) -> Gpu:
+    """The card to time on. Raises `Error` if there is none, or no PyTorch to be the peer."""
+    if not runtime.device_count():
+        raise Error(
+            "timing needs an NVIDIA GPU and its driver, and this machine has none that works. "
+            "`warploom doctor` says what is missing; `warploom which` predicts without a GPU."
+        )
+    if importlib.util.find_spec("torch") is None:
+        raise Error(
+            "timing needs PyTorch's CUDA build, which brings the vendor's libraries. "
+            "Run `pip install 'warploom[torch]'`."
+        )
+    return dispatch.gpu_at(device)
+
+
+def measure(row: Row, gpu: Gpu, settings: Settings, device: Any) -> Row:
+    """Checks and times one row in this process. On "cpu", ours is the simulator."""
+    problem = row.problem
+    if not problem.flops:
+        return replace(row, notes=["an empty problem is not timed"])
+    sets = rotating_operands(problem, device, cover_bytes=settings.cover_bytes)
+    expected = reference(problem, sets[0])
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        ours = _Ours(problem, gpu, settings, sets, expected)
+        untuned = ours.enter("untuned", ())
+        tuned = ours.enter("tuned", settings.folders) if settings.folders else None
+        constant = None
+        if isinstance(problem, Matmul) and problem.m <= CONSTANT_WEIGHTS_ROWS:
+            constant = ours.enter("constant", settings.folders, constant_weights=True)
+    peers = find_peers(
+        problem,
+        sets,
+        settings.quick,
+        expected=expected,
+        warmup=settings.warmup,
+        iterations=settings.iterations,
+        span_us=SPAN_US,
+    )
+    others = peers.laps | peers.beside
+    timings = interleave(ours.laps | others, settings.rounds)
+    times = {name: timing.median_us for name, timing in timings.items()}
+    peer = fastest({name: timings[name] for name in peers.laps}) if peers.laps else ""
+    return replace(
+        row,
+        tuned_us=times.get(tuned or ""),
+        untuned_us=times.get(untuned),
+        constant_us=times.get(constant or ""),
+        peer_us=times.get(peer),
+        peer=peer or None,
+        spread=max((timings[n].spread for n in (*ours.laps, peer) if n), default=None),
+        error=max(ours.errors, default=None),
+        peer_error=peers.errors.get(peer),
+        tuned_config=ours.configs.get("tuned"),
+        untuned_config=ours.configs.get("untuned"),
+        others_us={name: times[name] for name in others},
+        faults=ours.faults,
+        notes=[*dict.fromkeys(str(warning.message) for warning in caught), *peers.notes],
+    )
+
+
+class _Ours:
+    """The laps of our variants of one problem: only those that gave the right answer."""
+
+    def __init__(
+        self,
+        problem: Problem,
+        gpu: Gpu,
+        settings: Settings,
+        sets: Sequence[Operands],
+        expected: Reference,
+    ) -> None:
+        self._problem, self._gpu, self._settings = problem, gpu, settings
+        self._sets, self._expected = sets, expected
+        self._seen: dict[tuple[Config, tuple[str, ...]], str] = {}
+        self.laps: dict[str, Lap] = {}
+        self.configs: dict[str, str] = {}
+        self.errors: list[float] = []
+        self.faults: list[str] = []
+
+    def enter(self, name: str, folders: Sequence[Path], **options: Any) -> str:
+        """The name of the variant's lap. Variants that run the same kernels share one."""
+        self.configs[name] = "none"
+        try:
+            config = precompile(self._problem, self._gpu, folders)
+            self.configs[name] = str(config)
+            first = self._seen.setdefault((config, tuple(options)), name)
+            if first == name:
+                with tuned_by(folders):
+                    self.laps[name] = self._checked_lap(options)
+        except Error as error:
+            self.faults.append(f"{name}, {self.configs[name]}: {error}")
+            return name
+        return first
+
+    def _checked_lap(self, options: dict[str, Any]) -> Lap:
+        calls = [public_call(self._problem, operands, **options) for operands in self._sets]
+        out, settings = self._sets[0]["d"], self._settings
+        if out.is_cuda:
+            calls[0]()
+            wait_for_device(2 + self._problem.flops / _SLOWEST_FLOPS_PER_S)
+        lap = prepare(
+            calls,
+            warmup=settings.warmup,
+            iterations=settings.iterations,
+            span_us=SPAN_US,
+            clock=clock_for(out),
+        )
+        # What is checked is the very graph that is timed, so a launch that escaped it shows.
+        verdict = self._expected.check(lap, out)
+        if math.isfinite(verdict.error):
+            self.errors.append(verdict.error)
+        if not verdict.ok:
+            raise Error(f"wrong result: {verdict.fault}.")
+        return lap
+
+
+def _precompile_quietly(problem: Problem, gpu: Gpu, folders: Sequence[Path]) -> None:
+    with warnings.catch_warnings(action="ignore"):  # the row's own notes repeat them
+        precompile(problem, gpu, folders)
+
+
+def _select(device: int) -> None:
+    import torch
+
+    if not torch.cuda.is_available():
+        raise Error(f"PyTorch {torch.__version__} cannot use the GPU. Install its CUDA build.")
+    torch.cuda.set_device(device)
+
+
+def _health(device: int) -> Health:
+    _select(device)
+    return measure_health()
+
+
+def _measure_on_gpu(row: Row, gpu: Gpu, settings: Settings) -> Row:
+    _select(settings.device)
+    measured = measure(row, gpu, settings, f"cuda:{settings.device}")
+    wait_for_device(settings.limit_s)  # a spoilt context must fail this row, and not the next
+    return measured
