@@ -1,0 +1,208 @@
+"""The plain CSV: a header, then one problem a row. `csv_row` gives the columns their meaning."""
+
+# ruff: noqa: SIM905
+import csv
+import os
+import re
+import secrets
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from warploom.errors import Error
+from warploom.workloads import csv_row, fields
+from warploom.workloads.fields import LocatedError, located, quote
+from warploom.workloads.text import Lines
+from warploom.workloads.workload import Entry, Finding, Tally, Workload
+
+_DELIMITERS = ",;\t|"
+_ALIASES = {
+    "type": "dtype",
+    "data_type": "dtype",
+    "precision": "dtype",
+    "out": "out_dtype",
+    "batch_size": "batch",
+    "batch_count": "batch",
+    "calls": "count",
+    "call_count": "count",
+    "in_ch": "in_channels",
+    "out_ch": "out_channels",
+    "kernel_size": "filter",
+}
+# In tables with these columns, m, n and k may be column-major, and we cannot tell.
+_TRANSPOSES = frozenset(("a_t", "b_t", "trans_a", "trans_b", "transa", "transb"))
+_EMPTY = frozenset(("", "-", "n/a", "na", "nan", "null"))
+_TEXT = ("name", "group", "epilogue")
+# A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first.
+_NEEDS_APOSTROPHE = re.compile(r"'*[=+\-@#\s]")
+_REMEMBERED_ROWS = 4096
+_WRITTEN_ORDER = """name group op dtype m n k batch size in_channels out_channels filter stride
+    padding layout extra epilogue count""".split()
+
+
+@dataclass(frozen=True, slots=True)
+class Header:
+    delimiter: str
+    spellings: tuple[str, ...]
+    columns: tuple[str, ...]
+
+    @property
+    def missing(self) -> list[str]:
+        """The required columns that it lacks."""
+        if {"in_channels", "out_channels", "filter"} & {*self.columns}:
+            required = ["size", "in_channels", "out_channels", "filter"]
+        else:
+            required = ["m", "k"] if "op" in self.columns else ["m", "n", "k"]
+        return [name for name in required if name not in self.columns]
+
+
+def header(line: str) -> Header | None:
+    """The line as a header, complete or not, if it names at least two of our columns."""
+    for delimiter in _DELIMITERS:
+        if delimiter in line:
+            try:
+                cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+            except csv.Error:
+                continue
+            if found := _header(cells, delimiter):
+                return found
+    return None
+
+
+def _header(cells: list[str], delimiter: str) -> Header | None:
+    names = [re.sub(r"[\s-]+", "_", cell.lstrip("#").strip().lower()) for cell in cells]
+    columns = tuple(
+        name if _ALIASES.get(name) in names else _ALIASES.get(name, name) for name in names
+    )
+    if len(csv_row.COLUMNS.intersection(columns)) < 2:
+        return None
+    return Header(delimiter, tuple(cell.strip() for cell in cells), columns)
+
+
+def read(path: str, lines: Lines, first: Header, number: int) -> Workload:
+    """The table whose header was line `number`. `lines` holds what follows it."""
+    tally, current = Tally(), first
+    parsed: dict[tuple[str, ...], list[Finding]] = {}
+    with located(f"{path}:{number}"):
+        tally.add(_check(first), f"{path}:{number}")
+    for source, cells in _rows(path, lines, first.delimiter, number):
+        with located(source):
+            if (findings := parsed.get(cells)) is None:
+                # Tables that were joined end to end each keep their header.
+                if (again := _header(list(cells), first.delimiter)) and not again.missing:
+                    current, parsed = again, {}
+                    tally.add(_check(again), source)
+                    continue
+                if len(parsed) > _REMEMBERED_ROWS:
+                    parsed.clear()
+                findings = parsed[cells] = _parse(current, cells)
+            tally.add(findings, source)
+    workload = tally.workload()
+    if not workload.entries and not workload.skipped:
+        tally.add(["the table has no rows."], f"{path}:{number}")
+    return tally.workload()
+
+
+def _check(found: Header) -> list[Finding]:
+    """Refuse a header that cannot be read, and note the columns that are left out."""
+    if found.missing:
+        raise Error(
+            f"the header has no column {found.missing[0]}. A product needs m, n and k; "
+            "a convolution needs size, in_channels, out_channels and filter."
+        )
+    notes: list[Finding] = []
+    for spelling, name in zip(found.spellings, found.columns, strict=True):
+        if name in _TRANSPOSES:
+            raise Error(
+                f"the column {quote(spelling)} leaves open whether sizes are row-major. For "
+                "row-major sizes use a layout column (nt, nn, tn, tt); for BLAS's, name the "
+                "columns transA and transB."
+            )
+        if name in csv_row.COLUMNS and found.columns.count(name) > 1:
+            raise Error(f"the header has the column {name} twice.")
+        if name and name not in csv_row.COLUMNS:
+            hint = fields.suggestion(name, csv_row.COLUMNS)
+            notes.append(f"the unknown column {quote(spelling)} is ignored.{hint}")
+    return notes
+
+
+def _rows(
+    path: str, lines: Lines, delimiter: str, before: int
+) -> Iterator[tuple[str, tuple[str, ...]]]:
+    """Each row that holds anything, with the place where it starts."""
+    # Spaces after a closing quote are harmless, but a strict reader refuses them.
+    padding = re.compile(rf'" +(?=[{delimiter}\n]|$)')
+    texts = (padding.sub('"', line) for _, line in lines)
+    reader = csv.reader(texts, delimiter=delimiter, skipinitialspace=True, strict=True)
+    while True:
+        source = f"{path}:{before + reader.line_num + 1}"
+        try:
+            cells = tuple(cell.strip() for cell in next(reader))
+        except StopIteration:
+            return
+        except csv.Error as error:
+            raise LocatedError(
+                f"{source}: the row is not valid CSV ({error}). Check its quotes."
+            ) from None
+        # A rule, like the one under a Markdown header, is as good as a blank row.
+        if any(cell.strip("-=:") for cell in cells):
+            yield source, cells
+
+
+def _parse(found: Header, cells: tuple[str, ...]) -> list[Finding]:
+    width = len(found.columns)
+    if cells[0].startswith("#"):
+        could_be_a_name = len(cells) >= width and found.columns[0] in _TEXT
+        return ["rows that start with # are comments, and are left out."] * could_be_a_name
+    if surplus := [cell for cell in cells[width:] if cell]:
+        raise Error(
+            f"the row has more cells than the header's {width}, from {quote(surplus[0])} on. "
+            f"Put quotes around a cell that holds {found.delimiter!r}."
+        )
+    named = {}
+    for name, cell in zip(found.columns, cells, strict=False):
+        if name in _TEXT and cell:
+            is_marked = cell.startswith("'") and _NEEDS_APOSTROPHE.match(cell)
+            named[name] = cell[1:] if is_marked else cell
+        elif name in csv_row.COLUMNS and cell.lower() not in _EMPTY:
+            named[name] = cell
+    if named.keys() <= {*_TEXT} or sum(map(bool, cells)) == 1:
+        shown = quote(found.delimiter.join(filter(None, cells)))
+        raise Error(
+            f"the row {shown} has no sizes. Cells are split at {found.delimiter!r}, as in the "
+            "header; start a comment with #."
+        )
+    return csv_row.parse(named)
+
+
+def write_csv(path: str | os.PathLike[str], entries: Iterable[Entry]) -> None:
+    """Write the entries as a plain CSV that `read` gives back. It appears whole or not at all."""
+    rows = []
+    for entry in entries:
+        row = csv_row.cells_of(entry.problem)
+        row |= {"name": entry.name, "group": entry.group, "count": entry.count}
+        for name in _TEXT:
+            if _NEEDS_APOSTROPHE.match(text := str(row.get(name, ""))):
+                row[name] = f"'{text}"
+        rows.append({name: cell for name, cell in row.items() if cell != ""})
+    used = {"op", "count"}.union(*rows) if rows else {"m", "n", "k"}
+    target = Path(path)
+    draft = target.with_name(f".{target.name}.{secrets.token_hex(4)}")
+    try:
+        with draft.open("w", encoding="utf-8", errors="replace", newline="") as file:
+            # Text is always quoted where a spreadsheet might split it at another delimiter.
+            risky = any(
+                re.search("[;\t\r]", str(row.get(name, ""))) for row in rows for name in _TEXT
+            )
+            writer = csv.DictWriter(
+                file,
+                [name for name in _WRITTEN_ORDER if name in used],
+                lineterminator="\n",
+                quoting=csv.QUOTE_NONNUMERIC if risky else csv.QUOTE_MINIMAL,
+            )
+            writer.writeheader()
+            writer.writerows(rows)
+        draft.replace(target)
+    except OSError as error:
+        draft.unlink(missing_ok=True)
+        raise Error(f"cannot write {target}: {error.strerror or error}.") from None
