@@ -1,0 +1,338 @@
+"""One description for the arrays of PyTorch, CuPy, NumPy and any library with DLPack.
+
+A library is looked for in `sys.modules` and never imported: whoever holds its arrays has done so.
+"""
+
+import functools
+import math
+import sys
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from warploom.errors import Error
+from warploom.ir.dtypes import DType, as_dtype
+from warploom.runtime import dlpack, driver
+
+Sizes = tuple[int, ...]
+
+_OVERLAP_EFFORT = 100_000  # deciding exactly is NP-hard; slices need only a few steps
+_FRESH_ALIGNMENT_BYTES = 256  # what cudaMalloc gives, so that host arrays get the same kernels
+
+
+@dataclass(frozen=True, slots=True)
+class Kind:
+    """An array library. `allocate(shape, strides, dtype, device)` uses its own allocator."""
+
+    name: str
+    current_stream: Callable[[int], int]
+    native_dtype: Callable[[DType], Any]
+    allocate: Callable[[Sizes, Sizes, DType, int | None], Any]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Array:
+    """Someone's array, not copied. Strides count elements; `device` is None on the host."""
+
+    name: str
+    dtype: DType
+    shape: Sizes
+    strides: Sizes
+    address: int
+    device: int | None
+    writable: bool
+    kind: Kind = field(repr=False)
+    owner: Any = field(repr=False)
+    loan: object = field(default=None, repr=False)  # keeps borrowed memory alive
+
+    def span(self) -> tuple[int, int]:
+        """The address of its lowest byte, and the one after its highest."""
+        if 0 in self.shape:
+            return self.address, self.address
+        reaches = [(size - 1) * step for size, step in zip(self.shape, self.strides, strict=True)]
+        low, high = sum(r for r in reaches if r < 0), sum(r for r in reaches if r > 0) + 1
+        size = self.dtype.size_bytes
+        return self.address + low * size, self.address + high * size
+
+    def overlaps(self, other: "Array") -> bool:
+        """Whether the two share a byte. Interleaved slices of one array do not."""
+        (low, high), (other_low, other_high) = self.span(), other.span()
+        if max(low, other_low) >= min(high, other_high) or self.device != other.device:
+            return False
+        # NumPy reasons about the addresses and reads no memory, so this serves a GPU's too.
+        views = (_view(a.address, a.dtype, a.shape, a.strides, a, False) for a in (self, other))
+        try:
+            return np.shares_memory(*views, max_work=_OVERLAP_EFFORT)  # type: ignore[call-overload]
+        except np.exceptions.TooHardError:
+            return True
+
+    def overlaps_itself(self) -> bool:
+        """Whether two of its elements may have one address, as in an expanded array."""
+        if 0 in self.shape:
+            return False
+        reach = 1
+        for step, size in sorted(zip(map(abs, self.strides), self.shape, strict=True)):
+            if size > 1 and step < reach:
+                return True
+            reach += (size - 1) * step
+        return False
+
+    def numpy(self) -> np.ndarray:
+        """A NumPy view of a host array's memory."""
+        assert self.device is None, "a GPU array has no NumPy view"
+        if type(self.owner) is np.ndarray:
+            return self.owner
+        return _view(self.address, self.dtype, self.shape, self.strides, self, self.writable)
+
+
+@dataclass(frozen=True, slots=True)
+class Place:
+    """Where one call runs, and the library whose arrays it returns."""
+
+    device: int | None
+    stream: int
+    lead: Array
+    shared_stream: bool = True  # whether every operand's library follows `stream`
+
+    def empty(
+        self, shape: Sequence[int], dtype: DType, strides: Sequence[int] | None = None
+    ) -> Any:
+        """An uninitialised array, packed unless `strides` (in elements) says otherwise."""
+        steps = packed_strides(shape) if strides is None else tuple(strides)
+        return self.lead.kind.allocate(tuple(shape), steps, dtype, self.device)
+
+    def finish(self, result: Any = None) -> Any:
+        """End the call: `result` as the caller should get it."""
+        if not self.shared_stream:
+            # A library whose stream we are not on could read, or free, ahead of our kernels.
+            assert self.device is not None
+            with driver.on_device(self.device):
+                driver.call("cuStreamSynchronize", self.stream)
+        if not isinstance(result, Memory):
+            return result
+        owner = self.lead.owner
+        if hasattr(owner, "__array_namespace__"):
+            return owner.__array_namespace__().from_dlpack(result)
+        library = sys.modules.get(type(owner).__module__.partition(".")[0])
+        convert = getattr(library, "from_dlpack", None)
+        return convert(result) if convert else result
+
+
+class Memory:
+    """An array allocated for a library that we know only through DLPack."""
+
+    def __init__(self, shape: Sizes, strides: Sizes, dtype: DType, device: int | None) -> None:
+        self.shape, self.dtype, self.device = shape, dtype, device
+        if device is None:
+            self._view = _numpy_allocate(shape, strides, dtype, None)
+        else:
+            block = _DeviceBlock(device, _extent(shape, strides) * dtype.size_bytes)
+            self._view = _view(block.address, dtype, shape, strides, block, writable=True)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return (dlpack.CPU, 0) if self.device is None else (dlpack.CUDA, self.device)
+
+    def __dlpack__(self, *, max_version: tuple[int, int] | None = None, **_: object) -> object:
+        # `Place.finish` has waited for the work, so the consumer's stream needs no ordering.
+        return dlpack.export(self._view, self.dtype, self.device, max_version)
+
+
+def describe(value: Any, name: str = "array") -> Array:
+    """The facts of an array. `name` is what messages call it."""
+    if isinstance(value, Array):
+        return value
+    torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
+    if torch is not None and isinstance(value, torch.Tensor):
+        array = _describe_torch(torch, value, name)
+    elif isinstance(value, np.ndarray):
+        if isinstance(value, np.ma.MaskedArray):
+            raise Error(f"`{name}` is a masked array, whose mask would be lost. Use .filled(0).")
+        dtype, strides = _typed_strides(value, name)
+        address, writable = value.ctypes.data, value.flags.writeable
+        array = Array(name, dtype, value.shape, strides, address, None, writable, _NUMPY, value)
+    elif cupy is not None and isinstance(value, cupy.ndarray):
+        dtype, strides = _typed_strides(value, name)
+        address, device = value.data.ptr, value.device.id
+        array = Array(name, dtype, value.shape, strides, address, device, True, _cupy(cupy), value)
+    elif hasattr(value, "__dlpack__") and hasattr(value, "__dlpack_device__"):
+        lent = dlpack.read(value, name)
+        strides = packed_strides(lent.shape) if lent.strides is None else lent.strides
+        facts = lent.dtype, lent.shape, strides, lent.address, lent.device, lent.writable
+        array = Array(name, *facts, _DLPACK, value, lent.capsule)
+    else:
+        raise Error(
+            f"`{name}` is a {type(value).__name__}, not an array. Pass a PyTorch tensor, a CuPy "
+            "or NumPy array, or an object with __dlpack__."
+        )
+    if array.address % array.dtype.size_bytes and 0 not in array.shape:
+        raise Error(
+            f"`{name}` starts at an address that is no multiple of its {array.dtype.size_bytes}"
+            "-byte elements. Pass a copy."
+        )
+    return array
+
+
+def locate(arrays: Iterable[Array]) -> Place:
+    """The device that the arrays share, and the current stream of the first one's library.
+
+    Work that another operand's library has queued on a different stream is waited for.
+    """
+    lead, *others = arrays
+    for other in others:
+        if other.device != lead.device:
+            raise Error(
+                f"`{lead.name}` is on {_where(lead.device)} and `{other.name}` is on "
+                f"{_where(other.device)}. Move them to one device."
+            )
+    if lead.device is None:
+        return Place(None, 0, lead)
+    kinds = {array.kind.name: array.kind for array in (lead, *others)}
+    stream, *rest = (kind.current_stream(lead.device) for kind in kinds.values())
+    elsewhere = set(rest) - {stream}
+    for other_stream in elsewhere:
+        with driver.on_device(lead.device):
+            driver.call("cuStreamSynchronize", other_stream)
+    return Place(lead.device, stream, lead, not elsewhere and _DLPACK.name not in kinds)
+
+
+def packed_strides(shape: Sequence[int]) -> Sizes:
+    """Row-major strides, in elements."""
+    return tuple(math.prod(max(n, 1) for n in shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def _where(device: int | None) -> str:
+    return "the host" if device is None else f"cuda:{device}"
+
+
+def _extent(shape: Sizes, strides: Sizes) -> int:
+    """How many elements an allocation with these strides must hold."""
+    if 0 in shape:
+        return 0
+    return 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
+
+
+@functools.cache
+def _known_dtype(native: object) -> DType:
+    return as_dtype(native)
+
+
+def _dtype(native: object, name: str) -> DType:
+    try:
+        return _known_dtype(native)
+    except Error as error:
+        raise Error(f"`{name}`: {error}") from None
+
+
+def _typed_strides(value: Any, name: str) -> tuple[DType, Sizes]:
+    dtype = _dtype(value.dtype, name)
+    steps = zip(value.shape, value.strides, strict=True)
+    if any(size > 1 and step % dtype.size_bytes for size, step in steps):
+        raise Error(
+            f"`{name}` has strides of {value.strides} bytes, which are not whole elements of "
+            f"{dtype.long_name}. Pass a copy."
+        )
+    return dtype, tuple(step // dtype.size_bytes for step in value.strides)
+
+
+def _view(
+    address: int, dtype: DType, shape: Sizes, strides: Sizes, owner: object, writable: bool
+) -> np.ndarray:
+    if 0 in shape:  # its address may be null, which NumPy does not take
+        return np.empty(shape, dtype.numpy)
+    interface = {
+        "version": 3,
+        "typestr": f"<u{dtype.size_bytes}",
+        "shape": shape,
+        "strides": tuple(step * dtype.size_bytes for step in strides),
+        "data": (address, not writable),
+    }
+    holder = SimpleNamespace(__array_interface__=interface, owner=owner)
+    return np.asarray(holder).view(dtype.numpy)
+
+
+def _describe_torch(torch: Any, tensor: Any, name: str) -> Array:
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        raise Error(f"`{name}` is a sparse or nested tensor. Pass a dense one.")
+    if not (tensor.is_cuda or tensor.is_cpu):
+        raise Error(f"`{name}` is on {tensor.device}. Move it to an NVIDIA GPU or the CPU.")
+    if tensor.is_neg():
+        raise Error(f"`{name}` is negated lazily, so its memory is not its value. Use .clone().")
+    dtype = _dtype(tensor.dtype, name)
+    try:
+        address = tensor.data_ptr()
+    except RuntimeError:
+        address = 0
+    if not address and tensor.numel():
+        raise Error(
+            f"`{name}` is a {type(tensor).__name__} with no memory of its own. Pass a plain "
+            "tensor; under torch.compile, use warploom.torch."
+        )
+    device = tensor.get_device() if tensor.is_cuda else None
+    shape, strides = tuple(tensor.shape), tensor.stride()
+    return Array(name, dtype, shape, strides, address, device, True, _torch(torch), tensor)
+
+
+@functools.cache
+def _torch(torch: Any) -> Kind:
+    def native_dtype(dtype: DType) -> Any:
+        return getattr(torch, dtype.long_name)
+
+    def allocate(shape: Sizes, strides: Sizes, dtype: DType, device: int | None) -> Any:
+        where = "cpu" if device is None else torch.device("cuda", device)
+        return torch.empty_strided(shape, strides, dtype=native_dtype(dtype), device=where)
+
+    def current_stream(device: int) -> int:
+        return torch.cuda.current_stream(device).cuda_stream
+
+    # The private function builds no Stream object, which would cost more than our whole launch.
+    quick = getattr(torch._C, "_cuda_getCurrentRawStream", current_stream)
+    return Kind("torch", quick, native_dtype, allocate)
+
+
+@functools.cache
+def _cupy(cupy: Any) -> Kind:
+    def allocate(shape: Sizes, strides: Sizes, dtype: DType, device: int | None) -> Any:
+        steps = tuple(step * dtype.size_bytes for step in strides)
+        with cupy.cuda.Device(device):
+            memory = cupy.cuda.alloc(_extent(shape, strides) * dtype.size_bytes)
+            try:
+                return cupy.ndarray(shape, dtype.numpy, memory, steps if memory.ptr else None)
+            except (TypeError, ValueError):
+                raise Error(
+                    f"CuPy {cupy.__version__} has no {dtype.long_name}. Ask for another out_dtype."
+                ) from None
+
+    def current_stream(device: int) -> int:
+        return cupy.cuda.get_current_stream(device).ptr
+
+    return Kind("cupy", current_stream, lambda dtype: dtype.numpy, allocate)
+
+
+def _numpy_allocate(shape: Sizes, strides: Sizes, dtype: DType, device: int | None) -> np.ndarray:
+    size = dtype.size_bytes
+    memory = np.empty(_extent(shape, strides) * size + _FRESH_ALIGNMENT_BYTES, np.uint8)
+    offset = -memory.ctypes.data % _FRESH_ALIGNMENT_BYTES
+    return np.ndarray(shape, dtype.numpy, memory, offset, tuple(step * size for step in strides))
+
+
+class _DeviceBlock:
+    """GPU memory from the driver, freed with the last reference to it."""
+
+    def __init__(self, device: int, size_bytes: int) -> None:
+        with driver.on_device(device):
+            self.address = int(driver.call("cuMemAlloc", max(size_bytes, 1)))
+        weakref.finalize(self, self._free, device, self.address).atexit = False
+
+    @staticmethod
+    def _free(device: int, address: int) -> None:
+        # The collector may get here in the middle of someone's graph capture.
+        with driver.on_device(device), driver.beside_capture():
+            driver.call("cuMemFree", address)
+
+
+_NUMPY = Kind("numpy", lambda device: 0, lambda dtype: dtype.numpy, _numpy_allocate)
+_DLPACK = Kind("dlpack", lambda device: 0, lambda dtype: dtype, Memory)
