@@ -1,6 +1,7 @@
 """Times the public operators beside their peers. docs/benchmarking.md gives the method."""
 
 import concurrent.futures
+import contextlib
 import importlib.util
 import math
 import warnings
@@ -14,12 +15,13 @@ from warploom.errors import Error
 from warploom.problems import Config, Gpu, Matmul, Problem
 from warploom.tuning.calls import precompile, public_call, tuned_by
 from warploom.tuning.health import Health, measure_health
-from warploom.tuning.isolation import Isolated, compilers, wait_for_device
+from warploom.tuning.child import Child
+from warploom.tuning.compilers import Compilers, usable_cores
 from warploom.tuning.operands import Operands, rotating_operands
 from warploom.tuning.peers import find_peers
 from warploom.tuning.reference import Reference, reference
 from warploom.tuning.scores import Row
-from warploom.tuning.timing import ROUNDS, Lap, clock_for, fastest, interleave, prepare
+from warploom.tuning.timing import ROUNDS, Lap, clock_for, fastest, interleave, prepare, wait_for_device
 
 SPAN_US = 4000.0
 # Loading the weights early hides a launch's latency, which only a product of few rows notices.
@@ -51,23 +53,27 @@ def bench(rows: Sequence[Row], settings: Settings) -> Iterator[Row | Health]:
     gpu = usable_gpu(settings.device)
     with tuned_by(settings.folders):
         dispatch.current()  # a damaged folder is refused once, and not by every row
-    variants = dict.fromkeys([(), settings.folders])
-    with compilers() as pool, Isolated(("torch", __name__)) as child:
+    worker, variants = _Worker(gpu, settings), dict.fromkeys([(), settings.folders])
+    child, pool = Child(worker), Compilers(worker, max(1, usable_cores() - 2))
+    with contextlib.closing(pool), contextlib.ExitStack() as cleanup:
+        cleanup.callback(child.stop)
+        child.start()
         builds = [
-            [pool.submit(_precompile_quietly, row.problem, gpu, folders) for folders in variants]
-            for row in rows
+            [pool.submit((row.problem, v), rank, "compile", row.problem, v) for v in variants]
+            for rank, row in enumerate(rows)
         ]
-        health = child.call(_health, settings.device, limit_s=_START_LIMIT_S)
+        health = child.call("health", limit_s=_START_LIMIT_S)
         yield health
         for row, own_builds in zip(rows, builds, strict=True):
             # A build that failed fails again in the child, which reports it.
-            concurrent.futures.wait(own_builds, settings.limit_s)
+            concurrent.futures.wait(own_builds)
             row = replace(row, floor_us=health.floor_us(row.problem))
             try:
-                yield child.call(_measure_on_gpu, row, gpu, settings, limit_s=settings.limit_s)
+                row = child.call("measure", row, limit_s=settings.limit_s)
             except Error as error:
-                yield replace(row, faults=[str(error)])
-        yield child.call(_health, settings.device, limit_s=_START_LIMIT_S)
+                row = replace(row, faults=[str(error)])
+            yield row
+        yield child.call("health", limit_s=_START_LIMIT_S)
 
 
 def usable_gpu(device: int) -> Gpu:
@@ -187,26 +193,29 @@ class _Ours:
         return lap
 
 
-def _precompile_quietly(problem: Problem, gpu: Gpu, folders: Sequence[Path]) -> None:
-    with warnings.catch_warnings(action="ignore"):  # the row's own notes repeat them
-        precompile(problem, gpu, folders)
+@dataclass(frozen=True, slots=True)
+class _Worker:
+    """What the child processes run."""
 
+    gpu: Gpu
+    settings: Settings
 
-def _select(device: int) -> None:
-    import torch
+    def compile(self, problem: Problem, folders: Sequence[Path]) -> None:
+        precompile(problem, self.gpu, folders)
 
-    if not torch.cuda.is_available():
-        raise Error(f"PyTorch {torch.__version__} cannot use the GPU. Install its CUDA build.")
-    torch.cuda.set_device(device)
+    def health(self) -> Health:
+        self._select_device()
+        return measure_health()
 
+    def measure(self, row: Row) -> Row:
+        self._select_device()
+        measured = measure(row, self.gpu, self.settings, f"cuda:{self.settings.device}")
+        wait_for_device(self.settings.limit_s)  # a spoilt context must fail this row, not the next
+        return measured
 
-def _health(device: int) -> Health:
-    _select(device)
-    return measure_health()
+    def _select_device(self) -> None:
+        import torch
 
-
-def _measure_on_gpu(row: Row, gpu: Gpu, settings: Settings) -> Row:
-    _select(settings.device)
-    measured = measure(row, gpu, settings, f"cuda:{settings.device}")
-    wait_for_device(settings.limit_s)  # a spoilt context must fail this row, and not the next
-    return measured
+        if not torch.cuda.is_available():
+            raise Error(f"PyTorch {torch.__version__} cannot use the GPU. Install its CUDA build.")
+        torch.cuda.set_device(self.settings.device)

@@ -16,17 +16,19 @@ from warploom.tuning.timing import Call
 
 
 def public_call(problem: Problem, operands: Operands, **options: Any) -> Call:
-    """The call that writes `operands["d"]`, which are NumPy arrays or PyTorch tensors."""
+    """The call that writes `operands["d"]`. `options` are further keywords, or replace ours."""
     match problem:
         case Matmul():
             return _matmul(problem, operands, options)
         case Conv2d():
             return _conv2d(problem, operands, options)
         case Dot():
-            scale_x = _scale(problem.scale_a, operands.get("scale_a"))
-            scale_y = _scale(problem.scale_b, operands.get("scale_b"))
-            x, y, out = operands["a"], operands["b"], operands["d"]
-            return partial(ops.dot, x, y, scale_x=scale_x, scale_y=scale_y, out=out, **options)
+            given = {
+                "scale_x": _scale(problem.scale_a, operands.get("scale_a")),
+                "scale_y": _scale(problem.scale_b, operands.get("scale_b")),
+                "out": operands["d"],
+            }
+            return partial(ops.dot, operands["a"], operands["b"], **given | options)
 
 
 @contextlib.contextmanager
@@ -68,8 +70,9 @@ def _matmul(problem: Matmul, operands: Operands, options: dict[str, Any]) -> Cal
         "scale_a": _scale(problem.scale_a, operands.get("scale_a")),
         "scale_b": _scale(problem.scale_b, operands.get("scale_b")),
         "fast_accumulate": problem.fast_accumulate,
+        "out": operands["d"],
     }
-    return partial(ops.matmul, operands["a"], operands["b"], out=operands["d"], **given | options)
+    return partial(ops.matmul, operands["a"], operands["b"], **given | options)
 
 
 def _conv2d(problem: Conv2d, operands: Operands, options: dict[str, Any]) -> Call:

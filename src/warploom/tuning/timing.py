@@ -158,6 +158,17 @@ def host_clock(calls: Sequence[Call], count: int) -> Lap:
     return lap
 
 
+def wait_for_device(limit_s: float) -> None:
+    """Waits for PyTorch's current stream, but gives up on a kernel that hangs."""
+    import torch
+
+    stream, deadline = torch.cuda.current_stream(), time.monotonic() + limit_s
+    while not stream.query():
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"a kernel was still running after {limit_s:.0f} s.")
+        time.sleep(1e-4)
+
+
 def _rotate(calls: Sequence[Call], count: int) -> None:
     # A result lives until its turn comes again, so that outputs which a call allocates rotate too.
     results: list[object] = [None] * len(calls)
