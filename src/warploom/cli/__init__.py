@@ -13,7 +13,13 @@ from warploom.errors import Error
 # Each command is "module:function". Only the one that runs is imported. Its module may define
 # CONTEXT_SETTINGS, which go to typer.
 COMMANDS = {
+    "problems": "problems:problems",
+    "tune": "tune:tune",
+    "find-exact": "tune:find_exact",
+    "bench": "bench:bench",
     "which": "which:which",
+    "compare": "compare:compare",
+    "doctor": "doctor:doctor",
 }
 
 REFUSED = 2

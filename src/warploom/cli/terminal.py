@@ -1,5 +1,7 @@
 """What the commands share. Markup is off, so that text from users' files stays text."""
 
+from collections.abc import Sequence
+
 from rich.console import Console
 
 from warploom.errors import Error
@@ -23,3 +25,11 @@ def default_gpu(name: str | None) -> Gpu:
     from warploom import dispatch, runtime
 
     return dispatch.gpu_at(0) if runtime.device_count() else GPUS["H100"]
+
+
+def print_columns(rows: Sequence[Sequence[str]]) -> None:
+    """One line a row, however narrow the terminal. The first and last columns align left."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for first, *numbers, last in rows:
+        cells = [cell.rjust(width) for cell, width in zip(numbers, widths[1:], strict=False)]
+        out.print("  ".join([first.ljust(widths[0]), *cells, last]).rstrip())

@@ -85,6 +85,10 @@ class Lookup:
                 if self.refusal(problem, config, gpu) is None:
                     yield Choice(config, "model", "the cost model's best estimate", predicted=True)
 
+    @property
+    def user_tables(self) -> list[Table]:
+        return [table for source, table in self._equality if source == "user"]
+
     def refusal(self, problem: Problem, config: Config, gpu: Gpu) -> Error | None:
         """Why the configuration cannot serve the problem, if it cannot."""
         try:

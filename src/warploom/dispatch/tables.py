@@ -22,6 +22,10 @@ MAX_FILE_BYTES = 64 << 20
 MAX_YAML_DEPTH = 16
 
 
+class LaterFormat(Error):
+    """A later version of Warploom wrote the file, so it must be neither read nor replaced."""
+
+
 @dataclass(frozen=True, slots=True)
 class Card:
     """What identifies a kind of card. Results from different kinds stay apart."""
@@ -50,7 +54,7 @@ class Table:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        document = _parse(path)
+        document = read_document(path)
         check_format(path, document)
         try:
             card = document["card"]
@@ -61,7 +65,7 @@ class Table:
             for index, row in enumerate(self._rows):
                 self._by_sizes.setdefault(_size_key(row["problem"]), []).append(index)
         except (AttributeError, KeyError, TypeError, ValueError) as error:
-            raise _damaged(path, error) from None
+            raise damaged(path, error) from None
         self._entries: dict[int, Entry] = {}
 
     def __iter__(self) -> Iterator[Entry]:
@@ -85,11 +89,11 @@ class Table:
                 self._entries[index] = Entry(
                     from_record(row["problem"]),
                     config_from_record(row["config"]),
-                    float(_typed(row["time_us"], int | float)),
+                    _time(row["time_us"]),
                     _typed(row["measured"], bool),
                 )
             except (Error, KeyError, OverflowError, TypeError) as error:
-                raise _damaged(self.path, error, f"entry {index + 1}: ") from None
+                raise damaged(self.path, error, f"entry {index + 1}: ") from None
         return self._entries[index]
 
 
@@ -145,7 +149,7 @@ def check_format(path: Path, document: object) -> None:
             "To tune the problems in a hipBLASLt logic file, pass it to `warploom tune`."
         )
     if version > FORMAT:
-        raise Error(
+        raise LaterFormat(
             f"{path} has format {version}, and this version of Warploom reads up to {FORMAT}. "
             "Upgrade Warploom, or tune again."
         )
@@ -161,18 +165,25 @@ def _typed(value: Any, kind: Any) -> Any:
     return value
 
 
-def _damaged(path: Path, error: Exception, where: str = "") -> Error:
+def _time(value: object) -> float:
+    if not 0 <= (time_us := float(_typed(value, int | float))) < math.inf:
+        raise TypeError(f"{time_us} is not a time")
+    return time_us
+
+
+def damaged(path: Path, error: Exception, where: str = "") -> Error:
     cause = f"{error} is missing" if isinstance(error, KeyError) else str(error).rstrip(".")
     return Error(f"{path} is damaged: {where}{cause}. Run `warploom tune` again to rewrite it.")
 
 
-def _parse(path: Path) -> Any:
+def read_document(path: Path) -> Any:
+    """The plain data in one of a tuning folder's files."""
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
-            raise Error(f"{path} is larger than a table may be, {MAX_FILE_BYTES >> 20} MiB.")
+            raise Error(f"{path} is larger than a tuning file may be, {MAX_FILE_BYTES >> 20} MiB.")
         data = path.read_bytes()
     except OSError as error:
-        raise Error(f"cannot read the table {path}: {error.strerror}.") from None
+        raise Error(f"cannot read {path}: {error.strerror}.") from None
     try:
         return json.loads(data)
     except (RecursionError, ValueError):
@@ -191,4 +202,4 @@ def _parse_yaml(path: Path, data: bytes) -> Any:
                 raise ValueError(f"a table has no aliases, and at most {MAX_YAML_DEPTH} levels")
         return yaml.safe_load(data)
     except (yaml.YAMLError, ValueError) as error:
-        raise _damaged(path, ValueError(" ".join(str(error).split()))) from None
+        raise damaged(path, ValueError(" ".join(str(error).split()))) from None

@@ -1,0 +1,219 @@
+"""One run of the tuner as a terminal sees it: the stages in order, their progress, a summary."""
+
+import contextlib
+import dataclasses
+import shlex
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from warploom import dispatch, workloads
+from warploom.cli.terminal import err, gpu_named, out, print_columns
+from warploom.errors import Error
+from warploom.tuning import summary, workflow
+from warploom.tuning.cluster import Cluster
+from warploom.tuning.compilers import usable_cores
+from warploom.tuning.folder import BENCH_FOLDER, Folder
+from warploom.tuning.library import Library
+from warploom.tuning.local import Local, Runner
+from warploom.tuning.precompile import precompile
+from warploom.tuning.report import write_report
+from warploom.tuning.results import Result, Score, Task
+
+FAILED = 1
+INTERRUPTED = 130
+
+
+@dataclass(frozen=True, slots=True)
+class Options:
+    gpu: str | None = None
+    budget_s: float | None = None
+    jobs: int | None = None
+    device: int | None = None
+    exhaustive: bool = False
+    vendor: bool = True
+    grid: bool = True
+    again: bool = False
+    time_limit_s: float = 10.0
+    precompile_rows: int | None = None
+    scheduler: str | None = None
+
+
+def run(
+    files: Sequence[Path], output: Path, options: Options, library: Library | None = None
+) -> int:
+    """Returns the exit status."""
+    library = library or Library()
+    workload = workloads.read(files)
+    for warning in workload.warnings():
+        _warn(warning)
+    settings = workload.settings
+    method = workflow.method_of(settings)
+    method = dataclasses.replace(
+        method,
+        exhaustive=method.exhaustive or options.exhaustive,
+        vendor=options.vendor,
+        time_limit_s=options.time_limit_s,
+    )
+    tasks = workflow.tasks_of(workload.entries, method)
+    create_logic = settings is None or settings.create_logic
+    update_grid = options.grid and (settings is None or settings.update_grid)
+    folder = Folder(output)
+    if settings and not settings.bench and not tasks and not folder.results:
+        raise Error(
+            f"the template has no Bench stage, and {output / BENCH_FOLDER} has no earlier results. "
+            "Add Bench, or name the folder of an earlier run."
+        )
+    device = options.device if options.device is not None else settings and settings.device
+    began, status = time.monotonic(), 0
+    with contextlib.closing(_runner(library, device or 0, options)) as runner:
+        folder.create()
+        results: list[Result] = []
+        try:
+            _bench(tasks, folder, runner, library, options, results)
+        except KeyboardInterrupt:
+            err.print(
+                "Interrupted. Finished problems are kept; the same command goes on from them."
+            )
+            status = INTERRUPTED
+        finally:
+            if create_logic:
+                workflow.create_logic(folder)
+            report = write_report(folder)
+        if update_grid and not status:
+            if any(seat.measures for seat in runner.seats):
+                left_s = options.budget_s and options.budget_s - (time.monotonic() - began)
+                changed = workflow.update_grid(folder, runner, library, method, left_s)
+                err.print(f"UpdateGrid changed {_some(changed, 'point')}.")
+            elif settings:
+                err.print("UpdateGrid changed nothing: a prediction never replaces a measurement.")
+    if options.precompile_rows and not status:
+        _precompile(tasks, folder, runner, library, options)
+    _summarise(results if tasks else list(folder.results.values()))
+    out.print(f"Report: {report}")
+    if create_logic:
+        out.print(
+            f"To use the winners: export WARPLOOM_TUNING={shlex.quote(str(output.resolve()))}"
+        )
+    return status or (FAILED if any(result.winner is None for result in results) else 0)
+
+
+def _runner(library: Library, device: int, options: Options) -> Runner:
+    gpu = gpu_named(options.gpu) if options.gpu else None
+    if options.scheduler is None:
+        return Local(library, device, gpu, options.jobs)
+    return Cluster(options.scheduler, library, device, gpu, options.jobs)
+
+
+def _bench(
+    tasks: list[Task],
+    folder: Folder,
+    runner: Runner,
+    library: Library,
+    options: Options,
+    results: list[Result],
+) -> None:
+    """Appends to `results` as they come, so that an interruption leaves them there."""
+    todo = tasks
+    if not options.again:
+        finished, todo = workflow.split_finished(tasks, folder, runner, library)
+        results += finished
+    if results:
+        err.print(f"Keeping {_some(len(results), 'finished problem')}; --again searches afresh.")
+    for seat in dict.fromkeys(runner.seats if todo else ()):
+        if seat.measures:
+            err.print(f"Timing {_some(len(todo), 'problem')} on {seat.gpu.name}.")
+        else:
+            why = "As --gpu asks" if options.gpu else "There is no GPU"
+            err.print(
+                f"{why}, so nothing is timed: results are predicted for {seat.gpu.name} by the "
+                "cost model, compiled, and checked in the simulator at a reduced size."
+            )
+    began, healths = time.monotonic(), {""}
+    for result in workflow.bench(todo, folder, runner, library, options.budget_s):
+        results.append(result)
+        if result.limits.health not in healths:
+            healths.add(result.limits.health)
+            err.print(result.limits.health)
+            if result.limits.faults:
+                _warn("this card is unhealthy, so its timings may mislead.")
+        place = f"[{len(results)}/{len(tasks)}, {time.monotonic() - began:.0f} s]"
+        err.print(f"{place} {summary.title(result)}: {_outcome(result)}")
+        for note in result.notes if result.winner else ():
+            _warn(f"{summary.title(result)}: {note}")
+    if left := len(tasks) - len(results):
+        _warn(f"{_some(left, 'problem')} left untuned. The same command goes on with the rest.")
+
+
+def _outcome(result: Result) -> str:
+    if result.score is None:
+        return f"FAILED: {summary.why_no_winner(result)}"
+    failed = f", {len(result.failures)} failed" if result.failures else ""
+    mark = "" if result.measured else " predicted"
+    return (
+        f"{summary.duration(result.score.time_us)}{mark} "
+        f"({_some(len(result.trials), 'candidate')}{failed})"
+    )
+
+
+def _precompile(
+    tasks: list[Task], folder: Folder, runner: Runner, library: Library, options: Options
+) -> None:
+    assert options.precompile_rows is not None
+    problems = [task.problem for task in tasks] or [problem for _, problem in folder.results]
+    lookup, jobs = dispatch.Lookup([folder.path], library), options.jobs or usable_cores()
+
+    def progress(done: int, of: int) -> None:
+        if done % 10 == 0:
+            err.print(f"[{done}/{of}] precompiling")
+
+    for gpu in dict.fromkeys(seat.gpu for seat in runner.seats):
+        count = precompile(problems, options.precompile_rows, lookup, library, gpu, jobs, progress)
+        err.print(
+            f"Compiled {_some(count, 'configuration')} for {gpu.name}: "
+            f"all that M up to {options.precompile_rows} can reach."
+        )
+
+
+def _summarise(results: list[Result]) -> None:
+    def gain(result: Result, score: Score | None) -> str:
+        return f"{ratio:.2f}x" if (ratio := result.gain_over(score)) else "-"
+
+    groups: dict[tuple[str, bool], list[Result]] = {}
+    for result in sorted(results, key=summary.weight_us, reverse=True):
+        groups.setdefault((result.card.name, result.measured), []).append(result)
+    for (card, measured), group in groups.items():
+        how = "measured" if measured else "predicted"
+        rows = [("problem", "count", f"{how} time", "over untuned", "over vendor", "kernel")]
+        rows += [
+            (
+                summary.title(result),
+                str(result.count),
+                summary.duration(result.score.time_us) if result.score else "failed",
+                gain(result, result.untuned_score),
+                gain(result, result.vendor_score),
+                summary.printable(str(result.winner or "-")),
+            )
+            for result in group
+        ]
+        print_columns(rows)
+        if whole := summary.total(group, lambda result: result.untuned_score):
+            out.print(
+                f"Whole workload, {how} on {summary.printable(card)}: "
+                f"{summary.duration(whole.other_us)} untuned, "
+                f"{summary.duration(whole.tuned_us)} tuned ({whole.gain:.2f}x)."
+            )
+        if whole := summary.total(group, lambda result: result.vendor_score):
+            out.print(
+                f"The vendor's time over ours: {whole.gain:.2f}x in all, and "
+                f"{whole.mean_gain:.2f}x on the mean of {_some(whole.problems, 'problem')}."
+            )
+
+
+def _some(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
+def _warn(message: str) -> None:
+    err.print(f"warning: {summary.printable(message)}")

@@ -1,0 +1,108 @@
+"""`warploom which`."""
+
+import dataclasses
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from warploom.cli.terminal import default_gpu, err, out
+from warploom.errors import Error
+from warploom.problems import Gpu, Matmul, Problem, to_record
+
+if TYPE_CHECKING:
+    from warploom.dispatch import Lookup
+
+# hipblaslt-bench's flags pass through to the reader of its command lines.
+CONTEXT_SETTINGS = {"allow_extra_args": True, "ignore_unknown_options": True}
+
+_LINEAR = ["--transA", "T", "--precision", "bf16_r"]
+_SOURCES = {
+    "user": "equality entry in WARPLOOM_TUNING",
+    "shipped": "shipped equality entry",
+    "grid": "grid",
+    "model": "cost model",
+}
+_MOST_NEAR_MISSES = 3
+
+
+def which(
+    context: typer.Context,
+    linear: Annotated[
+        bool,
+        typer.Option(
+            "--linear", help="Read -m, -n and -k as a bf16 linear layer's tokens, outputs, inputs."
+        ),
+    ] = False,
+    gpu: Annotated[
+        str | None, typer.Option(metavar="CARD", help="Answer for H100, H200, A100 or L40S.")
+    ] = None,
+) -> None:
+    """Say which kernel serves a problem, and why.
+
+    Name the problem with hipblaslt-bench's flags (-m M -n N -k K --transA T ...), which are
+    column-major, or name workload files. WARPLOOM_TUNING is followed.
+    """
+    from warploom import dispatch, workloads
+    from warploom.tuning.summary import printable
+
+    flagged, files = workloads.parse_bench_flags([*(_LINEAR if linear else ()), *context.args])
+    workload = workloads.merge([flagged, workloads.read(files)] if files else [flagged])
+    if linear and files:
+        raise Error("--linear describes -m, -n and -k, and files say for themselves. Drop it.")
+    for warning in workload.warnings():
+        err.print(f"warning: {printable(warning)}")
+    if not workload.entries:
+        raise Error("there is no problem to look up. Give -m M -n N -k K, or a workload file.")
+    card = default_gpu(gpu)
+    for entry in workload.entries:
+        problem = entry.problem
+        if linear and isinstance(problem, Matmul):
+            problem = problem.resized(m=problem.n, n=problem.m)
+        spelled = (
+            f"{entry.spelled}, in row-major terms " if entry.column_major and not linear else ""
+        )
+        out.print(printable(f"{spelled}{dispatch.spell(problem)}, on {card.name}"))
+        for label, text in _explain(problem, card, dispatch.current()):
+            out.print(printable(f"  {label + ':':10}{text}"))
+
+
+def _explain(problem: Problem, gpu: Gpu, lookup: "Lookup") -> list[tuple[str, str]]:
+    from warploom import dispatch
+
+    choice = dispatch.first_built(lookup, problem, gpu, lambda choice: choice)
+    lines = [
+        ("kernel", str(choice.config)),
+        ("source", _SOURCES[choice.source] + " (predicted)" * choice.predicted),
+        ("why", choice.reason),
+        ("estimate", f"{lookup.model.estimate(problem, choice.config, gpu):.2f} us, predicted"),
+    ]
+    if choice.table:
+        lines.append(("file", str(choice.table)))
+    if choice.source != "user":
+        lines += [("not used", miss) for miss in _near_misses(problem, gpu, lookup)]
+    return lines
+
+
+def _near_misses(problem: Problem, gpu: Gpu, lookup: "Lookup") -> list[str]:
+    """The user's entries of the same sizes, in any order, and what keeps each from serving."""
+    from warploom import dispatch
+
+    def sizes(one: Problem) -> object:
+        record = to_record(one)
+        names = "m", "n", "k", "in_channels", "out_channels"
+        return one.op, record.get("size"), sorted(record.get(name, 0) for name in names)
+
+    misses = []
+    for table in lookup.user_tables:
+        for entry in table:
+            if sizes(entry.problem) != sizes(problem):
+                continue
+            names = [field.name for field in dataclasses.fields(problem)]
+            differ = [n for n in names if getattr(entry.problem, n) != getattr(problem, n)]
+            differ += ["card"] * (table.card != dispatch.tables.Card.of(gpu))
+            if differ:
+                misses.append(
+                    f"your entry for {dispatch.spell(entry.problem)} on {table.card.name} "
+                    f"differs in {', '.join(differ)}"
+                )
+    return misses[:_MOST_NEAR_MISSES]

@@ -1,0 +1,95 @@
+"""One problem's operands on the GPU, and its candidates' checks and graphs. Runs in the child."""
+
+import contextlib
+import functools
+import importlib
+import sys
+from collections.abc import Mapping
+from typing import Protocol
+
+from warploom import ops
+from warploom.errors import Error
+from warploom.problems import Config, Gpu, Problem
+from warploom.tuning import timing
+from warploom.tuning.health import measure_health
+from warploom.tuning.operands import rotating_operands
+from warploom.tuning.peers import find_peers
+from warploom.tuning.reference import reference
+from warploom.tuning.results import Limits, Method
+
+# Each lap starts with a cleared L2, so this many sets stay cold even if they would fit in it.
+_MOST_SETS = 64
+_SPAN_US = 1000.0
+
+
+class Arena(Protocol):
+    """Where one problem's candidates are checked and timed."""
+
+    def check(self, config: Config, lap: timing.Lap | None) -> str | None:
+        """What is wrong with the output of one call, or of `lap` if it is given."""
+
+    def lap(self, config: Config) -> timing.Lap: ...
+
+    def vendors(self) -> Mapping[str, timing.Lap]: ...
+
+
+class ProblemArena:
+    def __init__(self, problem: Problem, gpu: Gpu, method: Method, estimate_us: float) -> None:
+        self._problem, self._gpu = problem, gpu
+        self._warmup = method.cold_iterations or 1
+        most_sets = max(self._warmup, method.iterations) if method.iterations else _MOST_SETS
+        self._sets = rotating_operands(
+            problem, cover_bytes=method.rotating_bytes, most_sets=most_sets
+        )
+        passes = min(int(_SPAN_US / max(estimate_us, 1.0)), _MOST_SETS) // len(self._sets)
+        self._iterations = method.iterations or max(passes, 1) * len(self._sets)
+        self._reference = reference(problem, self._sets[0])
+
+    def check(self, config: Config, lap: timing.Lap | None) -> str | None:
+        first = self._sets[0]
+        run = lap or functools.partial(ops.run, self._problem, config, first, self._gpu)
+        return self._reference.check(run, first["d"]).fault
+
+    def lap(self, config: Config) -> timing.Lap:
+        run = functools.partial(ops.run, self._problem, config)
+        calls = [functools.partial(run, operands, self._gpu) for operands in self._sets]
+        return timing.prepare(calls, warmup=self._warmup, iterations=self._iterations)
+
+    def vendors(self) -> Mapping[str, timing.Lap]:
+        return find_peers(
+            self._problem,
+            self._sets,
+            quick=True,
+            expected=self._reference,
+            warmup=self._warmup,
+            iterations=self._iterations,
+        ).laps
+
+
+def preload() -> None:
+    """Do the slow imports, without touching the card."""
+    with contextlib.suppress(ImportError):
+        importlib.import_module("torch")
+
+
+def attach(device: int) -> None:
+    """Make the card current in this process."""
+    torch = sys.modules.get("torch")
+    if torch is None or not torch.cuda.is_available():
+        raise Error(
+            "timing on a GPU needs a CUDA build of PyTorch: pip install 'warploom[torch]'. "
+            "To predict instead, name the card with --gpu."
+        )
+    torch.cuda.set_device(device)
+
+
+def synchronize() -> None:
+    """Wait for the card. Raises if a kernel has faulted, which ends the context for good."""
+    import torch
+
+    torch.cuda.synchronize()
+
+
+def measure_limits() -> Limits:
+    health = measure_health(seconds=0.3)
+    return Limits(health.tflops, health.terabytes_per_s, str(health), tuple(health.faults))

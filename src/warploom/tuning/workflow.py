@@ -1,0 +1,111 @@
+"""The three stages of hipBLASLt's find_exact: Bench, CreateLogic and UpdateGrid."""
+
+import dataclasses
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from warploom import dispatch, workloads
+from warploom.dispatch.tables import EQUALITY_FOLDER, GRID_FOLDER, Card, Entry
+from warploom.tuning import regrid
+from warploom.tuning.budget import prioritise
+from warploom.tuning.folder import Folder
+from warploom.tuning.library import Library
+from warploom.tuning.local import Runner
+from warploom.tuning.results import Method, Result, Task
+from warploom.tuning.search import stamp
+
+
+def method_of(settings: workloads.Settings | None) -> Method:
+    """What a template's TestConfig asks for."""
+    if settings is None:
+        return Method()
+    return Method(
+        exhaustive=settings.algo_method == "all",
+        requested=settings.requested_solutions,
+        cold_iterations=settings.cold_iterations,
+        iterations=settings.iterations,
+        rotating_bytes=None if settings.rotating_mib is None else settings.rotating_mib << 20,
+    )
+
+
+def tasks_of(entries: Sequence[workloads.Entry], method: Method) -> list[Task]:
+    """A task for each entry that can be timed, and a warning for each of the others."""
+    tasks = []
+    for entry in entries:
+        spelled = entry.spelled or dispatch.spell(entry.problem)
+        if getattr(entry.problem, "epilogue", None):
+            message = f"not tuning {spelled}: a file cannot hold its epilogue function."
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+        else:
+            name = " ".join(word for word in (entry.group, entry.name) if word)
+            tasks.append(Task(entry.problem, entry.count, spelled, name, entry.split_k, method))
+    return tasks
+
+
+def split_finished(
+    tasks: Sequence[Task], folder: Folder, runner: Runner, library: Library
+) -> tuple[list[Result], list[Task]]:
+    """The earlier results that still stand, given today's counts and names, and the other tasks."""
+    finished, unfinished = [], []
+    for task in tasks:
+        standing = [
+            old
+            for seat in runner.seats
+            if (old := folder.results.get((Card.of(seat.gpu), task.problem))) and old.winner
+            if old.measured > seat.measures
+            or (old.measured == seat.measures and old.stamp == stamp(task, library))
+        ]
+        if not standing:
+            unfinished.append(task)
+            continue
+        old = standing[0]
+        new = dataclasses.replace(old, count=task.count, spelled=task.spelled, name=task.name)
+        finished.append(old if new == old else folder.save(new))
+    return finished, unfinished
+
+
+def bench(
+    tasks: Sequence[Task],
+    folder: Folder,
+    runner: Runner,
+    library: Library,
+    budget_s: float | None = None,
+) -> Iterator[Result]:
+    """Searches each problem, and yields its result once that is on disk."""
+    for result in runner.run(prioritise(tasks, library, runner.seats, budget_s), budget_s):
+        folder.save(result)
+        yield result
+
+
+def create_logic(folder: Folder) -> list[Path]:
+    """Turns every winner in `0_Bench`, from earlier runs too, into an equality entry."""
+    winners: dict[Card, list[Entry]] = defaultdict(list)
+    for result in folder.results.values():
+        if result.entry:
+            winners[result.card].append(result.entry)
+    return [folder.merge(EQUALITY_FOLDER, card, entries) for card, entries in winners.items()]
+
+
+def update_grid(
+    folder: Folder, runner: Runner, library: Library, method: Method, budget_s: float | None = None
+) -> int:
+    """Offers each measured winner to its grid point. Returns how many points changed."""
+    changed = 0
+    for gpu in dict.fromkeys(seat.gpu for seat in runner.seats if seat.measures):
+        card = Card.of(gpu)
+        for table_folder in (EQUALITY_FOLDER, GRID_FOLDER):
+            folder.set_aside_if_damaged(table_folder, card)
+        lookup = dispatch.Lookup([folder.path], library)
+        own = [result for result in folder.results.values() if result.card == card]
+        own.sort(key=lambda result: -result.count * (result.score.time_us if result.score else 0))
+        races, points = regrid.challenges(
+            own, lookup, gpu, dataclasses.replace(method, vendor=False)
+        )
+        if budget_s is None or budget_s > 0:
+            points += regrid.victories(r for r in runner.run(races, budget_s) if r.card == card)
+        if points:
+            folder.merge(GRID_FOLDER, card, points)
+        changed += len(points)
+    return changed

@@ -1,0 +1,301 @@
+"""The tuning commands from a workload file to a folder, on scripted families."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+import yaml
+from fake_library import FakeLibrary, fake
+
+from warploom import dispatch
+from warploom.cli import main, tune_run
+from warploom.dispatch import serving
+from warploom.dispatch.tables import GRID_FOLDER, Card, Entry, read_tables
+from warploom.problems import H100, Matmul
+from warploom.problems.gpus import H200
+from warploom.tuning.folder import Folder
+from warploom.tuning.results import Method
+from warploom.tuning.workflow import method_of
+from warploom.workloads import read
+
+TESTS = Path(__file__).parents[1]
+PROBLEM = Matmul(40, 72, 264)
+BENCH = """Bench:
+  ProblemType: {ComputeInputDataType: b, DataTypeC: b, DataTypeD: b, TransposeA: 1}
+  TestConfig: {ColdIter: 5, Iter: 40, AlgoMethod: %s, RequestedSolutions: 4, RotatingBuffer: 3,
+               Device: 1, SolutionIndex: 7}
+  ProblemSizes: [[72, 40, 1, 264]]
+"""
+
+
+@pytest.fixture
+def library(tmp_path, monkeypatch):
+    library = FakeLibrary(log=tmp_path / "log")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(tune_run, "Library", lambda: library)
+    monkeypatch.setattr(serving, "kernels", library)
+    monkeypatch.setenv("WARPLOOM_TUNING", "out")
+    monkeypatch.setenv("WARPLOOM_CACHE", "cache")
+    Path("work.csv").write_text("m,n,k,count\n40,72,264,3\n")
+    dispatch.reload()
+    yield library
+    dispatch.reload()
+
+
+def tune(*options, text=None):
+    if text:
+        Path("work.yaml").write_text(text)
+    return main(["tune", "work.yaml" if text else "work.csv", "-o", "out", "-j1", *options])
+
+
+def entries(table_folder="1_LogicYaml"):
+    return [entry for table in read_tables(Path("out", table_folder)) for entry in table]
+
+
+def test_a_tuned_folder_serves_its_winner(library, capsys):
+    assert tune() == 0
+    summary = capsys.readouterr().out
+    assert main(["which", "--linear", "-m", "40", "-n", "72", "-k", "264", "--gpu", "h100"]) == 0
+    assert (
+        main(["which", "-m72", "-n40", "-k264", "--transA", "T", "-r", "bf16_r", "--gpu=H100"]) == 0
+    )
+
+    assert dispatch.choose(PROBLEM, H100).config == fake(110, 100)
+    assert "360.0 us untuned, 300.0 us tuned (1.20x)" in summary
+    assert capsys.readouterr().out.count("100.00 us measured on NVIDIA H100") == 2
+    (table,) = Path("out/1_LogicYaml").iterdir()
+    assert yaml.safe_load(table.read_text())["format"] == 1
+    assert Path("out/report.html").exists()
+
+
+def test_which_says_why_an_entry_of_the_same_sizes_is_not_used(library, capsys):
+    tune("--no-grid")
+
+    assert main(["which", "-m", "72", "-n", "40", "-k", "264", "--gpu", "H100"]) == 0
+
+    answer = capsys.readouterr().out
+    assert "cost model (predicted)" in answer and "differs in a, b, out, trans_b" in answer
+
+
+def test_a_template_sets_the_method_and_the_device(library, capsys):
+    assert tune(text=BENCH % "index") == 0
+
+    assert "index" in capsys.readouterr().err
+    assert method_of(read(["work.yaml"]).settings) == Method(False, 4, 5, 40, 3 << 20)
+    assert library.noted("attach")[0].startswith("1 ")
+
+
+def test_each_stage_runs_only_if_present_and_the_later_ones_read_earlier_results(library):
+    assert tune(text=BENCH % "all") == 0
+    assert len(Folder(Path("out")).results) == 1 and not entries() and not entries(GRID_FOLDER)
+
+    assert tune(text="CreateLogic: {}\n") == 0
+    assert [entry.config for entry in entries()] == [fake(110, 100)] and not entries(GRID_FOLDER)
+
+    assert tune(text="UpdateGrid: {}\n") == 0
+    assert [entry.problem for entry in entries(GRID_FOLDER)] == [PROBLEM]
+    assert len(library.noted("open")) == 1
+
+
+def test_later_stages_with_nothing_to_read_are_refused(library, capsys):
+    assert tune(text="CreateLogic: {}\n") == 2
+    assert "no earlier results" in capsys.readouterr().err and not Path("out").exists()
+
+
+def test_find_exact_makes_its_build_folder_the_kernel_cache(library):
+    Path("t.yaml").write_text(BENCH % "all" + "CreateLogic: {}\n")
+
+    assert main(["find-exact", "t.yaml", "a/build", "out", "-j1"]) == 0
+
+    assert Path(os.environ["WARPLOOM_CACHE"]).samefile("a/build") and len(entries()) == 1
+    assert main(["find-exact", "t.yaml", "out"]) == 2
+
+
+@pytest.mark.parametrize(
+    ("newcomer", "replaces"),
+    [(fake(110, 100), True), (fake(110, 118), False), (fake(110, 100, quick_to=40), False)],
+    ids=["faster", "within the noise", "slower at the point's size"],
+)
+def test_update_grid_needs_a_measurable_gain_at_the_point(library, newcomer, replaces):
+    holder, point = fake(100, 120), PROBLEM.resized(m=64)
+    library.configs = [holder, newcomer]
+    folder = Folder(Path("out"))
+    folder.create()
+    folder.merge(GRID_FOLDER, Card.of(H100), [Entry(point, holder, 500.0, True)])
+
+    assert tune() == 0
+
+    assert [entry.config for entry in entries()] == [newcomer]
+    assert [(e.problem, e.config) for e in entries(GRID_FOLDER)] == [
+        (point, newcomer if replaces else holder)
+    ]
+
+
+def test_a_prediction_is_marked_and_never_replaces_a_measurement(library, capsys):
+    assert tune("--gpu", "H100") == 0
+    assert "predicted time" in capsys.readouterr().out
+    assert [(e.config, e.measured) for e in entries()] == [(fake(100, 120), False)]
+    assert not entries(GRID_FOLDER)
+
+    assert tune() == 0
+    assert tune("--gpu", "H100", "--again") == 0
+    shutil.rmtree("out/0_Bench")
+    assert tune("--gpu", "H100") == 0
+
+    assert [(e.config, e.measured) for e in entries()] == [(fake(110, 100), True)]
+
+
+def test_results_from_different_cards_stay_apart(library):
+    tune()
+    library.card, library.configs = H200, [fake(90)]
+    tune()
+
+    tables = read_tables(Path("out/1_LogicYaml"))
+    assert {table.card.name: [entry.config for entry in table] for table in tables} == {
+        H100.name: [fake(110, 100)],
+        H200.name: [fake(90)],
+    }
+
+
+def test_a_second_run_searches_only_what_has_changed(library):
+    tune()
+    Path("work.csv").write_text("m,n,k,count\n40,72,264,9\n8,72,264,1\n")
+    tune("--no-grid")
+    assert [line.split()[0] for line in library.noted("open")] == ["40", "8"]
+    assert Folder(Path("out")).results[Card.of(H100), PROBLEM].count == 9
+
+    library.release = "2"
+    tune("--no-grid")
+    assert len(library.noted("open")) == 4
+
+
+def test_a_failed_run_exits_1_and_leaves_earlier_results_whole(library, capsys):
+    tune()
+    library.configs = [fake(1, does="cheat")]
+
+    assert tune("--again") == 1
+
+    assert "FAILED" in capsys.readouterr().err
+    assert [entry.config for entry in entries()] == [fake(110, 100)]
+
+
+def test_damaged_files_are_reported_and_made_again(library, capsys):
+    tune()
+    for path in Path("out").glob("[012]_*/*"):
+        path.write_text(path.read_text()[:90])
+
+    assert tune() == 0
+
+    assert capsys.readouterr().err.count("damaged") >= 3
+    assert dispatch.choose(PROBLEM, H100).config == fake(110, 100)
+
+
+def test_a_folder_of_a_later_format_is_left_alone(library, capsys):
+    tune()
+    (path,) = Path("out/0_Bench").iterdir()
+    later = json.dumps({"format": 99})
+    path.write_text(later)
+
+    assert tune() == 2
+
+    assert "Upgrade Warploom" in capsys.readouterr().err and path.read_text() == later
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("tune work.csv -o work.csv", "cannot write a tuning folder"),
+        ("tune work.csv -o out --gpu V100", "not a known card"),
+        ("tune missing.csv -o out", "missing.csv"),
+        ("tune work.csv -o out --budget nan", "--budget"),
+        ("compare out out", "has no results"),
+        ("which", "no problem to look up"),
+        ("which -m 8 -n 8 -k 8", "not a tuning folder"),
+    ],
+)
+def test_refusals_exit_2_with_one_message(library, capsys, arguments, message):
+    assert main(arguments.split()) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_precompile_reaches_every_choice_up_to_the_bound(library):
+    spill = fake(20, most_m=256, does="spill")
+    library.configs = [
+        fake(10, most_m=16),
+        spill,
+        fake(30, most_m=512),
+        fake(40, most_m=999),
+        fake(50),
+    ]
+    Path("work.csv").write_text("m,n,k\n2000,72,264\n")
+
+    assert tune("--gpu", "H100", "--precompile", "500") == 0
+
+    reached = {str(config) for config in library.configs} - {str(fake(40, most_m=999))}
+    assert set(library.noted("compile")) == reached
+
+
+def test_compare_exits_1_only_for_a_regression_beyond_the_noise(library, capsys):
+    for name, time_us in ("before", 100), ("alike", 102), ("slower", 110):
+        library.configs = [fake(1, time_us)]
+        main(["tune", "work.csv", "-o", name, "-j1"])
+    main(["tune", "work.csv", "-o", "predicted", "-j1", "--gpu", "H100"])
+    capsys.readouterr()
+
+    assert main(["compare", "before", "slower"]) == 1
+    assert "+10.0%  REGRESSION" in capsys.readouterr().out
+    assert main(["compare", "before", "slower", "--threshold", "15"]) == 0
+    assert main(["compare", "slower", "before"]) == 0
+    assert main(["compare", "before", "alike"]) == 0
+    assert main(["compare", "before", "predicted"]) == 2
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
+def test_killing_the_tuner_loses_no_finished_problem_and_leaves_no_child(library, number):
+    # Only the last problem, which is the lightest, can run the candidate that hangs.
+    Path("work.csv").write_text("m,n,k,count\n40,72,264,3\n30,72,264,2\n1,72,264,1\n")
+    program = """
+import signal
+from pathlib import Path
+from fake_library import FakeLibrary, fake
+from warploom.cli.tune_run import Options, run
+signal.signal(signal.SIGINT, signal.default_int_handler)
+library = FakeLibrary([fake(100), fake(101, does="hang", most_m=1)], log=Path("log"))
+raise SystemExit(run(["work.csv"], Path("out"), Options(jobs=1, time_limit_s=600), library))
+"""
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(TESTS), *sys.path])}
+    with subprocess.Popen([sys.executable, "-c", program], env=environment) as tuner:
+        try:
+            wait_for(lambda: library.noted("hanging"))
+            children = psutil.Process(tuner.pid).children()
+            tuner.send_signal(number)
+            assert tuner.wait(60) == (130 if number == signal.SIGINT else -9)
+        finally:
+            tuner.kill()
+
+    def ended(child):
+        try:
+            return child.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    assert len(children) == 2
+    wait_for(lambda: all(map(ended, children)))
+    library.log.unlink()
+    assert tune("--no-grid") == 0
+    assert [line.split()[0] for line in library.noted("open")] == ["1"]
+    assert sorted(entry.problem.m for entry in entries()) == [1, 30, 40]
