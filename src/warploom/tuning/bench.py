@@ -5,7 +5,7 @@ import contextlib
 import importlib.util
 import math
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,14 +14,24 @@ from warploom import dispatch, runtime
 from warploom.errors import Error
 from warploom.problems import Config, Gpu, Matmul, Problem
 from warploom.tuning.calls import precompile, public_call, tuned_by
-from warploom.tuning.health import Health, measure_health
 from warploom.tuning.child import Child
 from warploom.tuning.compilers import Compilers, usable_cores
+from warploom.tuning.health import Health, measure_health
 from warploom.tuning.operands import Operands, rotating_operands
 from warploom.tuning.peers import find_peers
 from warploom.tuning.reference import Reference, reference
 from warploom.tuning.scores import Row
-from warploom.tuning.timing import ROUNDS, Lap, clock_for, fastest, interleave, prepare, wait_for_device
+from warploom.tuning.timing import (
+    ROUNDS,
+    Lap,
+    clock_for,
+    fastest,
+    interleave,
+    prepare,
+    wait_for_device,
+)
+
+Results = Generator[Row | Health, None, None]
 
 SPAN_US = 4000.0
 # Loading the weights early hides a launch's latency, which only a product of few rows notices.
@@ -41,10 +51,10 @@ class Settings:
     iterations: int | None = None
     cover_bytes: int | None = None
     quick: bool = False
-    limit_s: float = 60.0
+    limit_s: float = 90.0
 
 
-def bench(rows: Sequence[Row], settings: Settings) -> Iterator[Row | Health]:
+def bench(rows: Sequence[Row], settings: Settings) -> Results:
     """The card's health, each row with its measurements filled in, and the health again.
 
     Kernels compile in a pool while earlier rows are timed. A row that crashes or hangs comes back
@@ -53,6 +63,10 @@ def bench(rows: Sequence[Row], settings: Settings) -> Iterator[Row | Health]:
     gpu = usable_gpu(settings.device)
     with tuned_by(settings.folders):
         dispatch.current()  # a damaged folder is refused once, and not by every row
+    return _results(rows, gpu, settings)
+
+
+def _results(rows: Sequence[Row], gpu: Gpu, settings: Settings) -> Results:
     worker, variants = _Worker(gpu, settings), dict.fromkeys([(), settings.folders])
     child, pool = Child(worker), Compilers(worker, max(1, usable_cores() - 2))
     with contextlib.closing(pool), contextlib.ExitStack() as cleanup:

@@ -1,0 +1,75 @@
+"""From Python to a loaded GEMM kernel: under 2 s cold, and under 50 ms from the disk cache.
+
+    python benchmarks/compile_time.py
+
+Each figure is the median of three fresh processes, with the CUDA context made and Warploom's
+modules imported before the clock starts. A process's first kernel also pays for loading NVRTC and
+the tables. With no GPU, the clock stops at the kernel's binary, which nothing can load.
+"""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from functools import partial
+
+from verdicts import at_most, finish
+
+from warploom import runtime
+from warploom.ir.dtypes import f16
+from warploom.problems import H100, Matmul
+from warploom.tuning.calls import precompile, public_call
+from warploom.tuning.operands import rotating_operands
+
+PROBLEMS = {
+    "first kernel": Matmul(4096, 4096, 4096),
+    "second kernel": Matmul(4096, 4096, 4096, a=f16, b=f16, out=f16),
+}
+TARGETS_MS = {"cold": 2000, "from the disk cache": 50}
+REPEATS = 3
+
+
+def first_calls_ms() -> dict[str, float]:
+    times = {}
+    for name, problem in PROBLEMS.items():
+        if runtime.device_count():
+            (operands,) = rotating_operands(problem, cover_bytes=0)
+            operands["a"].sum().item()  # waits for the GPU
+            call = public_call(problem, operands)
+        else:
+            call = partial(precompile, problem, H100)
+        start = time.perf_counter()
+        call()
+        times[name] = 1000 * (time.perf_counter() - start)
+    return times
+
+
+def in_fresh_process(cache: str) -> dict[str, float]:
+    environment = os.environ | {"WARPLOOM_CACHE": cache, "CUDA_CACHE_DISABLE": "1"}
+    command = [sys.executable, __file__, "--once"]
+    return json.loads(subprocess.check_output(command, env=environment))
+
+
+def main() -> None:
+    print(runtime.card(0).name if runtime.device_count() else "no GPU: loading is not timed")
+    runs = {state: [] for state in TARGETS_MS}
+    for _ in range(REPEATS):
+        with tempfile.TemporaryDirectory() as cache:
+            for samples in runs.values():
+                samples.append(in_fresh_process(cache))
+    met = [
+        at_most(f"{name}, {state}, ms", statistics.median(r[name] for r in runs[state]), target)
+        for state, target in TARGETS_MS.items()
+        for name in PROBLEMS
+    ]
+    finish(met)
+
+
+if __name__ == "__main__":
+    if sys.argv[1:] == ["--once"]:
+        print(json.dumps(first_calls_ms()))
+    else:
+        main()
