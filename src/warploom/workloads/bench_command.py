@@ -49,9 +49,13 @@ class _Command:
     bare_words: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
+    @property
+    def states_a_problem(self) -> bool:
+        return any(name in _PROBLEM and name != "splitk" for name in self.options)
+
     def findings(self) -> list[Finding]:
-        states_a_problem = self.options.keys() & _PROBLEM - {"splitk"}
-        return [*(bench_options.describe(self.options) if states_a_problem else ()), *self.notes]
+        stated = bench_options.describe(self.options) if self.states_a_problem else []
+        return [*stated, *self.notes]
 
 
 def find(line: str) -> str | None:
@@ -61,13 +65,20 @@ def find(line: str) -> str | None:
 
 
 def parse(text: str) -> list[Finding]:
-    command = _split(shell.words(text))
-    if command.bare_words:
-        raise Error(f"{quote(command.bare_words[0])} is neither a flag nor a flag's value.")
-    for name in command.options.keys() & {"yaml", "data"}:
-        path = quote(command.options[name])
-        command.notes.append(f"the problems of --{name} {path} are not read. Name that file too.")
-    return command.findings()
+    findings: list[Finding] = []
+    for arguments in shell.commands(text, _COMMAND):
+        command = _split(arguments)
+        if command.bare_words and command.states_a_problem:
+            raise Error(f"{quote(command.bare_words[0])} is neither a flag nor a flag's value.")
+        for name in sorted(command.options.keys() & {"yaml", "data"}):
+            path = quote(command.options[name])
+            command.notes.append(f"the problems of --{name} {path} are not read. Pass that file.")
+        # The library starts each line with --api_method, and always gets as far as the types.
+        is_logged = arguments[:1] == ["--api_method"]
+        if is_logged and "compute_type" not in command.options and not text.endswith("\n"):
+            command.notes.append("the last line seems cut short; what it lacks takes the defaults.")
+        findings += command.findings()
+    return findings
 
 
 def parse_bench_flags(arguments: Sequence[str]) -> tuple[Workload, list[str]]:

@@ -4,11 +4,11 @@ Each row stands under a header of its own. Columns differ between versions, so t
 """
 
 # ruff: noqa: SIM905
-import csv
 import re
 
 from warploom.errors import Error
 from warploom.workloads import bench_options
+from warploom.workloads.text import split_line
 from warploom.workloads.workload import Finding
 
 # The columns of a tuning file whose headers were removed.
@@ -72,7 +72,8 @@ class Table:
         if cells is None:
             return None
         columns = self._columns or _CLASSIC
-        cells[0] = _last_word(cells[0])
+        first = columns.index("transa")
+        cells[first] = _last_word(cells[first])
         pairs = zip(columns, cells, strict=False)
         row = tuple(
             (name, cell) for name, cell in pairs if name in _USED and (cell or name in _REQUIRED)
@@ -94,7 +95,7 @@ class Table:
                 )
             return cells
         count = len(self._columns)
-        if not match and line.count(self._delimiter) < (1 if self._row_is_due else count - 1):
+        if not match and line.count(self._delimiter) < (1 if self._row_is_due else count // 2):
             return None
         cells = _cells(line, self._delimiter)
         if not cells:
@@ -111,13 +112,10 @@ def parse(row: Row) -> list[Finding]:
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
-    try:
-        cells = next(csv.reader([line.strip(" \n")], delimiter=delimiter, skipinitialspace=True))
-    except csv.Error:
-        return []
-    while cells and not cells[-1].strip():
+    cells = split_line(line, delimiter)
+    while cells and not cells[-1]:
         cells.pop()
-    return [cell.strip() for cell in cells]
+    return cells
 
 
 def _last_word(cell: str) -> str:

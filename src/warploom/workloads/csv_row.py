@@ -29,6 +29,7 @@ _OWN_COLUMNS = {
 _COMMON = ("name", "group", "op", "dtype", "extra", "count")
 COLUMNS = frozenset(_COMMON).union(*_OPTIONS.values(), *_OWN_COLUMNS.values())
 _SWITCHES = ("bias", "residual", "fast_accumulate")
+_NOTHING = ("none", "n/a", "na", "nan", "null")
 _OPS = {
     **dict.fromkeys(("matmul", "gemm", "linear"), "matmul"),
     "dot": "dot",
@@ -47,10 +48,10 @@ class _Row:
         self.cells = dict(cells)
         self.notes: list[str] = []
         self.obstacle: str | None = None
-        inferred = "conv2d" if {"in_channels", "filter"} & cells.keys() else "matmul"
+        inferred = "conv2d" if "in_channels" in cells else "matmul"
         self.op = fields.choice("op", cells.get("op", inferred), _OPS)
         for word in re.split(r"[+,;|\s]+", re.sub(r"\s?=\s?", "=", cells.get("extra", ""))):
-            if word:
+            if word.lower() not in ("", *_NOTHING):
                 self._add_extra(word)
         allowed = {*_COMMON, *_OPTIONS[self.op], *_OWN_COLUMNS[self.op]}
         for name, text in self.cells.items():
@@ -60,7 +61,7 @@ class _Row:
     def _is_harmless(self, name: str, text: str) -> bool:
         """Whether a cell of another operator's column only says that it is unused."""
         unused = ("1",) if name in ("n", "batch", "groups", "dilation") else ()
-        return text in (*unused, "0", "false", "no", "none")
+        return text in (*unused, "0", "false", "no", *_NOTHING)
 
     def _add_extra(self, word: str) -> None:
         name, has_value, value = word.lower().partition("=")
@@ -131,7 +132,7 @@ class _Row:
 def parse(cells: Mapping[str, str]) -> list[Finding]:
     """What a row states. `cells` has those of `COLUMNS` that are not empty."""
     row = _Row(cells)
-    problem = {"matmul": _matmul, "dot": _dot, "conv2d": _conv2d}[row.op](row)
+    problem = _matmul(row) if row.op == "matmul" else _dot(row) if row.op == "dot" else _conv2d(row)
     count = fields.integer("count", cells.get("count", "1"), 0, fields.MAX_INTEGER)
     if not problem.flops or not count:
         row.obstacle = "it is empty, so there is nothing to tune."
@@ -163,7 +164,7 @@ def _dot(row: _Row) -> Dot:
 def _conv2d(row: _Row) -> Conv2d:
     dtype = row.dtype("dtype", bf16)
     return Conv2d(
-        row.integer("batch", 1),
+        row.integer("batch"),
         row.pair("size"),
         row.integer("in_channels", least=1),
         row.integer("out_channels", least=1),

@@ -6,6 +6,7 @@ adds the file and the line.
 
 import difflib
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TypeVar
@@ -51,7 +52,8 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     return f" Did you mean {spellings[close[0]]}?" if close else ""
 
 
-_WHOLE = re.compile(r"([+-]?[0-9]{1,30})(?:[.,](?:0{1,2}|0{4,})?)?")
+_WHOLE = re.compile(r"([+-]?\d{1,30})(?:[.,](?:0{1,2}|0{4,})?)?")
+_SCIENTIFIC = re.compile(r"([1-9])[.,]?([0-9]{0,30})[eE]\+?([0-9]{1,2})")
 _GROUPED = re.compile(r"[1-9][0-9]{0,2}([,.'\u2019_ \xa0\u202f])[0-9]{3}(?:\1[0-9]{3}){0,8}")
 _AMBIGUOUS = re.compile(r"[1-9][0-9]{0,2}(?:\.[0-9]{3}|,000)")
 
@@ -68,6 +70,12 @@ def integer(name: str, text: str, least: int = 0, most: int = MAX_SIZE) -> int:
         )
     elif grouped := _GROUPED.fullmatch(text):
         value = int(text.replace(grouped[1], ""))
+    elif scientific := _SCIENTIFIC.fullmatch(text):
+        digits, places = scientific[1] + scientific[2], int(scientific[3]) + 1
+        # A spreadsheet shows 128256 as 1.28E+05, and saves what it shows.
+        if len(digits) < places or digits[places:].strip("0"):
+            raise Error(f"{name} is {quote(text)}, which may be rounded. Write all its digits.")
+        value = int(digits[:places])
     elif not text:
         raise Error(f"{name} is empty, and needs a whole number.")
     else:
@@ -88,22 +96,22 @@ def number(name: str, text: str) -> float:
 def choice(name: str, text: str, choices: Mapping[str, T]) -> T:
     """What `text` stands for, in any letter case. The keys of `choices` are lower case."""
     try:
-        return choices[text.strip().lower()]
+        return choices[unicodedata.normalize("NFKC", text).strip().lower()]
     except KeyError:
         listed = ", ".join(word for word in choices if word)
         raise Error(f"{name} is {quote(text)}, which is not one of: {listed}.") from None
 
 
-SWITCHES = {
+_SWITCHES = {
     **dict.fromkeys(("true", "1", "yes", "on"), True),
     **dict.fromkeys(("false", "0", "no", "off"), False),
 }
 # The conjugate transpose of a real matrix is its transpose.
-_TRANSPOSES = {"n": False, "t": True, "c": True} | SWITCHES
+_TRANSPOSES = {"n": False, "t": True, "c": True} | _SWITCHES
 
 
 def switch(name: str, text: str) -> bool:
-    return choice(name, text, SWITCHES)
+    return choice(name, text.removesuffix(".0"), _SWITCHES)
 
 
 def transpose(name: str, text: str) -> bool:

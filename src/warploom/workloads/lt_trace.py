@@ -75,7 +75,7 @@ def parse(text: str) -> list[Finding]:
             gemm.obstacles.append("batches given as arrays of pointers are not supported.")
 
     # A beta in device memory is logged as "?", and then C is read unless there is none.
-    beta = _required(call, "beta", "the call")
+    beta = call.get("beta") or "0"
     gemm.residual = _is_set(call, "c") if beta == "?" else _is_nonzero(beta)
     _set_computation(gemm, compute)
     return gemm.findings()
@@ -152,7 +152,7 @@ def _scale(compute: dict[str, str], letter: str) -> str:
 
 
 def _set_computation(gemm: Gemm, compute: dict[str, str]) -> None:
-    gemm.set_compute_type("computeType", _required(compute, "computeType", "computeDesc"))
+    gemm.set_compute_type("computeType", compute.get("computetype", "32F"))
     fast = compute.get("fastaccumulationflag", "0")
     gemm.fast_accumulate = fields.switch("fastAccumulationFlag", fast)
     if _is_set(compute, "cscalepointer") or _is_set(compute, "dscalepointer"):

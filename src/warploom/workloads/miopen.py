@@ -67,7 +67,10 @@ def find(line: str) -> str | None:
 
 
 def parse(text: str) -> list[Finding]:
-    operation, *arguments = shell.words(text)
+    return [found for words in shell.commands(text, _COMMAND) if words for found in _run(*words)]
+
+
+def _run(operation: str, *arguments: str) -> list[Finding]:
     if operation.lower() not in _TYPES:
         return [Skipped(f"MIOpenDriver {operation}", "only convolutions are read.")]
     options, findings = _options(arguments)
@@ -92,7 +95,7 @@ def parse(text: str) -> list[Finding]:
     return findings
 
 
-def _options(arguments: list[str]) -> tuple[dict[str, str], list[Finding]]:
+def _options(arguments: tuple[str, ...]) -> tuple[dict[str, str], list[Finding]]:
     given: dict[str, str] = {}
     notes: list[Finding] = []
     for flag, value in shell.flags(arguments):

@@ -5,6 +5,7 @@ import csv
 import os
 import re
 import secrets
+import unicodedata
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +13,7 @@ from pathlib import Path
 from warploom.errors import Error
 from warploom.workloads import csv_row, fields
 from warploom.workloads.fields import LocatedError, located, quote
-from warploom.workloads.text import Lines
+from warploom.workloads.text import Lines, split_line
 from warploom.workloads.workload import Entry, Finding, Tally, Workload
 
 _DELIMITERS = ",;\t|"
@@ -31,10 +32,8 @@ _ALIASES = {
 }
 # In tables with these columns, m, n and k may be column-major, and we cannot tell.
 _TRANSPOSES = frozenset(("a_t", "b_t", "trans_a", "trans_b", "transa", "transb"))
-_EMPTY = frozenset(("", "-", "n/a", "na", "nan", "null"))
+_TOTALS = re.compile(r"(?:grand |sub)?totals?:?", re.IGNORECASE)
 _TEXT = ("name", "group", "epilogue")
-# A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first.
-_NEEDS_APOSTROPHE = re.compile(r"'*[=+\-@#\s]")
 _REMEMBERED_ROWS = 4096
 _WRITTEN_ORDER = """name group op dtype m n k batch size in_channels out_channels filter stride
     padding layout extra epilogue count""".split()
@@ -50,7 +49,7 @@ class Header:
     def missing(self) -> list[str]:
         """The required columns that it lacks."""
         if {"in_channels", "out_channels", "filter"} & {*self.columns}:
-            required = ["size", "in_channels", "out_channels", "filter"]
+            required = ["batch", "size", "in_channels", "out_channels", "filter"]
         else:
             required = ["m", "k"] if "op" in self.columns else ["m", "n", "k"]
         return [name for name in required if name not in self.columns]
@@ -59,13 +58,8 @@ class Header:
 def header(line: str) -> Header | None:
     """The line as a header, complete or not, if it names at least two of our columns."""
     for delimiter in _DELIMITERS:
-        if delimiter in line:
-            try:
-                cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-            except csv.Error:
-                continue
-            if found := _header(cells, delimiter):
-                return found
+        if delimiter in line and (found := _header(split_line(line, delimiter), delimiter)):
+            return found
     return None
 
 
@@ -108,7 +102,7 @@ def _check(found: Header) -> list[Finding]:
     if found.missing:
         raise Error(
             f"the header has no column {found.missing[0]}. A product needs m, n and k; "
-            "a convolution needs size, in_channels, out_channels and filter."
+            "a convolution needs batch, size, in_channels, out_channels and filter."
         )
     notes: list[Finding] = []
     for spelling, name in zip(found.spellings, found.columns, strict=True):
@@ -130,20 +124,32 @@ def _rows(
     path: str, lines: Lines, delimiter: str, before: int
 ) -> Iterator[tuple[str, tuple[str, ...]]]:
     """Each row that holds anything, with the place where it starts."""
-    # Spaces after a closing quote are harmless, but a strict reader refuses them.
-    padding = re.compile(rf'" +(?=[{delimiter}\n]|$)')
-    texts = (padding.sub('"', line) for _, line in lines)
-    reader = csv.reader(texts, delimiter=delimiter, skipinitialspace=True, strict=True)
+    latest = ""
+
+    def texts() -> Iterator[str]:
+        nonlocal latest
+        for _, latest in lines:
+            yield latest
+        latest = ""
+
+    # Only a strict reader notices a quote that was never closed, and has swallowed later rows.
+    reader = csv.reader(texts(), delimiter=delimiter, skipinitialspace=True, strict=True)
     while True:
-        source = f"{path}:{before + reader.line_num + 1}"
+        start = reader.line_num + 1
+        source = f"{path}:{before + start}"
         try:
-            cells = tuple(cell.strip() for cell in next(reader))
+            row = next(reader)
         except StopIteration:
             return
         except csv.Error as error:
-            raise LocatedError(
-                f"{source}: the row is not valid CSV ({error}). Check its quotes."
-            ) from None
+            # But it also refuses text after a closing quote, which within one line is harmless.
+            is_harmless = reader.line_num == start and latest.count('"') % 2 == 0
+            row = split_line(latest, delimiter) if is_harmless else []
+            if not row:
+                raise LocatedError(
+                    f"{source}: the row is not valid CSV ({error}). Check its quotes."
+                ) from None
+        cells = tuple(cell.strip() for cell in row)
         # A rule, like the one under a Markdown header, is as good as a blank row.
         if any(cell.strip("-=:") for cell in cells):
             yield source, cells
@@ -152,8 +158,11 @@ def _rows(
 def _parse(found: Header, cells: tuple[str, ...]) -> list[Finding]:
     width = len(found.columns)
     if cells[0].startswith("#"):
-        could_be_a_name = len(cells) >= width and found.columns[0] in _TEXT
-        return ["rows that start with # are comments, and are left out."] * could_be_a_name
+        # It might be a row after all, with a name like "#1" or a spreadsheet's "#REF!".
+        is_full = len(cells) >= width
+        return ["rows that start with # are comments, and are left out."] if is_full else []
+    if _TOTALS.fullmatch(next(filter(None, cells))):
+        return ["a row that starts with Total is left out."]
     if surplus := [cell for cell in cells[width:] if cell]:
         raise Error(
             f"the row has more cells than the header's {width}, from {quote(surplus[0])} on. "
@@ -162,9 +171,9 @@ def _parse(found: Header, cells: tuple[str, ...]) -> list[Finding]:
     named = {}
     for name, cell in zip(found.columns, cells, strict=False):
         if name in _TEXT and cell:
-            is_marked = cell.startswith("'") and _NEEDS_APOSTROPHE.match(cell)
-            named[name] = cell[1:] if is_marked else cell
-        elif name in csv_row.COLUMNS and cell.lower() not in _EMPTY:
+            is_marked = cell.startswith("'") and _needs_apostrophe(cell)
+            named[name] = unicodedata.normalize("NFC", cell[1:] if is_marked else cell)
+        elif name in csv_row.COLUMNS and cell not in ("", "-"):
             named[name] = cell
     if named.keys() <= {*_TEXT} or sum(map(bool, cells)) == 1:
         shown = quote(found.delimiter.join(filter(None, cells)))
@@ -175,6 +184,12 @@ def _parse(found: Header, cells: tuple[str, ...]) -> list[Finding]:
     return csv_row.parse(named)
 
 
+def _needs_apostrophe(text: str) -> bool:
+    """Whether a spreadsheet would run the text as a formula, or we would pass over its row."""
+    bare = text.lstrip("'")
+    return bare.startswith((*"=+-@#", "```")) or bare[:1].isspace() or bool(_TOTALS.fullmatch(bare))
+
+
 def write_csv(path: str | os.PathLike[str], entries: Iterable[Entry]) -> None:
     """Write the entries as a plain CSV that `read` gives back. It appears whole or not at all."""
     rows = []
@@ -182,7 +197,7 @@ def write_csv(path: str | os.PathLike[str], entries: Iterable[Entry]) -> None:
         row = csv_row.cells_of(entry.problem)
         row |= {"name": entry.name, "group": entry.group, "count": entry.count}
         for name in _TEXT:
-            if _NEEDS_APOSTROPHE.match(text := str(row.get(name, ""))):
+            if _needs_apostrophe(text := str(row.get(name, ""))):
                 row[name] = f"'{text}"
         rows.append({name: cell for name, cell in row.items() if cell != ""})
     used = {"op", "count"}.union(*rows) if rows else {"m", "n", "k"}

@@ -16,10 +16,14 @@ _HEAD_LINES = 1000
 _HEAD_CHARACTERS = 1 << 20
 
 _LOGIC_KEYS = ("MinimumRequiredVersion", "ScheduleName", "ArchitectureName", "ExactLogic")
-_YAML_KEYS = "|".join((*template.STAGES, *template.BENCH_KEYS, *_LOGIC_KEYS))
+_TEMPLATE_KEYS = (*template.STAGES, *template.BENCH_KEYS)
+# A template's keys hold no plain values, which tells them from a log's "Bench: started".
 _YAML_KEY = re.compile(
-    rf"[\s\-\[{{]*[\"']?(?:{_YAML_KEYS})[\"']?\s*:(?:\s*$|\s*[\[{{#&~]|\s+\S+\s*(?:$|[,}}#]))",
-    re.IGNORECASE,
+    rf"""[\s\-\[{{"']*(?:
+        (?:{"|".join(_LOGIC_KEYS)}) ["']? \s* :
+      | (?:{"|".join(_TEMPLATE_KEYS)}) ["']? \s* : \s* (?: $ | [\[{{\#&*~] | null )
+    )""",
+    re.IGNORECASE | re.VERBOSE,
 )
 # A profile's call that does not end on the line where it starts.
 _SPREAD_CALL = re.compile(
@@ -39,7 +43,7 @@ def read(paths: Iterable[str | os.PathLike[str]] | str | os.PathLike[str]) -> Wo
         paths = [paths]
     workloads: list[Workload] = []
     settings = None
-    for path in map(os.fspath, paths):
+    for path in map(os.fsdecode, paths):
         with open_lines(path) as lines:
             workload = _read(path, lines)
         settings = settings or workload.settings
@@ -105,7 +109,7 @@ def _read_yaml(root: yaml_tree.Node) -> Workload:
     top = root.section("the file")
     if any(key in top for key in (*_LOGIC_KEYS, "Solutions")):
         return logic.read(root)
-    if any(key in top for key in (*template.STAGES, *template.BENCH_KEYS)):
+    if any(key in top for key in _TEMPLATE_KEYS):
         return template.read(root)
     keys = quote(", ".join(top.keys.values()))
     raise LocatedError(

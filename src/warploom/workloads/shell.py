@@ -6,18 +6,24 @@ from collections.abc import Container, Iterator, Sequence
 from warploom.errors import Error
 from warploom.workloads.fields import quote
 
-# Where the shell would end the command. MIOpenDriver has a flag `-#`, which is no comment.
-_END = re.compile(r"\s#|\s\d?>|[|;&<>`]")
+# MIOpenDriver has a flag `-#`, which is no comment.
+_COMMENT = re.compile(r"\s#")
+_END = re.compile(r"\s\d?>|[|;&<>`]")
 _FLAG = re.compile(r"--?[^\d.\s-]")
 _PASTED_DASHES = ("\u2010", "\u2011", "\u2012", "\u2013", "\u2014", "\u2212")
 
 
-def words(command: str) -> list[str]:
-    """The command's words, up to any pipe, redirection or comment, with their quotes removed."""
-    return [word.strip("\"'") for word in _END.split(command, maxsplit=1)[0].split()]
+def commands(text: str, program: re.Pattern[str]) -> Iterator[list[str]]:
+    """The arguments of each run of the program on a line, given what follows its first name.
+
+    Quotes are removed, and a pipe, a redirection or a comment ends the arguments.
+    """
+    for command in program.split(_COMMENT.split(text, maxsplit=1)[0]):
+        words = (word.strip("\"'") for word in _END.split(command, maxsplit=1)[0].split())
+        yield [word for word in words if word]
 
 
-def is_flag(word: str) -> bool:
+def _is_flag(word: str) -> bool:
     """Whether a word is a flag. A negative number is not."""
     return _FLAG.match(word) is not None
 
@@ -35,7 +41,7 @@ def flags(
         position += 1
         if word.startswith(_PASTED_DASHES):
             raise Error(f"{quote(word)} starts with a typographic dash. Type a plain - or --.")
-        if not is_flag(word):
+        if not _is_flag(word):
             yield None, word
         elif "=" in word:
             flag, value = word.split("=", 1)
@@ -52,4 +58,4 @@ def flags(
 def _is_value(word: str, of_switch: bool) -> bool:
     if of_switch:
         return word.isdecimal() or word.lower() in ("true", "false", "s", "v")
-    return not is_flag(word)
+    return not _is_flag(word)

@@ -1,8 +1,10 @@
 """A file's lines, whatever its encoding and line ends. Pipes work too: nothing is read twice."""
 
 import codecs
+import csv
 import io
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -19,6 +21,8 @@ _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
+# A terminal's colours, and the zeros that pad a fixed-width export or a rotated log.
+_NOISE = re.compile(r"\x1b\[[0-9;]{0,40}[mK]|\x00+")
 _NOT_TEXT = {
     b"\x1f\x8b": "is compressed with gzip. Unpack it, or pass <(zcat FILE).",
     b"\x28\xb5\x2f\xfd": "is compressed with zstd. Unpack it, or pass <(zstdcat FILE).",
@@ -59,6 +63,17 @@ def open_lines(path: str) -> Iterator[Lines]:
         raise LocatedError(f"{path}: {error.strerror or error}.") from None
 
 
+def split_line(line: str, delimiter: str) -> list[str]:
+    """The cells of one line of CSV, or none if it cannot be one."""
+    try:
+        return [
+            cell.strip()
+            for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+        ]
+    except csv.Error:
+        return []
+
+
 def _encoding(start: bytes) -> str:
     for mark, encoding in _BYTE_ORDER_MARKS:
         if start.startswith(mark):
@@ -79,5 +94,9 @@ def _numbered(path: str, text: io.TextIOWrapper) -> Lines:
                 f"{path}:{number}: the line is longer than the limit of "
                 f"{MAX_LINE_CHARACTERS:,} characters. Is this a text file?"
             )
+        if "\x1b" in line or "\x00" in line:
+            line = _NOISE.sub("", line)
+        if line.startswith("```"):  # the fence of an example copied from Markdown
+            line = "\n"
         # Joined files have a byte-order mark at each seam, and DOS ends a file with Ctrl-Z.
         yield number, line.strip("\ufeff\x1a")

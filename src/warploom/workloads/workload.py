@@ -75,8 +75,8 @@ Finding = Entry | Skipped | str
 class Tally:
     """Merges findings as they come, in memory that follows the distinct ones.
 
-    hipBLASLt can log one call in several forms. Each form is a `view`, and for every size only
-    the view that saw the most calls is kept; of equals, the one whose name sorts first.
+    hipBLASLt can log one call in several forms. Each form is a `view`, and for each size and
+    type only the view that saw the most calls is kept; of equals, the first by name.
     """
 
     def __init__(self) -> None:
@@ -94,13 +94,11 @@ class Tally:
             if isinstance(finding, str):
                 self._notes.setdefault(finding, source)
                 continue
-            is_entry = isinstance(finding, Entry)
             key = view, _identity(finding)
             first = self._first.get(key)
             if first is None:
                 self._first[key] = replace(finding, source=source) if source else finding
-            elif is_entry:
-                assert isinstance(first, Entry) and isinstance(finding, Entry)
+            elif isinstance(first, Entry) and isinstance(finding, Entry):
                 self._first[key] = _combined(first, finding)
             self._counts[key] += finding.count * times
         if len(self) > MAX_DISTINCT:
@@ -110,16 +108,16 @@ class Tally:
             )
 
     def workload(self, settings: Settings | None = None) -> Workload:
-        calls: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        calls: defaultdict[Hashable, Counter[str]] = defaultdict(Counter)
         for key, first in self._first.items():
             if view := key[0]:
-                calls[first.spelled][view] += self._counts[key]
+                calls[_outline(first)][view] += self._counts[key]
         kept = {size: max(sorted(views), key=views.__getitem__) for size, views in calls.items()}
         merged = self
         if kept:
             merged = Tally()
             for key, first in self._first.items():
-                if key[0] in ("", kept.get(first.spelled)):
+                if key[0] in ("", kept.get(_outline(first))):
                     merged.add([replace(first, count=self._counts[key])])
         found = [replace(first, count=merged._counts[key]) for key, first in merged._first.items()]
         return Workload(
@@ -155,6 +153,13 @@ def spell_sizes(problem: Problem) -> str:
 
 def _identity(finding: Entry | Skipped) -> Hashable:
     return finding.problem if isinstance(finding, Entry) else (finding.spelled, finding.reason)
+
+
+def _outline(finding: Entry | Skipped) -> Hashable:
+    """What all of hipBLASLt's forms agree on. Some leave out the epilogue or the strides."""
+    if isinstance(finding, Entry) and isinstance(finding.problem, Matmul):
+        return finding.spelled, finding.problem.a, finding.problem.b, finding.problem.out
+    return finding.spelled
 
 
 def _combined(first: Entry, later: Entry) -> Entry:

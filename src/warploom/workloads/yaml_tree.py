@@ -89,13 +89,15 @@ class Section:
 
 def load(path: str, lines: Lines) -> Node:
     """The file's one document."""
-    parts, length = [], 0
-    for _, line in lines:
+    parts, length, hint = [], 0, ""
+    for number, line in lines:
         length += len(line)
         if length > MAX_CHARACTERS:
             raise LocatedError(
                 f"{path}: the file is larger than the limit for YAML, {MAX_CHARACTERS >> 20} MiB."
             )
+        if not hint and line.lstrip(" ").startswith("\t") and line.strip():
+            hint = f" Line {number} is indented with a tab; use spaces."
         # Editors and web pages bring in tabs and no-break spaces, which YAML forbids as indents.
         parts.append(line.expandtabs().replace("\xa0", " "))
     text = "".join(parts)
@@ -108,7 +110,7 @@ def load(path: str, lines: Lines) -> Node:
         context = f" ({error.context} from line {opened.line + 1})" if opened else ""
         shown = quote(parts[number - 1].strip())
         raise LocatedError(
-            f"{path}:{number}: {shown} is not valid YAML: {error.problem}{context}."
+            f"{path}:{number}: {shown} is not valid YAML: {error.problem}{context}.{hint}"
         ) from None
     except yaml.reader.ReaderError as error:
         character = chr(error.character) if isinstance(error.character, int) else error.character
@@ -173,7 +175,8 @@ class _Builder:
             name = key.text("a key")
             if name == "<<":
                 for base in value.value if isinstance(value.value, list) else [value]:
-                    inherited = base.mapping("what << merges") | inherited
+                    for other, node in base.mapping("what << merges").items():
+                        inherited.setdefault(other, node)
                 continue
             # YAML loaders keep the last of two equal keys, and lose the first in silence.
             if name and name.lower() in seen:
