@@ -1,9 +1,10 @@
-"""Kernel families and a card that the tuner's tests script, in the tuner's real child processes.
+"""Kernel families and a card that the tuner's tests script.
 
 A fake configuration says how it behaves: `guess` is its estimate, `us` its true time, and `does`
 one of "trap", "segfault", "hang", "cheat", "cheat when replayed", "spill" or "miscompute".
 """
 
+import copy
 import os
 import signal
 import time
@@ -15,6 +16,7 @@ import numpy as np
 
 from warploom.errors import Error
 from warploom.problems import H100, Config, Gpu, Matmul
+from warploom.tuning import compilers, stopwatch
 from warploom.tuning.library import Library
 from warploom.tuning.operands import host_operands
 from warploom.tuning.reference import reference
@@ -32,7 +34,6 @@ class FakeLibrary(Library):
     configs: list[Config] = field(default_factory=lambda: [fake(100, 120), fake(110, 100)])
     card: Gpu | None = H100
     drift: float = 0.0  # each lap is slower than the one before by this fraction
-    lap_s: float = 0.0
     log: Path | None = None
     release: str = "1"
     _dead: bool = False
@@ -47,7 +48,7 @@ class FakeLibrary(Library):
         if config.family != "fake" or not _fits(problem, config):
             raise Error(f"{config} cannot serve it.")
         settings = config.as_dict()
-        return settings["guess"] * (1 + settings.get("per_row", 0) * getattr(problem, "m", 0))
+        return settings["guess"] * (1 + settings.get("per_row", 0) * _rows(problem))
 
     def kernel_keys(self, problem, config, gpu):
         return config
@@ -82,8 +83,8 @@ class FakeLibrary(Library):
         return Limits(700.0, 3.0, "a fake card, healthy")
 
     def open(self, problem, gpu, method, estimate_us):
-        self.note(f"open {problem.m} {os.getppid()}")
-        if problem.m > 1 << 20:
+        self.note(f"open {_rows(problem)} {os.getppid()}")
+        if _rows(problem) > 1 << 20:
             raise RuntimeError("CUDA out of memory.")
         return FakeArena(self, problem)
 
@@ -112,7 +113,7 @@ class FakeArena:
         def lap():
             self._run(config, True)
             settings = config.as_dict()
-            slower = self.problem.m > settings.get("quick_to", self.problem.m)
+            slower = _rows(self.problem) > settings.get("quick_to", 1 << 31)
             return self._clock(settings["us"] * (1 + slower))
 
         return lap
@@ -121,7 +122,6 @@ class FakeArena:
         return {"cublaslt": partial(self._clock, VENDOR_US), "torch": partial(self._clock, 200.0)}
 
     def _clock(self, time_us):
-        time.sleep(self.library.lap_s)
         self.library._slowdown *= 1 + self.library.drift
         return time_us * self.library._slowdown
 
@@ -139,9 +139,32 @@ class FakeArena:
         self.out[:, :rows] = np.asarray(self.expected.values[:, :rows], self.out.dtype)
 
 
+class _Unisolated:
+    def __init__(self, resident):
+        self.resident = copy.deepcopy(resident)
+
+    def call(self, method, *arguments, limit_s):
+        return getattr(self.resident, method)(*arguments)
+
+    def start(self):
+        pass
+
+    stop = interrupt = start
+
+
+def without_children(monkeypatch):
+    """For tests in which nothing crashes: a child process takes time to start."""
+    for module in compilers, stopwatch:
+        monkeypatch.setattr(module, "Child", _Unisolated)
+
+
 def _does(config):
     return config.as_dict().get("does")
 
 
 def _fits(problem, config):
-    return getattr(problem, "m", 0) <= config.as_dict().get("most_m", 1 << 31)
+    return _rows(problem) <= config.as_dict().get("most_m", 1 << 31)
+
+
+def _rows(problem):
+    return getattr(problem, "m", 0)

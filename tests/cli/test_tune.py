@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 import yaml
-from fake_library import FakeLibrary, fake
+from fake_library import FakeLibrary, fake, without_children
 
 from warploom import dispatch
 from warploom.cli import main, tune_run
@@ -38,6 +38,7 @@ BENCH = """Bench:
 @pytest.fixture
 def library(tmp_path, monkeypatch):
     library = FakeLibrary(log=tmp_path / "log")
+    without_children(monkeypatch)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(tune_run, "Library", lambda: library)
     monkeypatch.setattr(serving, "kernels", library)

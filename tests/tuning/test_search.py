@@ -1,11 +1,11 @@
-"""The search, with real child processes and scripted candidates."""
+"""The search, on scripted candidates."""
 
 import contextlib
 import dataclasses
 import itertools
 
 import pytest
-from fake_library import VENDOR_US, FakeLibrary, fake
+from fake_library import VENDOR_US, FakeLibrary, fake, without_children
 
 from warploom.errors import Error
 from warploom.problems import Config, Conv2d, Dot, Matmul
@@ -15,9 +15,20 @@ from warploom.tuning.budget import LEAST_CANDIDATES, prioritise
 from warploom.tuning.contest import Contest
 from warploom.tuning.local import Local
 from warploom.tuning.results import Method, Task, split_of
-from warploom.tuning.stopwatch import Subject, _Host
+from warploom.tuning.stopwatch import Stopwatch, Subject
 
 PROBLEM = Matmul(40, 72, 264)
+
+
+@pytest.fixture(autouse=True)
+def _children_only_on_request(request, monkeypatch):
+    if "children" not in request.fixturenames:
+        without_children(monkeypatch)
+
+
+@pytest.fixture
+def children():
+    """Asks for real child processes."""
 
 
 def search(library, *tasks, budget_s=None, **options):
@@ -43,7 +54,7 @@ def test_the_fastest_wins_and_every_candidate_keeps_its_time():
     ]
 
 
-def test_crashing_candidates_fail_alone_and_the_rest_get_a_clean_context(tmp_path):
+def test_crashing_candidates_fail_alone_and_the_rest_get_a_clean_context(tmp_path, children):
     trap, hang = fake(2, does="trap"), fake(4, does="hang")
     segfault, spill = fake(5, does="segfault"), fake(6, does="spill")
     configs = [fake(1, 120), trap, fake(3, 110), hang, segfault, spill, fake(7, 100)]
@@ -60,7 +71,7 @@ def test_crashing_candidates_fail_alone_and_the_rest_get_a_clean_context(tmp_pat
     assert len(set(library.noted("attach"))) == 4
 
 
-def test_kernels_that_keep_crashing_are_not_run_again(tmp_path):
+def test_kernels_that_keep_crashing_are_not_run_again(tmp_path, children):
     trap = fake(2, does="trap")
     library = FakeLibrary([fake(1, 100), trap], log=tmp_path / "log")
 
@@ -80,17 +91,6 @@ def test_cheating_candidates_are_rejected_though_they_are_fastest():
     assert result.untuned_score is None
 
 
-class InProcess:
-    """A stopwatch with no child."""
-
-    def __init__(self, library, subject):
-        self.host = _Host(library, 0)
-        self.host.open(subject)
-
-    def __getattr__(self, name):
-        return lambda subject, *arguments: getattr(self.host, name)(*arguments)
-
-
 @pytest.mark.parametrize("drift", [0.004, -0.004, 0.02, -0.02])
 @pytest.mark.parametrize("order", [1, -1])
 @pytest.mark.parametrize("heats", [1, 2])
@@ -98,7 +98,7 @@ def test_a_drifting_clock_does_not_change_the_winner(drift, order, heats):
     # The smaller drift comes to 20% over the contest.
     pair = [fake(1, 100), fake(2, 110)][::order]
     subject = Subject(PROBLEM, H200, Method(), 100)
-    contest = Contest(InProcess(FakeLibrary(drift=drift), subject), subject)
+    contest = Contest(Stopwatch(FakeLibrary(drift=drift), 0), subject)
 
     for heat in [pair] if heats == 1 else [pair[:1], pair[1:]]:
         contest.heat(heat)
@@ -107,7 +107,7 @@ def test_a_drifting_clock_does_not_change_the_winner(drift, order, heats):
     assert contest.times[fake(2, 110)] / contest.times[fake(1, 100)] == pytest.approx(1.1, abs=0.03)
 
 
-def test_one_child_and_one_compile_serve_many_problems(tmp_path):
+def test_one_child_and_one_compile_serve_many_problems(tmp_path, children):
     library = FakeLibrary(log=tmp_path / "log")
     tasks = [Task(PROBLEM.resized(m=m), method=Method(vendor=False)) for m in range(1, 31)]
 
@@ -147,7 +147,7 @@ def test_the_method_decides_how_many_candidates_are_timed():
     assert {r.problem.m: len(r.trials) for r in results} == {1: 3, 2: 40, 3: 18, 40: 5}
 
 
-def test_a_problem_that_does_not_fit_the_card_costs_that_problem_alone():
+def test_a_problem_that_does_not_fit_the_card_costs_that_problem_alone(children):
     huge, small = search(FakeLibrary(), Task(PROBLEM.resized(m=1 << 21)), Task(PROBLEM))
 
     assert huge.winner is None and "out of memory" in huge.notes[0]

@@ -38,7 +38,7 @@ class Cluster:
             raise Error("--scheduler needs Dask: pip install 'warploom[cluster]'.") from None
         self._address, self._setup = address, (library, device, gpu, jobs)
         try:
-            self._client = distributed.Client(address, timeout=CONNECT_S, set_as_default=False)
+            self._client = distributed.Client(address, timeout=CONNECT_S)
         except (OSError, ValueError) as error:
             raise Error(f"cannot reach a Dask scheduler at {address!r}: {error}") from None
         try:

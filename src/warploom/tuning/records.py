@@ -62,10 +62,10 @@ def render_result(result: Result) -> str:
         return max(round(time_us, 4), 1e-4)
 
     def config(value: Config | None) -> _Config | None:
-        return value and tables.config_record(value)
+        return tables.config_record(value) if value else None
 
     def score(value: Score | None) -> _Score | None:
-        return value and _Score(rounded(value.time_us), round(value.spread, 5))
+        return _Score(rounded(value.time_us), round(value.spread, 5)) if value else None
 
     trials = [
         _Trial(
@@ -109,7 +109,7 @@ def read_result(path: Path) -> Result:
         return None if record is None else tables.config_from_record(record)
 
     def score(record: _Score | None) -> Score | None:
-        return record and Score(record.time_us, record.spread)
+        return Score(record.time_us, record.spread) if record else None
 
     try:
         file = msgspec.convert(document, _File)

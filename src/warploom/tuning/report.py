@@ -31,7 +31,7 @@ class _Point:
 class _Roofline:
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
-    roofs: list[tuple[str, float, str]]  # a polyline's points, its height, and its label
+    roofs: list[tuple[str, float, str]]  # a polyline's points, its label's y, its label
     points: list[_Point]
 
 
@@ -121,7 +121,8 @@ def _roofline(results: Sequence[Result], limits: Limits) -> _Roofline | None:
     for name, peak in peaks.items():
         corners = (start, start * bandwidth), (peak / bandwidth, peak), (across.most, peak)
         line = " ".join(f"{across.at(x)},{up.at(y)}" for x, y in corners)
-        roofs.append((line, up.at(peak), f"{name}: {peak:.0f} TFLOP/s"))
+        label_y = up.at(peak) + (-5 if peak == max(peaks.values()) else 18)
+        roofs.append((line, label_y, f"{name}: {peak:.0f} TFLOP/s"))
     heaviest = max(summary.weight_us(result) for result in results) or 1.0
     points = [
         _Point(

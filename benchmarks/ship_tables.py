@@ -1,0 +1,118 @@
+"""Remakes the tables that ship in src/warploom/dispatch/shipped.
+
+    python benchmarks/ship_tables.py measure DIR [--budget SECONDS]   # on the card
+    python benchmarks/ship_tables.py pack DIR...                      # anywhere
+
+`measure` is `warploom tune` on the problems below, so it resumes. `pack` writes each card's
+measured winners: the lattice as grid points, and the models' layers as equality entries. No shape
+of the benchmark suite is shipped, so that the suite's untuned figures show what a new shape gets.
+"""
+
+import argparse
+import itertools
+import sys
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from warploom import workloads
+from warploom.cli import main as warploom
+from warploom.dispatch.lookup import SHIPPED
+from warploom.dispatch.tables import EQUALITY_FOLDER, GRID_FOLDER, Card, Entry, render_table
+from warploom.ir.dtypes import e4m3, f32
+from warploom.problems import Conv2d, Dot, Matmul, Problem
+from warploom.tuning.folder import Folder, table_name, write_whole
+
+SUITE = sorted((Path(__file__).parent / "suite").glob("*.csv"))
+# Larger products all want the largest tile, and would take most of the measuring time.
+MOST_FLOPS = 6e11
+
+# Outputs and inputs of the qkv, o, gate+up and down layers.
+MODELS = {
+    "Llama-3 70B": [(10240, 8192), (8192, 8192), (57344, 8192), (8192, 28672)],
+    "Qwen2.5 7B": [(4608, 3584), (3584, 3584), (37888, 3584), (3584, 18944)],
+}
+DECODE_TOKENS = (1, 16, 64)
+
+
+def lattice() -> Iterator[Problem]:
+    """Sizes a factor of 4 apart, so that no size is more than one doubling from a point."""
+    widths = (160, 640, 2560, 10240)
+    for m, n, k in itertools.product((4, 32, 96, 320, 1280, 5120, 20480), widths, widths):
+        yield Matmul(m, n, k)
+    for m, n, k in itertools.product((32, 320, 5120), widths[2:], widths[2:]):
+        yield Matmul(m, n, k, a=e4m3, b=e4m3, scale_a="tensor", scale_b="tensor")
+    for size in widths[:3]:
+        yield Matmul(size, size, size, a=f32, b=f32, out=f32)
+    for batch, (size, channels), window in itertools.product(
+        (2, 48), ((80, 64), (40, 128), (20, 256), (10, 512)), (1, 3)
+    ):
+        outputs, padding = channels * (2 if window == 1 else 1), (window // 2,) * 2
+        yield Conv2d(batch, (size, size), channels, outputs, (window,) * 2, padding=padding)
+    for m, k in (640, 640), (10240, 160), (10240, 2560), (40, 163840):
+        yield Dot(m, k)
+        yield Dot(m, k, e4m3, e4m3)
+
+
+def layers() -> Iterator[Problem]:
+    for (n, k), m in itertools.product(itertools.chain(*MODELS.values()), DECODE_TOKENS):
+        yield Matmul(m, n, k)
+
+
+def shippable(problems: Iterable[Problem]) -> list[Problem]:
+    suite = {_shape(entry.problem) for entry in workloads.read(SUITE).entries}
+    return [p for p in problems if _shape(p) not in suite and p.flops <= MOST_FLOPS]
+
+
+def _shape(problem: Problem) -> tuple[object, ...]:
+    if isinstance(problem, Conv2d):
+        return problem.batch, problem.size, problem.in_channels, problem.out_channels
+    return problem.m, getattr(problem, "n", None), problem.k
+
+
+def measure(folder: Path, options: list[str]) -> int:
+    folder.mkdir(parents=True, exist_ok=True)
+    workload = folder / "problems.csv"
+    workloads.write_csv(workload, [workloads.Entry(p) for p in shippable([*lattice(), *layers()])])
+    return warploom(
+        ["tune", str(workload), "-o", str(folder), "--no-vendor", "--no-grid", *options]
+    )
+
+
+def pack(folders: list[Path], shipped: Path = SHIPPED) -> int:
+    """A later folder's result replaces an earlier one's. Other cards' tables stay as they are."""
+    places = dict.fromkeys(shippable(lattice()), GRID_FOLDER)
+    places |= dict.fromkeys(shippable(layers()), EQUALITY_FOLDER)
+    results = {key: result for path in folders for key, result in Folder(path).results.items()}
+    tables: dict[tuple[str, Card], list[Entry]] = defaultdict(list)
+    for (card, problem), result in results.items():
+        if result.measured and result.entry and problem in places:
+            tables[places[problem], card].append(result.entry)
+    for (table_folder, card), entries in tables.items():
+        path = shipped / table_folder / table_name(card)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        entries.sort(key=lambda entry: list(places).index(entry.problem))
+        write_whole(path, render_table(card, entries))
+        print(f"{path}: {len(entries)} entries")
+    if not tables:
+        print("error: the folders hold no measured result to ship.", file=sys.stderr)
+    return 0 if tables else 1
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    commands = parser.add_subparsers(dest="command", required=True)
+    measuring = commands.add_parser("measure")
+    measuring.add_argument("folder", type=Path)
+    measuring.add_argument("options", nargs=argparse.REMAINDER, help="passed to `warploom tune`")
+    commands.add_parser("pack").add_argument("folders", type=Path, nargs="+")
+    arguments = parser.parse_args()
+    if arguments.command == "measure":
+        return measure(arguments.folder, arguments.options)
+    return pack(arguments.folders)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
