@@ -47,12 +47,16 @@ _MAP_TAG = b"fake map"
 
 @dataclass(frozen=True)
 class TensorMap:
-    """What was encoded. `arguments` are the driver's, after the address, as plain integers."""
+    """What was encoded, innermost dimension first. Only an im2col map has corners."""
 
-    kind: str
     dtype: str
     address: int
-    arguments: tuple
+    shape: tuple[int, ...]
+    strides_bytes: tuple[int, ...]
+    box: tuple[int, ...]
+    steps: tuple[int, ...]
+    swizzle_bytes: int
+    corners: tuple | None
 
 
 @dataclass(frozen=True)
@@ -89,7 +93,7 @@ class FakeDriver:
     def __init__(self, cards):
         self.cards = cards
         self.launches = []
-        self.maps = []
+        self.maps = {}  # every one that was encoded
         self.modules = []
         self.events = []  # synchronisation and L2 calls, in order
         self.limits = [DEFAULT_SET_ASIDE_BYTES] * len(cards)
@@ -97,23 +101,24 @@ class FakeDriver:
         self.capturing = set()
         self.launch_status = OK
         self._functions = []
-        self._encoded = {}
         self._numbers = itertools.count()
         self._thread = _Thread()
         self._free_address = 0x7000_0000_0000
-        pointer, number = ctypes.c_void_p, ctypes.c_int
+        types = {"p": ctypes.c_void_p, "i": ctypes.c_int}
         self.library = {
-            name: ctypes.CFUNCTYPE(number, *types)(function)
-            for name, function, types in [
-                ("cuLaunchKernelEx", self._launch, [pointer] * 4),
-                ("cuCtxGetCurrent", self._get_context, [pointer]),
-                ("cuStreamGetAttribute", self._get_window, [pointer, number, pointer]),
-                ("cuStreamSetAttribute", self._set_window, [pointer, number, pointer]),
+            name: ctypes.CFUNCTYPE(ctypes.c_int, *map(types.get, signature))(function)
+            for name, function, signature in [
+                ("cuLaunchKernelEx", self._launch, "pppp"),
+                ("cuCtxGetCurrent", self._get_context, "p"),
+                ("cuStreamGetAttribute", self._get_window, "pip"),
+                ("cuStreamSetAttribute", self._set_window, "pip"),
+                ("cuTensorMapEncodeTiled", self._encode_tiled, "piipppppiiii"),
+                ("cuTensorMapEncodeIm2col", self._encode_im2col, "piipppppiipiiii"),
             ]
         }
 
     def __getattr__(self, name):
-        if name.startswith(("CU", "cuuint")):
+        if name.startswith("CU"):
             return getattr(cu, name)
         raise AttributeError(f"the fake driver has no {name}")
 
@@ -219,41 +224,43 @@ class FakeDriver:
         _, per_sm = query(function, threads, config.sharedMemBytes)
         return self._in_context(sum(sms * per_sm // blocks for sms in GPC_SMS))
 
-    def cuTensorMapEncodeTiled(self, dtype, rank, address, shape, strides, box, *rest):
-        if not all(1 <= int(size) <= 256 for size in box):
-            return INVALID_VALUE, None
-        return self._encode("tiled", dtype, rank, address, shape, strides, box, *rest)
-
-    def cuTensorMapEncodeIm2col(self, *arguments):
-        return self._encode("im2col", *arguments)
-
-    def _encode(self, kind, dtype, rank, address, *arguments):
-        plain = tuple(tuple(map(int, a)) if isinstance(a, list) else int(a) for a in arguments)
-        shape, strides = plain[0], plain[1][: rank - 1]
-        if (
-            not address
-            or address % 16
-            or not 1 <= rank == len(shape) <= 5
-            or not all(1 <= size <= 1 << 32 for size in shape)
-            or any(stride % 16 or stride >= 1 << 40 for stride in strides)
-        ):
-            return INVALID_VALUE, None
-        if self.current_device is None:
-            return INVALID_CONTEXT, None
-        number = next(self._numbers)
-        name = dtype.name.removeprefix("CU_TENSOR_MAP_DATA_TYPE_")
-        self._encoded[number] = TensorMap(kind, name, address, plain)
-        self.maps.append(self._encoded[number])
-        encoded = cu.CUtensorMap()
-        ctypes.memmove(encoded.getPtr(), struct.pack("8s112xQ", _MAP_TAG, number), 128)
-        return OK, encoded
-
     def _in_context(self, *values):
         return (INVALID_CONTEXT if self.current_device is None else OK, *values)
 
     def _event(self, what):
         self.events.append((what, self.current_device))
         return self._in_context()
+
+    def _encode_tiled(self, out, dtype, rank, address, shape, strides, box, steps, _, swizzle, *__):
+        box = _read(f"{rank}I", box)
+        if not all(1 <= size <= 256 for size in box):
+            return INVALID_VALUE
+        return self._encode(out, dtype, rank, address, shape, strides, steps, swizzle, box, None)
+
+    def _encode_im2col(self, out, dtype, rank, address, shape, strides, lower, upper, *rest):
+        channels, pixels, steps, _, swizzle, _, _ = rest
+        box = (channels, pixels), tuple(_read(f"{rank - 2}i", at) for at in (lower, upper))
+        return self._encode(out, dtype, rank, address, shape, strides, steps, swizzle, *box)
+
+    def _encode(self, out, dtype, rank, address, shape, strides, steps, swizzle, box, corners):
+        if self.current_device is None:
+            return INVALID_CONTEXT
+        shape, strides = _read(f"{rank}Q", shape), _read(f"{rank - 1}Q", strides)
+        if (
+            not address
+            or address % 16
+            or out % 64
+            or not 1 <= rank <= 5
+            or not all(1 <= size <= 1 << 32 for size in shape)
+            or any(stride % 16 or stride >= 1 << 40 for stride in strides)
+        ):
+            return INVALID_VALUE
+        name = cu.CUtensorMapDataType(dtype).name.removeprefix("CU_TENSOR_MAP_DATA_TYPE_")
+        modes = _read(f"{rank}I", steps), (0, 32, 64, 128)[swizzle], corners
+        number = next(self._numbers)
+        self.maps[number] = TensorMap(name, address, shape, strides, box, *modes)
+        ctypes.memmove(out, struct.pack("8s112xQ", _MAP_TAG, number), 128)
+        return OK
 
     def _get_context(self, cell):
         device = self.current_device
@@ -298,7 +305,7 @@ class FakeDriver:
     def _parameter(self, address, size_bytes):
         data = ctypes.string_at(address, size_bytes)
         if data.startswith(_MAP_TAG):
-            return self._encoded[int.from_bytes(data[120:], "little")]
+            return self.maps[int.from_bytes(data[120:], "little")]
         return int.from_bytes(data, "little")
 
 

@@ -57,7 +57,7 @@ class Buffer:
     """An array. A "local" one is private to each thread; a "fragment" is spread over threads.
 
     Global buffers have `strides`, in elements, and the others a `layout`, which lowering fills in
-    where it is None. `over` names an earlier shared buffer whose memory this one reuses.
+    where it is None. `over` names an earlier buffer whose memory or registers this one reuses.
     `constant` is the caller's promise that no unfinished kernel writes the buffer.
     """
 

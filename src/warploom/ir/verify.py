@@ -176,8 +176,11 @@ def _check_alloc(buffer: Buffer, scope: Scope) -> None:
         _require(buffer.space == "shared", f"`{name}`: an mbarrier lives in shared memory.")
     if buffer.over is not None:
         under = scope.get(buffer.over)
-        shared = isinstance(under, Buffer) and under.space == buffer.space == "shared"
-        _require(shared, f"`{name}` can lie only over another shared buffer.")
+        spaces = (buffer.space, getattr(under, "space", None))
+        _require(
+            spaces in (("shared", "shared"), ("local", "local"), ("local", "fragment")),
+            f"`{name}` is {spaces[0]}, and cannot lie over a {spaces[1]} buffer.",
+        )
     if layout is not None:
         _require(layout.shape == buffer.extents, f"`{name}` has a layout of {layout.shape}.")
         axes = {digit.axis for dim in (*layout.dims, layout.replicas) for digit in dim}

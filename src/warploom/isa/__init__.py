@@ -1,0 +1,63 @@
+"""The hardware, for kernels that are written by hand: threads, barriers, TMA and tensor cores."""
+
+from warploom.ir import Layout
+from warploom.ir.dtypes import mbarrier
+from warploom.isa.barriers import (
+    barrier_arrive,
+    barrier_sync,
+    cluster_arrive,
+    cluster_sync,
+    cluster_wait,
+    fence_mbarrier_init,
+    fence_proxy_async,
+    flag_set,
+    flag_wait,
+    let_next_kernel_start,
+    mbarrier_arrive,
+    mbarrier_init,
+    mbarrier_wait,
+    sync_threads,
+    sync_warp,
+    wait_for_previous_kernel,
+)
+from warploom.isa.declare import instruction, operand
+from warploom.isa.memory import copy, store_async
+from warploom.isa.policies import cache_policy, create_policy
+from warploom.isa.ring import Ring, grouped_tile
+from warploom.isa.threads import (
+    block_index,
+    cluster_rank,
+    elect,
+    fast_exp2,
+    fast_reciprocal,
+    fast_tanh,
+    grid_size,
+    lane_index,
+    shuffle,
+    shuffle_xor,
+    thread_index,
+    warp_index,
+)
+from warploom.isa.tma import (
+    bulk_commit,
+    bulk_wait,
+    prefetch_tensor_maps,
+    tma_load,
+    tma_load_im2col,
+    tma_prefetch,
+    tma_store,
+)
+from warploom.isa.warpgroup import stmatrix, wgmma, wgmma_commit, wgmma_fence, wgmma_wait
+from warploom.lang import elements, launch, role
+
+__all__ = [
+    "Layout", "Ring", "barrier_arrive", "barrier_sync", "block_index", "bulk_commit", "bulk_wait",
+    "cache_policy", "cluster_arrive", "cluster_rank", "cluster_sync", "cluster_wait", "copy",
+    "create_policy", "elect", "elements", "fast_exp2", "fast_reciprocal", "fast_tanh",
+    "fence_mbarrier_init", "fence_proxy_async", "flag_set", "flag_wait", "grid_size",
+    "grouped_tile", "instruction", "lane_index", "launch", "let_next_kernel_start", "mbarrier",
+    "mbarrier_arrive", "mbarrier_init", "mbarrier_wait", "operand", "prefetch_tensor_maps", "role",
+    "shuffle", "shuffle_xor", "stmatrix", "store_async", "sync_threads", "sync_warp",
+    "thread_index", "tma_load", "tma_load_im2col", "tma_prefetch", "tma_store",
+    "wait_for_previous_kernel", "warp_index", "wgmma", "wgmma_commit", "wgmma_fence", "wgmma_wait",
+]  # fmt: skip

@@ -14,6 +14,7 @@ from typing import Any
 from warploom.errors import Error
 
 _OLDEST_DRIVER = 13000  # cubins from CUDA 13's NVRTC need a driver of that major version
+_STRICTEST_ALIGNMENT_BYTES = 128  # a tensor map's
 _KERNEL_FAULTS = {700, 702, 710, *range(714, 720)}  # statuses that leave the context unusable
 
 
@@ -102,6 +103,14 @@ def entry_point(function: str) -> Any:
 def pointer(address: int) -> Any:
     """An address in the form that ctypes passes fastest."""
     return ctypes.c_void_p.from_param(address)
+
+
+def aligned_memory(size_bytes: int) -> tuple[memoryview, int]:
+    """Zeroed host memory, aligned for any of the driver's structures, and its address."""
+    memory = memoryview(bytearray(size_bytes + _STRICTEST_ALIGNMENT_BYTES))
+    address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+    skipped = -address % _STRICTEST_ALIGNMENT_BYTES
+    return memory[skipped : skipped + size_bytes], address + skipped
 
 
 def failure(what: str, code: int) -> Error:

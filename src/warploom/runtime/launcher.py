@@ -97,7 +97,7 @@ def make_launch(
 
     def new_frame() -> tuple[Any, ...]:
         table_offset = -(-len(blank) // 8) * 8
-        memory, base = _aligned_memory(table_offset + 8 * len(offsets) + 8)
+        memory, base = driver.aligned_memory(table_offset + 8 * len(offsets) + 8)
         memory[: len(blank)] = blank
         struct.pack_into(f"{len(offsets)}P", memory, table_offset, *(base + at for at in offsets))
         current = ctypes.c_void_p()
@@ -150,14 +150,6 @@ def make_launch(
             for method in (each.maps.known.get, functools.partial(encode, each))
         ),
     )
-
-
-def _aligned_memory(size_bytes: int) -> tuple[memoryview, int]:
-    """Zeroed memory that is aligned for a tensor map, and its address."""
-    memory = memoryview(bytearray(size_bytes + MAP_BYTES))
-    address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
-    skipped = -address % MAP_BYTES
-    return memory[skipped : skipped + size_bytes], address + skipped
 
 
 def _lay_out(

@@ -6,6 +6,9 @@ memory is freed and used again.
 
 import ctypes
 import functools
+import threading
+from collections.abc import Sequence
+from typing import Any
 
 from warploom.ir.dtypes import DType
 from warploom.lower.launch import MapGeometry
@@ -30,32 +33,16 @@ class TensorMaps:
 
     def __init__(self, device: int, dtype: DType, geometry: MapGeometry) -> None:
         self.known: dict[int, bytes] = {}
-        self._device = device
-        cu = driver.api()
-        whole = f"{'INT' if dtype.kind == 'int' else 'UINT'}{8 * dtype.size_bytes}"
-        type_name = _TYPE_NAMES.get(dtype.name, whole)
-        swizzle = f"{geometry.swizzle_bytes}B" if geometry.swizzle_bytes >= 32 else "NONE"
-        if geometry.corners is None:
-            self._function = "cuTensorMapEncodeTiled"
-            box: tuple[object, ...] = ([cu.cuuint32_t(size) for size in geometry.box],)
-        else:
-            self._function = "cuTensorMapEncodeIm2col"
-            box = (*map(list, geometry.corners), *geometry.box)
-        self._before_address = (
-            getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{type_name}"),
-            len(geometry.extents),
-        )
-        self._after_address = (
-            [cu.cuuint64_t(extent) for extent in geometry.extents],
-            # One dimension has no strides, but the driver refuses a null pointer.
-            [cu.cuuint64_t(stride) for stride in geometry.strides_bytes or (0,)],
-            *box,
-            [cu.cuuint32_t(step) for step in geometry.steps],
-            cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            getattr(cu.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
-            cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-            cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-        )
+        self._device, self._context = device, int(driver.context(device))
+        self._name = f"cuTensorMapEncode{'Im2col' if geometry.corners else 'Tiled'}"
+        self._encode = driver.entry_point(self._name)
+        self._get_context = driver.entry_point("cuCtxGetCurrent")
+        # A fresh result can be at a new address on every call, so a miss is prepared for as well.
+        self._lock = threading.Lock()
+        self._map, map_address = driver.aligned_memory(MAP_BYTES)
+        self._address, self._current = ctypes.c_void_p(), ctypes.c_void_p()
+        self._arguments = _arguments(map_address, dtype, self._address, geometry)
+
         steps = zip(geometry.extents, (dtype.size_bytes, *geometry.strides_bytes), strict=True)
         span_bytes = dtype.size_bytes + sum((extent - 1) * stride for extent, stride in steps)
         faulty_driver = driver.call("cuDriverGetVersion") <= _LAST_FAULTY_DRIVER
@@ -63,19 +50,58 @@ class TensorMaps:
 
     def encode(self, address: int) -> bytes:
         """Make and remember the map of the array at `address`."""
-        arguments = *self._before_address, address, *self._after_address
-        with driver.on_device(self._device):
-            opaque = driver.call(self._function, *arguments)
-        encoded = bytearray(ctypes.string_at(opaque.getPtr(), MAP_BYTES))
-        if self._needs_mending:
-            encoded[_FAULTY_BIT // 8] &= ~(1 << _FAULTY_BIT % 8)
+        with self._lock:
+            self._address.value = address
+            self._get_context(ctypes.byref(self._current))
+            if self._current.value == self._context:
+                status = self._encode(*self._arguments)
+            else:
+                with driver.on_device(self._device):
+                    status = self._encode(*self._arguments)
+            if status:
+                raise driver.failure(self._name, status)
+            if self._needs_mending:
+                self._map[_FAULTY_BIT // 8] &= ~(1 << _FAULTY_BIT % 8)
+            encoded = self._map.tobytes()
         if len(self.known) >= MOST_ADDRESSES:
             self.known.clear()  # keeping an order of use would slow every hit
-        self.known[address] = result = bytes(encoded)
-        return result
+        self.known[address] = encoded
+        return encoded
 
 
 @functools.lru_cache(maxsize=256)
 def maps_for(device: int, dtype: DType, geometry: MapGeometry) -> TensorMaps:
     """Launches share these, so a weight's maps are encoded once for every token count."""
     return TensorMaps(device, dtype, geometry)
+
+
+def _arguments(
+    map_address: int, dtype: DType, address: ctypes.c_void_p, geometry: MapGeometry
+) -> tuple[Any, ...]:
+    """Those of cuTensorMapEncodeTiled or cuTensorMapEncodeIm2col."""
+    cu = driver.api()
+    whole = f"{'INT' if dtype.kind == 'int' else 'UINT'}{8 * dtype.size_bytes}"
+    type_name = _TYPE_NAMES.get(dtype.name, whole)
+    swizzle = f"{geometry.swizzle_bytes}B" if geometry.swizzle_bytes >= 32 else "NONE"
+    if geometry.corners:
+        box = [*(_array(ctypes.c_int32, corner) for corner in geometry.corners), *geometry.box]
+    else:
+        box = [_array(ctypes.c_uint32, geometry.box)]
+    return (
+        driver.pointer(map_address),
+        int(getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{type_name}")),
+        len(geometry.extents),
+        address,
+        _array(ctypes.c_uint64, geometry.extents),
+        _array(ctypes.c_uint64, geometry.strides_bytes or (0,)),
+        *box,
+        _array(ctypes.c_uint32, geometry.steps),
+        int(cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE),
+        int(getattr(cu.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}")),
+        int(cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B),
+        int(cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+    )
+
+
+def _array(element: Any, values: Sequence[int]) -> Any:
+    return ctypes.byref((element * len(values))(*values))

@@ -1,0 +1,126 @@
+"""The state of one trace: the open blocks, the names taken, and where the user's code is."""
+
+import contextlib
+import contextvars
+import dis
+import functools
+import keyword
+import os
+import sys
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+from types import CodeType, FrameType
+
+from warploom.errors import Error
+from warploom.ir import Block, Grid, Let, Load, Source, Stmt, Var, located
+from warploom.ir.walk import fresh_name
+
+_PACKAGE = Path(__file__).parent.parent
+_OURS = (*(f"{_PACKAGE / name}{os.sep}" for name in ("ir", "lang", "isa")), contextlib.__file__)
+# Printed programs use these names themselves.
+_RESERVED = frozenset({*keyword.kwlist, "wl", "isa", "abs", "float", "range"})
+_active: contextvars.ContextVar["Builder"] = contextvars.ContextVar("builder")
+
+
+class Builder:
+    def __init__(self) -> None:
+        self.taken = set(_RESERVED)
+        self.grid: Grid | None = None
+        self.snapshots: set[Var] = set()
+        self._open: list[tuple[list[Stmt], Source | None]] = [([], None)]
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        token = _active.set(self)
+        try:
+            yield
+        finally:
+            _active.reset(token)
+
+    @property
+    def statements(self) -> list[Stmt]:
+        """Those of the innermost open block."""
+        return self._open[-1][0]
+
+    def name(self, hint: str) -> str:
+        return fresh_name(checked_name(hint), self.taken)
+
+    def open_block(self, source: Source | None) -> int:
+        """Returns the depth, which `close_block` wants back."""
+        self._open.append(([], source))
+        return len(self._open)
+
+    def close_block(self, depth: int) -> Block:
+        if len(self._open) > depth:
+            message = (
+                "a traced loop was left by `break` or `return`. Its body runs once in Python and "
+                "stands for every iteration: skip iterations with `with wl.when(condition):`."
+            )
+            raise Error(located(message, self._open[-1][1]))
+        return tuple(self._open.pop()[0])
+
+    def snapshot(self, load: Load) -> Var:
+        """The value that the element has now, whatever is stored later."""
+        var = Var(f"{load.buffer.name} {len(self.snapshots)}", load.dtype)
+        self.snapshots.add(var)
+        self.statements.append(Let(var, load, source=here()))
+        return var
+
+
+def current() -> Builder:
+    builder = _active.get(None)
+    if builder is None:
+        raise Error("this can be used only while a function marked @wl.kernel is being traced.")
+    return builder
+
+
+def is_tracing() -> bool:
+    return _active.get(None) is not None
+
+
+def checked_name(name: object) -> str:
+    """Names reach generated code, so they are plain identifiers."""
+    if not isinstance(name, str) or not name.isidentifier():
+        raise Error(f"{name!r} cannot be a name: use letters, digits and underscores.")
+    return name
+
+
+def here() -> Source:
+    """The innermost line outside the language and the instruction set."""
+    frame: FrameType = sys._getframe(1)
+    while frame.f_back and frame.f_code.co_filename.startswith(_OURS):
+        frame = frame.f_back
+    return Source(frame.f_code.co_filename, frame.f_lineno)
+
+
+def assigned_names() -> tuple[str, ...]:
+    """What the caller's caller assigns the result to: ("i", "j") in `for i, j in caller():`."""
+    frame = sys._getframe(2)
+    return _targets(frame.f_code, frame.f_lasti)
+
+
+def users_line(error: Error) -> Source | None:
+    """The innermost line of the error's traceback that is not ours."""
+    lines = [Source(f.f_code.co_filename, n) for f, n in traceback.walk_tb(error.__traceback__)]
+    return next((line for line in reversed(lines) if not line.file.startswith(_OURS)), None)
+
+
+@functools.lru_cache(maxsize=256)
+def _bytecode(code: CodeType) -> list[dis.Instruction]:
+    return list(dis.get_instructions(code))
+
+
+def _targets(code: CodeType, offset: int) -> tuple[str, ...]:
+    names: list[str] = []
+    wanted = 1
+    for step in (step for step in _bytecode(code) if step.offset > offset):
+        if step.opname == "UNPACK_SEQUENCE":
+            wanted = step.argval
+        elif step.opname.startswith("STORE_") and step.argval is not None:
+            names += [step.argval] if isinstance(step.argval, str) else step.argval
+        elif step.opname not in ("GET_ITER", "FOR_ITER", "EXTENDED_ARG") and step.argval != "self":
+            break
+        if len(names) >= wanted:
+            return tuple(names[:wanted])
+    return ()

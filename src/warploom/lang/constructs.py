@@ -1,0 +1,152 @@
+"""The statements of the language: loops, branches, buffers, roles and the launch."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from warploom import ir
+from warploom.errors import Error
+from warploom.ir.dtypes import as_dtype, i32
+from warploom.ir.stmts import LOOP_KINDS
+from warploom.lang.builder import assigned_names, current, here
+from warploom.lang.values import Array, Value, index_expr, unwrap
+
+
+def loops(kind: ir.LoopKind = "serial", /, **extents: Any) -> Iterator[Any]:
+    """`for i, j in loops(i=4, j=n):` nests one loop for each name, the first outermost.
+
+    With the kind "unroll" the compiler unrolls them, so their indices can pick registers.
+    """
+    if kind not in LOOP_KINDS or not extents:
+        raise Error(f"name each loop, as in wl.loops(i=8). A kind is one of {LOOP_KINDS}.")
+    builder, source = current(), here()
+    counts = [ir.cast(index_expr(n, "a loop's extent"), i32) for n in extents.values()]
+    indices = [ir.Var(builder.name(name)) for name in extents]
+    depth = builder.open_block(source)
+    yield _unpacked(indices)
+    body = builder.close_block(depth)
+    for var, count in zip(reversed(indices), reversed(counts), strict=True):
+        body = (ir.For(var, count, body, kind, source=source),)
+    builder.statements.extend(body)
+
+
+def elements(fragment: Array) -> Iterator[Any]:
+    """`for i, j in elements(acc):` runs, in each thread, over the elements that it holds."""
+    if not isinstance(fragment, Array) or not fragment.shape:
+        raise Error("isa.elements takes a fragment, or a slice of one.")
+    builder, source, count = current(), here(), len(fragment.shape)
+    hints = assigned_names()
+    indices = [ir.Var(builder.name(hint)) for hint in (hints if len(hints) == count else "e" * count)]
+
+    def trace() -> Iterator[Any]:
+        depth = builder.open_block(source)
+        yield _unpacked(indices)
+        body = builder.close_block(depth)
+        builder.statements.append(ir.Elements(tuple(indices), fragment.view, body, source=source))
+
+    return trace()
+
+
+@contextlib.contextmanager
+def when(condition: Any) -> Iterator[None]:
+    """`with when(i < n):` runs its body only where the condition holds."""
+    builder, source, test = current(), here(), ir.as_expr(unwrap(condition))
+    depth = builder.open_block(source)
+    yield
+    body = builder.close_block(depth)
+    builder.statements.append(ir.If(test, body, source=source))
+
+
+@contextlib.contextmanager
+def otherwise() -> Iterator[None]:
+    """Runs its body where the `when` just before it did not."""
+    builder = current()
+    branch = builder.statements[-1] if builder.statements else None
+    if not isinstance(branch, ir.If) or branch.otherwise:
+        raise Error("wl.otherwise must come straight after a `with wl.when(...)` block.")
+    depth = builder.open_block(here())
+    yield
+    body = builder.close_block(depth)
+    builder.statements[-1] = dataclasses.replace(branch, otherwise=body)
+
+
+@contextlib.contextmanager
+def role(name: str, warps: range, registers: int | None = None) -> Iterator[None]:
+    """Only `warps` run the body. `registers` moves each of their threads to that many."""
+    if not isinstance(warps, range):
+        raise Error(f"a role's warps are a range, such as range(4, 8), not {warps!r}.")
+    builder, source = current(), here()
+    depth = builder.open_block(source)
+    yield
+    body = builder.close_block(depth)
+    builder.statements.append(ir.Role(str(name), warps, body, registers, source=source))
+
+
+def launch(
+    *blocks: Any,
+    threads: int,
+    cluster: int = 1,
+    persistent: bool = False,
+    dependent: bool = False,
+    blocks_per_sm: int = 1,
+) -> None:
+    """Makes the kernel explicit: each of the `threads` of each block runs its body.
+
+    Clusters lie along the first dimension, which rounds up to whole ones. A `persistent` grid is
+    cut to the blocks that fit on the card at once, so the kernel loops over its work. A
+    `dependent` kernel may start early, and must call `wait_for_previous_kernel`.
+    """
+    builder = current()
+    if builder.grid is not None:
+        raise Error("isa.launch is called once in a kernel.")
+    if not all(isinstance(count, int) for count in (threads, cluster, blocks_per_sm)):
+        raise Error("threads, cluster and blocks_per_sm are fixed integers.")
+    extents = tuple(index_expr(extent, "a grid's size") for extent in blocks)
+    builder.grid = ir.Grid(extents, threads, cluster, persistent, dependent, blocks_per_sm)
+
+
+def alloc(
+    dtype: Any,
+    *shape: Any,
+    space: ir.Space = "local",
+    layout: ir.Layout | None = None,
+    over: Array | None = None,
+    name: str | None = None,
+) -> Array:
+    """An uninitialised buffer that lives to the end of the enclosing block.
+
+    A "local" one is each thread's own, a "shared" one each block's, and a "fragment" is spread
+    over a warp's or a warpgroup's registers. With no `layout`, the instructions that use the
+    buffer choose it. With `over` it reuses another's storage: shared memory, or as a local
+    buffer the registers in which this thread holds a fragment or another local buffer.
+    """
+    if space not in ("local", "shared", "fragment"):
+        raise Error(f"a buffer's space is 'local', 'shared' or 'fragment', not {space!r}.")
+    builder = current()
+    buffer = ir.Buffer(
+        builder.name(name or (*assigned_names(), "buffer")[0]),
+        as_dtype(dtype),
+        tuple(index_expr(extent, "a buffer's size") for extent in shape),
+        space,
+        layout=layout,
+        over=None if over is None else over.view.buffer.name,
+    )
+    builder.statements.append(ir.Alloc(buffer, source=here()))
+    return Array(ir.View.whole(buffer))
+
+
+def let(value: Any, name: str | None = None) -> Value:
+    """Computes `value` here, once, and gives it a name in the printed program."""
+    builder, expr = current(), ir.as_expr(unwrap(value))
+    var = ir.Var(builder.name(name or (*assigned_names(), "value")[0]), expr.dtype)
+    builder.statements.append(ir.Let(var, expr, source=here()))
+    return Value(var)
+
+
+def call(callee: ir.Proc | ir.Instr, args: Sequence[ir.View | ir.Expr]) -> None:
+    current().statements.append(ir.Call(callee, tuple(args), source=here()))
+
+
+def _unpacked(indices: Sequence[ir.Var]) -> Any:
+    return Value(indices[0]) if len(indices) == 1 else tuple(map(Value, indices))

@@ -1,0 +1,63 @@
+"""Functions of traced numbers. Floats are computed in float32."""
+
+from typing import Any
+
+from warploom import ir
+from warploom.ir import exprs
+from warploom.ir.dtypes import as_dtype
+from warploom.lang.values import Value, apply, unwrap
+
+
+def cast(value: Any, dtype: Any) -> Value:
+    """Converts by value. FP8 saturates at its largest finite value, and keeps NaN."""
+    return Value(ir.cast(unwrap(value), as_dtype(dtype)))
+
+
+def bitcast(value: Any, dtype: Any) -> Value:
+    """The same bits, as another type of the same width."""
+    return Value(exprs.bitcast(ir.as_expr(unwrap(value)), as_dtype(dtype)))
+
+
+def select(condition: Any, yes: Any, no: Any) -> Value:
+    """Only the chosen side is evaluated, so the other may index out of bounds."""
+    return apply("select", condition, yes, no)
+
+
+def minimum(a: Any, b: Any) -> Value:
+    """NaN if either is NaN."""
+    return apply("min", a, b)
+
+
+def maximum(a: Any, b: Any) -> Value:
+    """NaN if either is NaN."""
+    return apply("max", a, b)
+
+
+def ceil_div(a: Any, b: Any) -> Any:
+    """`a / b` rounded up, for a positive `b`. Python integers give a Python integer."""
+    return (a + (b - 1)) // b
+
+
+def fma(a: Any, b: Any, c: Any) -> Value:
+    """`a * b + c`, rounded once."""
+    return apply("fma", a, b, c)
+
+
+def exp(x: Any) -> Value:
+    return apply("exp", x)
+
+
+def log(x: Any) -> Value:
+    return apply("log", x)
+
+
+def sqrt(x: Any) -> Value:
+    return apply("sqrt", x)
+
+
+def tanh(x: Any) -> Value:
+    return apply("tanh", x)
+
+
+def erf(x: Any) -> Value:
+    return apply("erf", x)

@@ -1,0 +1,221 @@
+"""What a kernel's Python code handles while it is traced: numbers and arrays."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from warploom.errors import Error
+from warploom.ir import (
+    Const,
+    DType,
+    Expr,
+    Facts,
+    Load,
+    Store,
+    View,
+    as_expr,
+    cast,
+    op,
+    print_expr,
+    print_view,
+)
+from warploom.ir.dtypes import i32, i64
+from warploom.lang.builder import current, here
+
+
+def unwrap(value: Any) -> Any:
+    """The expression inside a traced number. Python numbers pass as they are."""
+    if isinstance(value, Array):
+        hint = "[()]" if not value.shape else "[i]" if len(value.shape) == 1 else "[i, j, ...]"
+        name = value.view.buffer.name
+        raise Error(f"`{name}` is an array, where a number is needed. Index it: {name}{hint}.")
+    return value.expr if isinstance(value, Value) else value
+
+
+def wrap(expr: Expr) -> Any:
+    """A fixed integer stays a Python integer, so that kernels can compute with shapes."""
+    return expr.value if isinstance(expr, Const) and expr.dtype.is_integer else Value(expr)
+
+
+def apply(kind: str, *operands: Any) -> Value:
+    return Value(op(kind, *map(unwrap, operands)))
+
+
+def index_expr(value: Any, what: str = "an index") -> Expr:
+    expr = as_expr(unwrap(value))
+    if not expr.dtype.is_integer:
+        raise Error(f"{what} must be an integer, and this one is {expr.dtype}.")
+    return expr if expr.dtype == i64 else cast(expr, i32)
+
+
+def _operator(kind: str, flipped: bool = False) -> Callable[[Value, Any], Value]:
+    return lambda self, other: apply(kind, other, self) if flipped else apply(kind, self, other)
+
+
+class Value:
+    """A number that is known only when the kernel runs. `&`, `|` and `~` combine conditions."""
+
+    __slots__ = ("expr",)
+    __array_ufunc__ = None  # NumPy's scalars defer to the operators below
+
+    def __init__(self, expr: Expr) -> None:
+        self.expr = expr
+
+    @property
+    def dtype(self) -> DType:
+        return self.expr.dtype
+
+    def __repr__(self) -> str:
+        return f"<traced {self.dtype} {print_expr(self.expr)}>"
+
+    __add__, __radd__ = _operator("add"), _operator("add", True)
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", True)
+    __mul__, __rmul__ = _operator("mul"), _operator("mul", True)
+    __truediv__, __rtruediv__ = _operator("div"), _operator("div", True)
+    __floordiv__, __rfloordiv__ = _operator("floordiv"), _operator("floordiv", True)
+    __mod__, __rmod__ = _operator("mod"), _operator("mod", True)
+    __and__, __rand__ = _operator("and"), _operator("and", True)
+    __or__, __ror__ = _operator("or"), _operator("or", True)
+    __xor__, __rxor__ = _operator("xor"), _operator("xor", True)
+    __lshift__, __rlshift__ = _operator("shl"), _operator("shl", True)
+    __rshift__, __rrshift__ = _operator("shr"), _operator("shr", True)
+    __lt__, __gt__ = _operator("lt"), _operator("lt", True)
+    __le__, __ge__ = _operator("le"), _operator("le", True)
+    __eq__, __ne__ = _operator("eq"), _operator("ne")  # type: ignore[assignment]
+
+    def __neg__(self) -> Value:
+        return apply("neg", self)
+
+    def __invert__(self) -> Value:
+        return apply("not", self)
+
+    def __abs__(self) -> Value:
+        return apply("abs", self)
+
+    def __pow__(self, exponent: int) -> Value:
+        if not isinstance(exponent, int) or not 1 <= exponent <= 8:
+            raise Error("`**` takes a fixed power from 1 to 8. Use wl.sqrt, wl.exp and wl.log.")
+        return self if exponent == 1 else self ** (exponent - 1) * self
+
+    def __bool__(self) -> NoReturn:
+        raise Error(
+            "Python cannot branch on a value that is known only when the kernel runs. Write "
+            "`with wl.when(condition):` for `if`, wl.select for a choice, wl.minimum and "
+            "wl.maximum for min and max, and `&`, `|` and `~` for and, or and not."
+        )
+
+    def __index__(self) -> NoReturn:
+        raise Error(
+            "Python needs a fixed number here, and this value is known only when the kernel runs. "
+            "Loop with `for i in wl.loops(i=count):`, and convert with wl.cast."
+        )
+
+    def __float__(self) -> NoReturn:
+        raise Error(
+            "a traced value cannot be passed to math, NumPy or PyTorch. Use wl.exp, wl.log, "
+            "wl.sqrt, wl.tanh, wl.erf, wl.select, wl.minimum and wl.maximum."
+        )
+
+
+class Array:
+    """A buffer or a box of one. Slices are views; an element, with no `...`, is a number."""
+
+    __slots__ = ("view",)
+
+    def __init__(self, view: View) -> None:
+        self.view = view
+
+    def __repr__(self) -> str:
+        return f"<traced {self.dtype} array {print_view(self.view)}>"
+
+    @property
+    def dtype(self) -> DType:
+        return self.view.dtype
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        return tuple(map(wrap, self.view.shape))
+
+    @property
+    def strides(self) -> tuple[Any, ...]:
+        """Of an array in global memory, in elements."""
+        return tuple(wrap(self.view.buffer.element_strides[dim]) for dim in self.view.dims)
+
+    @property
+    def T(self) -> Array:
+        return Array(self.view.transposed())
+
+    def permute(self, *order: int) -> Array:
+        view = self.view
+        if sorted(order) != list(range(len(view.dims))):
+            raise Error(f"{order} is no order of {len(view.dims)} dimensions.")
+        shape, dims = (tuple(field[i] for i in order) for field in (view.shape, view.dims))
+        return Array(dataclasses.replace(view, shape=shape, dims=dims))  # type: ignore[arg-type]
+
+    def at(self, rank: Any) -> Array:
+        """The same place in the shared memory of block `rank` of the cluster."""
+        if self.view.buffer.space != "shared":
+            raise Error(f"`{self.view.buffer.name}` is not shared, so no other block has it.")
+        return Array(dataclasses.replace(self.view, rank=index_expr(rank, "a block's rank")))
+
+    def __iter__(self) -> NoReturn:
+        raise Error("a traced array cannot be iterated. Index it inside `wl.loops`.")
+
+    def __getitem__(self, key: Any) -> Any:
+        view, is_element = self._select(key)
+        if not is_element or view.dtype.kind == "barrier":
+            return Array(view)
+        return Value(current().snapshot(Load(view.buffer, self._own(view).origin)))
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        view, is_element = self._select(key)
+        if not is_element:
+            raise Error(f"assign to `{view.buffer.name}` one element at a time, inside a loop.")
+        stored = cast(unwrap(value), view.dtype)
+        store = Store(view.buffer, self._own(view).origin, stored, source=here())
+        current().statements.append(store)
+
+    @staticmethod
+    def _own(view: View) -> View:
+        if view.rank is not None:
+            raise Error("another block's shared memory is reached by isa.copy, not by indexing.")
+        return view
+
+    def _select(self, key: Any) -> tuple[View, bool]:
+        view, name = self.view, self.view.buffer.name
+        keys = list(key) if isinstance(key, tuple) else [key]
+        ellipsis = next((place for place, entry in enumerate(keys) if entry is ...), None)
+        if ellipsis is not None:
+            del keys[ellipsis]
+        if len(keys) > len(view.dims):
+            raise Error(f"`{name}` has {len(view.dims)} dimensions here, and {len(keys)} indices.")
+        place = len(keys) if ellipsis is None else ellipsis
+        keys[place:place] = [slice(None)] * (len(view.dims) - len(keys))
+
+        starts, shape, dims = [], [], []
+        for entry, dim, extent in zip(keys, view.dims, view.shape, strict=True):
+            if not isinstance(entry, slice):
+                starts.append(self._position(entry, extent))
+                continue
+            if entry.step is not None:
+                raise Error(f"a slice of `{name}` cannot have a step.")
+            start = Const(0) if entry.start is None else self._position(entry.start)
+            stop = extent if entry.stop is None else self._position(entry.stop)
+            length = Facts().simplify(stop - start)
+            if isinstance(length, Const) and length.value < 1:
+                raise Error(f"this slice of `{name}` is empty.")
+            starts.append(start)
+            shape.append(length)
+            dims.append(dim)
+        selected = View(view.buffer, view.indices(starts), tuple(shape), tuple(dims), view.rank)
+        return selected, not dims and ellipsis is None
+
+    def _position(self, entry: Any, extent: Expr | None = None) -> Expr:
+        name = self.view.buffer.name
+        if isinstance(entry, int) and entry < 0:
+            raise Error(f"`{name}` is indexed by {entry}; negative indices do not count back.")
+        if isinstance(entry, int) and isinstance(extent, Const) and entry >= extent.value:
+            raise Error(f"index {entry} is past the end of `{name}`, of extent {extent.value}.")
+        return index_expr(entry)
