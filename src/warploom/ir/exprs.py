@@ -231,7 +231,9 @@ def op(kind: str, *operands: Operand) -> Expr:
     elif kind in ("div", *FLOAT_FUNCTIONS, *APPROXIMATIONS):
         dtype = f32
     elif kind in INTEGER + BITWISE and dtype.is_float:
-        raise Error(f"`{kind}` takes integers, and one operand is a float. Convert it with wl.cast.")
+        raise Error(
+            f"`{kind}` takes integers, and one operand is a float. Convert it with wl.cast."
+        )
     converted = tuple(cast(arg, dtype) for arg in args)
     result = boolean if kind in COMPARISONS else dtype
     folded = None if dtype.is_float else _folded(kind, converted, result)

@@ -130,7 +130,9 @@ class Instr:
         """Refuses arguments of the wrong kind, space, type or shape."""
         if len(args) != len(self.ports):
             wanted = ", ".join(port.name for port in self.ports)
-            raise Error(f"{self.name} takes {len(self.ports)} operands ({wanted}), not {len(args)}.")
+            raise Error(
+                f"{self.name} takes {len(self.ports)} operands ({wanted}), not {len(args)}."
+            )
         for port, arg in zip(self.ports, args, strict=True):
             if fault := _fault(port, arg):
                 raise Error(f"{self.name}: `{port.name}` must be {fault}.")

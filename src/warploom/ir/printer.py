@@ -78,7 +78,9 @@ def print_expr(expr: Expr, binding: int = 0) -> str:
             symbol, level = _INFIX[kind]
             # Python folds two literals, and turns `0 == x` into `x == 0`.
             pinned = isinstance(b, Const) or kind in ("eq", "ne")
-            left = _typed(a) if isinstance(a, Const) and pinned else _beside(a, level + (level == 1))
+            left = (
+                _typed(a) if isinstance(a, Const) and pinned else _beside(a, level + (level == 1))
+            )
             text = f"{left} {symbol} {_beside(b, level + 1)}"
             return f"({text})" if level < binding else text
         case Op(kind, (a,)) if kind in _PREFIX:

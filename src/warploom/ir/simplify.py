@@ -132,7 +132,9 @@ class Facts:
                 return min(a, c), max(b, d)
             case "and" if a >= 0 or c >= 0:
                 return 0, min(b if a >= 0 else math.inf, d if c >= 0 else math.inf)
-            case "cast" if args[0].dtype.size_bytes < dtype.size_bytes or -(2**31) <= a <= b < 2**31:
+            case "cast" if (
+                args[0].dtype.size_bytes < dtype.size_bytes or -(2**31) <= a <= b < 2**31
+            ):
                 return a, b
         return _UNKNOWN
 

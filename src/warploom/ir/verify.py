@@ -101,7 +101,9 @@ class _Checker:
             case For(_, extent, _, kind):
                 _require(extent.dtype == i32, f"a loop's extent is i32, not {extent.dtype}.")
                 if kind in ("unroll", "vector"):
-                    _require(isinstance(extent, Const), f"a loop of kind {kind} has a fixed extent.")
+                    _require(
+                        isinstance(extent, Const), f"a loop of kind {kind} has a fixed extent."
+                    )
                 elif kind != "serial":
                     _require(not self.grid, f"a kernel with isa.launch binds no loop to {kind}.")
             case If(condition):
@@ -125,7 +127,9 @@ class _Checker:
                 callee.check(args)
                 for port, arg in zip(callee.ports, args, strict=True):
                     if port.writes and isinstance(arg, View):
-                        _require(not arg.buffer.constant, f"`{arg.buffer.name}` is declared constant.")
+                        _require(
+                            not arg.buffer.constant, f"`{arg.buffer.name}` is declared constant."
+                        )
 
     def expr(self, expr: Expr, scope: Scope) -> None:
         for node in subexprs(expr):

@@ -176,7 +176,9 @@ def replace_buffers(block: Block, buffers: Mapping[str, Buffer]) -> Block:
             case Elements(_, view):
                 stmt = replace(stmt, view=replace(view, buffer=new(view.buffer)))
             case Call(_, args):
-                moved = [replace(a, buffer=new(a.buffer)) if isinstance(a, View) else a for a in args]
+                moved = [
+                    replace(a, buffer=new(a.buffer)) if isinstance(a, View) else a for a in args
+                ]
                 stmt = replace(stmt, args=tuple(moved))
         return (stmt,)
 

@@ -90,7 +90,10 @@ def mbarrier_init(barrier: Any, count: Any) -> Selection:
     """Each phase then completes after `count` arrivals, once its expected bytes have come."""
     _require_within("an mbarrier's count", count, 1, MAX_MBARRIER_COUNT)
     template = "mbarrier.init.shared.b64 [$barrier], $count;"
-    return _control("mbarrier_init", template, barrier_port(), ir.Port("count", i32)), (barrier, count)
+    return _control("mbarrier_init", template, barrier_port(), ir.Port("count", i32)), (
+        barrier,
+        count,
+    )
 
 
 @Instruction
@@ -114,7 +117,9 @@ def _arrive(remote: bool, expects: bool, scope: str) -> ir.Instr:
     count = ", $expect_bytes" * expects
     template = f"{opcode}.shared.b64 _, [$barrier]{count};"
     if remote:
-        template = f"{{ {in_cluster('barrier')}\n{opcode}.shared::cluster.b64 _, [barrier]{count}; }}"
+        template = (
+            f"{{ {in_cluster('barrier')}\n{opcode}.shared::cluster.b64 _, [barrier]{count}; }}"
+        )
     portable = not (remote or expects or scope == "cluster")
     return control(
         "mbarrier_arrive",

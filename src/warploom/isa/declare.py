@@ -83,7 +83,9 @@ def meaning(function: Callable[..., None], ports: Sequence[ir.Port]) -> Callable
 def _parameter_type(port: ir.Port) -> lang.Tensor | ir.DType:
     if not port.spaces:
         return port.dtype
-    return lang.Tensor(port.dtype, _IMAGE if port.shape is None else port.shape, space=port.spaces[0])
+    return lang.Tensor(
+        port.dtype, _IMAGE if port.shape is None else port.shape, space=port.spaces[0]
+    )
 
 
 def copy_meaning(ports: Sequence[ir.Port]) -> Callable[[], ir.Proc]:
@@ -115,7 +117,9 @@ def spelled(
                 continue
             if view.buffer.space in ("local", "fragment"):
                 tile = (tiles or {}).get(port.name)
-                operands[port.name] = encoding.registers(view, site.facts, tile, port.reads, port.writes)
+                operands[port.name] = encoding.registers(
+                    view, site.facts, tile, port.reads, port.writes
+                )
                 continue
             encoding.require_contiguous(view, site.facts)
             if view.buffer.space == "shared":

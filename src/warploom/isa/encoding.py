@@ -69,7 +69,9 @@ def require_contiguous(view: View, facts: Facts) -> None:
         expected = 1
         for dim, extent in zip(view.dims[::-1], view.extents[::-1], strict=True):
             if extent > 1 and view.buffer.element_strides[dim] != Const(expected, i64):
-                raise Error(f"{print_view(view)} must be contiguous, with strides fixed when traced.")
+                raise Error(
+                    f"{print_view(view)} must be contiguous, with strides fixed when traced."
+                )
             expected *= extent
     elif (offsets(view, facts).ravel() != np.arange(math.prod(view.extents))).any():
         raise Error(f"{print_view(view)} is not contiguous in its {layout_of(view.buffer)}.")
@@ -79,7 +81,9 @@ def offset_bytes(buffer: Buffer, indices: Sequence[Expr]) -> Expr:
     """An element's distance from the buffer's start, before any swizzle."""
     if buffer.space == "global":
         pairs = zip(indices, buffer.element_strides, strict=True)
-        return cast(sum(cast(i, i64) * stride for i, stride in pairs), i64) * buffer.dtype.size_bytes
+        return (
+            cast(sum(cast(i, i64) * stride for i, stride in pairs), i64) * buffer.dtype.size_bytes
+        )
     return as_expr(layout_of(buffer).position(indices, "memory")) * buffer.dtype.size_bytes
 
 
@@ -119,7 +123,12 @@ def registers(
     packed = max(1, 4 // view.dtype.size_bytes)
     firsts = order[::packed]
     whole = len(order) % packed == 0 and start_multiple(view, facts, axis) % packed == 0
-    if not whole or (order.reshape(-1, packed) != firsts[:, None] // packed * packed + np.arange(packed)).any():
+    if (
+        not whole
+        or (
+            order.reshape(-1, packed) != firsts[:, None] // packed * packed + np.arange(packed)
+        ).any()
+    ):
         raise Error(f"{print_view(view)} must fill whole 32-bit registers, in order.")
     start = as_expr(layout.position([facts.expand(i) for i in view.origin], axis))
     start = facts.simplify(start // packed)

@@ -27,17 +27,29 @@ def copy(dst: Any, src: Any, policy: Any = None) -> Selection:
     if policy is not None and memory.buffer.space != "global":
         raise Error("a cache policy applies only to global memory.")
     instr = _copy(
-        dst.dtype, dst.extents, memory.buffer.space, loads, memory.rank is not None, policy is not None
+        dst.dtype,
+        dst.extents,
+        memory.buffer.space,
+        loads,
+        memory.rank is not None,
+        policy is not None,
     )
     return instr, (dst, src) if policy is None else (dst, src, policy)
 
 
 @functools.cache
 def _copy(
-    dtype: ir.DType, shape: tuple[int, ...], space: ir.Space, loads: bool, remote: bool, hinted: bool
+    dtype: ir.DType,
+    shape: tuple[int, ...],
+    space: ir.Space,
+    loads: bool,
+    remote: bool,
+    hinted: bool,
 ) -> ir.Instr:
     size, far, near = _vector_bytes(dtype, shape), *(("src", "dst") if loads else ("dst", "src"))
-    memory = ir.Port(far, dtype, (space,), shape, loads, not loads, alignment_bytes=size, remote=remote)
+    memory = ir.Port(
+        far, dtype, (space,), shape, loads, not loads, alignment_bytes=size, remote=remote
+    )
     local = ir.Port(near, dtype, ("local",), shape, not loads, loads)
     ports = (local, memory) if loads else (memory, local)
     place = f"[{far}]" if remote else f"[${far}]"

@@ -44,4 +44,6 @@ def printf(format: str, *values: Any) -> Selection:
 @functools.lru_cache(maxsize=1024)
 def _printf(format: str, dtypes: tuple[ir.DType, ...]) -> ir.Instr:
     ports = tuple(ir.Port(f"value{n}", dtype) for n, dtype in enumerate(dtypes))
-    return ir.Instr("wl.printf", ports, lambda site: [], effect="printf", options={"format": format})
+    return ir.Instr(
+        "wl.printf", ports, lambda site: [], effect="printf", options={"format": format}
+    )

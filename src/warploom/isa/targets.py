@@ -60,7 +60,9 @@ class Target:
     def lack(self, needs: Needs) -> str | None:
         """What the target is missing, as "sm_90a" or "PTX 8.0"."""
         exact = needs.chip.endswith("a")
-        has_chip = self.chip == needs.chip if exact else self.capability >= _chip(needs.chip).capability
+        has_chip = (
+            self.chip == needs.chip if exact else self.capability >= _chip(needs.chip).capability
+        )
         missing = [] if has_chip else [needs.chip]
         if self.ptx is not None and self.ptx < needs.ptx:
             missing.append(f"PTX {needs.ptx[0]}.{needs.ptx[1]}")

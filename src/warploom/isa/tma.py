@@ -39,7 +39,9 @@ _GEOMETRY += ("stride_y", "stride_x", "padding_y", "padding_x")
 
 
 @Instruction
-def tma_load(dst: Any, src: Any, barrier: Any, multicast: Any = None, policy: Any = None) -> Selection:
+def tma_load(
+    dst: Any, src: Any, barrier: Any, multicast: Any = None, policy: Any = None
+) -> Selection:
     """Starts to copy a box of global memory to shared; its bytes complete on `barrier`.
 
     Elements past the array's edge arrive as zeros, and count. `multicast` is a mask of the
@@ -142,7 +144,13 @@ def tma_load_im2col(
         raise Error("tma_load_im2col fills a tile of pixels by channels from a whole NHWC array.")
     given = _given(multicast=multicast, policy=policy)
     numbers = [geometry[name] for name in _GEOMETRY]
-    return _im2col(dst.dtype, dst.extents, tuple(given)), (dst, image, barrier, *numbers, *given.values())
+    return _im2col(dst.dtype, dst.extents, tuple(given)), (
+        dst,
+        image,
+        barrier,
+        *numbers,
+        *given.values(),
+    )
 
 
 @functools.cache
@@ -325,7 +333,9 @@ def _box_extents(tile: ir.View, order: list[int], facts: ir.Facts, limit: int) -
             f"as wide as the swizzle; here they are {row_bytes} bytes."
         )
     encoding.require_aligned(tile, facts, _SHARED_ALIGNMENT_BYTES)
-    if (places[tuple(slice(None, None, n) for n in extents)] * size % _SHARED_ALIGNMENT_BYTES).any():
+    if (
+        places[tuple(slice(None, None, n) for n in extents)] * size % _SHARED_ALIGNMENT_BYTES
+    ).any():
         raise TargetError(
             f"{ir.print_view(tile)} takes several TMA boxes of {tuple(extents)}, and each must "
             f"start on a multiple of {_SHARED_ALIGNMENT_BYTES} bytes."

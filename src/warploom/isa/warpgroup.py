@@ -41,7 +41,11 @@ def _operand_layout(dtype: ir.DType, depth: int) -> ir.Layout:
     return ir.Layout(
         [
             [(4, 32, "thread"), (2, packed, "register"), (8, 4, "thread")],
-            [(depth // (4 * packed), 2 * packed, "register"), (4, 1, "thread"), (packed, 1, "register")],
+            [
+                (depth // (4 * packed), 2 * packed, "register"),
+                (4, 1, "thread"),
+                (packed, 1, "register"),
+            ],
         ]
     )
 
@@ -76,7 +80,13 @@ def wgmma(d: Any, a: Any, b: Any, accumulate: Any = True) -> Selection:
 
 @functools.cache
 def _wgmma(
-    rows: int, columns: int, depth: int, a_type: ir.DType, b_type: ir.DType, held: bool, always: bool
+    rows: int,
+    columns: int,
+    depth: int,
+    a_type: ir.DType,
+    b_type: ir.DType,
+    held: bool,
+    always: bool,
 ) -> ir.Instr:
     step = DEPTH_BYTES // a_type.size_bytes
 
@@ -90,7 +100,9 @@ def _wgmma(
         ir.Port("d", f32, ("fragment",), (rows, columns), writes=True, dictate=d_layout),
         ir.Port("a", a_type, ("fragment",), (rows, depth), dictate=a_layout)
         if held
-        else ir.Port("a", a_type, ("shared",), (rows, depth), dictate=_swizzled, alignment_bytes=16),
+        else ir.Port(
+            "a", a_type, ("shared",), (rows, depth), dictate=_swizzled, alignment_bytes=16
+        ),
         ir.Port("b", b_type, ("shared",), (depth, columns), dictate=_swizzled, alignment_bytes=16),
         *[ir.Port("accumulate", boolean, keyword=True)] * (not always),
     )
@@ -111,7 +123,9 @@ def _wgmma(
             lines.append(f"mov.b64 {name}, {{${name}, {high:#x}}};")
             flags += "" if a_type.is_fp8 else f", {int(transposed)}"
         shape = f"m64n{columns}k{step}.f32.{a_type}.{b_type}"
-        lines.append(f"wgmma.mma_async.sync.aligned.{shape}\n$d, {'$' * held}a, b, add, 1, 1{flags}; }}")
+        lines.append(
+            f"wgmma.mma_async.sync.aligned.{shape}\n$d, {'$' * held}a, b, add, 1, 1{flags}; }}"
+        )
         return ir.Assembly("\n".join(lines), operands)
 
     def encode(site: ir.Site) -> list[ir.Assembly]:
@@ -167,7 +181,10 @@ def _descriptor(tile: ir.View, facts: ir.Facts) -> tuple[ir.Expr, int, bool]:
     leading, stride = next_strip, next_lines
     if transposed and not layout.swizzle_bytes:
         leading, stride = stride, leading
-    start = ir.Address(tile.buffer) % 2**18 // 16 + encoding.offset_bytes(tile.buffer, tile.origin) // 16
+    start = (
+        ir.Address(tile.buffer) % 2**18 // 16
+        + encoding.offset_bytes(tile.buffer, tile.origin) // 16
+    )
     low = start + (max(1, leading // 16) << 16)
     return low, stride // 16 | _SWIZZLE_MODES[layout.swizzle_bytes] << 30, transposed
 
@@ -237,9 +254,13 @@ def _stmatrix(dtype: ir.DType, columns: int) -> ir.Instr:
         operands |= {f"v{n}": ir.Registers(held.buffer, (w,)) for n, w in enumerate(held.words)}
         pairs = [f"p{n}" for n in range(width // 4)]
         lines = [f"{{ .reg .b32 {', '.join(pairs)};"]
-        lines += [f"cvt.rn.{dtype}x2.f32 {p}, $v{2 * n + 1}, $v{2 * n};" for n, p in enumerate(pairs)]
+        lines += [
+            f"cvt.rn.{dtype}x2.f32 {p}, $v{2 * n + 1}, $v{2 * n};" for n, p in enumerate(pairs)
+        ]
         opcode = f"stmatrix.sync.aligned.m8n8.x{len(pairs)}{'.trans' * transposed}.shared.b16"
-        return ir.Assembly("\n".join([*lines, f"{opcode} [$dst], {{{', '.join(pairs)}}}; }}"]), operands)
+        return ir.Assembly(
+            "\n".join([*lines, f"{opcode} [$dst], {{{', '.join(pairs)}}}; }}"]), operands
+        )
 
     return ir.Instr(
         "isa.stmatrix", ports, lambda site: [one(site, n) for n in range(0, columns, 16)],

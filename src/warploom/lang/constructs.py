@@ -37,7 +37,9 @@ def elements(fragment: Array) -> Iterator[Any]:
         raise Error("isa.elements takes a fragment, or a slice of one.")
     builder, source, count = current(), here(), len(fragment.shape)
     hints = assigned_names()
-    indices = [ir.Var(builder.name(hint)) for hint in (hints if len(hints) == count else "e" * count)]
+    indices = [
+        ir.Var(builder.name(hint)) for hint in (hints if len(hints) == count else "e" * count)
+    ]
 
     def trace() -> Iterator[Any]:
         depth = builder.open_block(source)

@@ -31,7 +31,9 @@ class Tensor:
 
     def buffer(self, name: str) -> ir.Buffer:
         def exprs(sizes: Sequence[Size], dtype: ir.DType) -> tuple[ir.Expr, ...]:
-            return tuple(ir.Var(n, dtype) if isinstance(n, str) else ir.const(n, dtype) for n in sizes)
+            return tuple(
+                ir.Var(n, dtype) if isinstance(n, str) else ir.const(n, dtype) for n in sizes
+            )
 
         strides = None if self.strides is None else exprs(self.strides, i64)
         shape = exprs(self.shape, i32)
@@ -125,7 +127,9 @@ class KernelFunction:
                 f"wl.simulate({self.name}.trace(...), ...) or wl.compile({self.name}.trace(...))."
             )
         values = [arg.view if isinstance(arg, Array) else ir.as_expr(unwrap(arg)) for arg in args]
-        declared = [self._annotation(p) for p in inspect.signature(self.function).parameters.values()]
+        declared = [
+            self._annotation(p) for p in inspect.signature(self.function).parameters.values()
+        ]
         callee = self.trace(*(d or _type_of(v) for d, v in zip(declared, values, strict=False)))
         if callee.grid or len(values) != len(callee.params):
             raise Error(f"`{self.name}` takes {len(callee.params)} arguments and calls no launch.")
