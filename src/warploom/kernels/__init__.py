@@ -1,0 +1,81 @@
+"""The kernel families. Each turns a problem into candidates, estimates them, and plans one."""
+
+from collections.abc import Mapping
+from typing import Protocol
+
+from warploom.errors import Error, TargetError
+from warploom.kernels.formulas import parse_formula, trace_formula
+from warploom.kernels.operands import packed_operands
+from warploom.kernels.plan import Plan, Recipe, Scalar, Step, Strided
+from warploom.problems import Config, Conv2d, Gpu, Problem
+
+__all__ = [
+    "Plan", "Recipe", "Scalar", "Step", "Strided", "candidates", "estimate", "packed_operands",
+    "parse_formula", "plan", "trace_formula", "why_plain",
+]  # fmt: skip
+
+
+class Family(Protocol):
+    """A module with these three functions. Each is asked about problems of every operator."""
+
+    def candidates(self, problem: Problem, gpu: Gpu, split_k: int) -> list[Config]:
+        """In any order; none if the family cannot serve. A `split_k` of 0 leaves the split free."""
+
+    def estimate(self, problem: Problem, config: Config, gpu: Gpu) -> float:
+        """Microseconds. Raises `Error` if the configuration cannot serve the problem."""
+
+    def plan(
+        self, problem: Problem, config: Config, operands: Mapping[str, Strided], gpu: Gpu
+    ) -> Plan:
+        """Called only with a configuration that `estimate` accepts, and an output to write."""
+
+
+FAMILIES: dict[str, Family] = {}
+
+
+def candidates(problem: Problem, gpu: Gpu, split_k: int = 0) -> list[Config]:
+    """The configurations worth timing, best estimate first.
+
+    With a `split_k` above 0, only those that split K that many ways.
+    """
+    _require_types(problem, gpu)
+    estimates = {}
+    for family in FAMILIES.values():
+        for config in family.candidates(problem, gpu, split_k):
+            if split_k in (0, config.as_dict().get("split_k", 1)):
+                try:
+                    estimates[config] = family.estimate(problem, config, gpu)
+                except Error:
+                    continue
+    return sorted(estimates, key=estimates.__getitem__)
+
+
+def estimate(problem: Problem, config: Config, gpu: Gpu) -> float:
+    """The predicted time in microseconds. Raises `Error` if the configuration cannot serve."""
+    _require_types(problem, gpu)
+    if config.family not in FAMILIES:
+        raise Error(f"there is no kernel family {config.family!r}, only {', '.join(FAMILIES)}.")
+    return FAMILIES[config.family].estimate(problem, config, gpu)
+
+
+def plan(problem: Problem, config: Config, operands: Mapping[str, Strided], gpu: Gpu) -> Plan:
+    """The launches that compute the problem on these operands. An empty output takes none."""
+    estimate(problem, config, gpu)
+    if 0 in operands["d"].shape:
+        return Plan(())
+    return FAMILIES[config.family].plan(problem, config, operands, gpu)
+
+
+def why_plain(problem: Problem, gpu: Gpu) -> str:
+    """Why the card's tensor-core family does not serve a problem that fell to the plain one."""
+    try:
+        estimate(problem, Config("wgmma" if gpu.capability == (9, 0) else "mma"), gpu)
+    except Error as error:
+        return str(error)
+    return "the plain kernel was judged faster than the tensor-core ones."
+
+
+def _require_types(problem: Problem, gpu: Gpu) -> None:
+    inputs = problem.dtype if isinstance(problem, Conv2d) else problem.a
+    if (inputs.is_fp8 or problem.out.is_fp8) and gpu.capability < (8, 9):
+        raise TargetError(f"FP8 needs sm_89 or later, and the {gpu.name} is {gpu.target}.")

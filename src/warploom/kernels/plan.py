@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from warploom.ir import DType, Proc
 
@@ -12,7 +12,8 @@ class Strided:
     """A window on the memory called `base`: an operand of the call, or a plan's scratch.
 
     Strides and the offset count elements. `alignment_bytes` is the largest power of two, up to
-    16, that divides the base's address.
+    16, that divides the base's address. `constant` is the caller's promise that no unfinished work
+    writes the memory.
     """
 
     base: str
@@ -21,11 +22,27 @@ class Strided:
     strides: tuple[int, ...]
     offset: int = 0
     alignment_bytes: int = 16
+    constant: bool = False
 
     @staticmethod
     def packed(base: str, dtype: DType, *shape: int) -> "Strided":
         strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
         return Strided(base, dtype, shape, strides)
+
+    def permuted(self, *order: int) -> "Strided":
+        shape, strides = (tuple(sizes[i] for i in order) for sizes in (self.shape, self.strides))
+        return replace(self, shape=shape, strides=strides)
+
+    def vector_bytes(self, axis: int = -1) -> int:
+        """The widest aligned access along `axis`, up to 16 bytes, wherever its runs start.
+
+        The length of a run is not considered. An axis that is not contiguous gives one element.
+        """
+        axis, size = axis % len(self.shape), self.dtype.size_bytes
+        if self.strides[axis] != 1 and self.shape[axis] > 1:
+            return size
+        steps = [s for i, s in enumerate(self.strides) if i != axis and self.shape[i] > 1]
+        return max(size, math.gcd(16, self.alignment_bytes, size * math.gcd(self.offset, *steps)))
 
 
 @dataclass(frozen=True, slots=True)
