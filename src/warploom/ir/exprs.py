@@ -137,8 +137,12 @@ COLLECTIVES = ("elect", "shuffle", "shuffle_xor")
 INTEGER_MEANINGS: dict[str, Callable[..., Any]] = {
     **{kind: getattr(operator, kind) for kind in ("add", "sub", "mul", "floordiv", "mod", "xor")},
     **{kind: getattr(operator, kind) for kind in ("neg", "abs", *COMPARISONS)},
-    **{"and": operator.and_, "or": operator.or_, "shl": operator.lshift, "shr": operator.rshift},
-    **{"min": min, "max": max},
+    "and": operator.and_,
+    "or": operator.or_,
+    "shl": operator.lshift,
+    "shr": operator.rshift,
+    "min": min,
+    "max": max,
 }
 
 
@@ -223,7 +227,7 @@ def op(kind: str, *operands: Operand) -> Expr:
         return Op(kind, (value, cast(operands[1], i32)), value.dtype)
     if kind == "select":
         return _select(as_expr(operands[0]), operands[1], operands[2])
-    typed = [x.dtype for x in operands if isinstance(x, _Arithmetic)]  # type: ignore[attr-defined]
+    typed = [x.dtype for x in operands if isinstance(x, _Arithmetic)]
     args = [as_expr(x, arithmetic_type(*typed)) for x in operands]
     dtype = arithmetic_type(*(arg.dtype for arg in args))
     if kind in BITWISE and all(arg.dtype is boolean for arg in args):
@@ -273,9 +277,8 @@ def _folded(kind: str, args: tuple[Expr, ...], dtype: DType) -> Expr | None:
     values = [arg.value if isinstance(arg, Const) else None for arg in args]
     if kind in ("floordiv", "mod") and values[1] == 0:
         raise Error("division by zero.")
-    if kind in ("shl", "shr") and values[1] is not None:
-        if not 0 <= values[1] < 8 * dtype.size_bytes:
-            raise Error(f"cannot shift a {dtype} by {values[1]} bits.")
+    if kind in ("shl", "shr") and not 0 <= (values[1] or 0) < 8 * dtype.size_bytes:
+        raise Error(f"cannot shift a {dtype} by {values[1]} bits.")
     if kind == "not" and values[0] is not None:
         return const(not values[0] if dtype is boolean else ~values[0], dtype)
     if None not in values:

@@ -34,10 +34,21 @@ from warploom.ir.stmts import (
 from warploom.ir.walk import statements
 
 _INFIX = {
-    **{"lt": ("<", 1), "le": ("<=", 1), "eq": ("==", 1), "ne": ("!=", 1)},
-    **{"or": ("|", 2), "xor": ("^", 3), "and": ("&", 4), "shl": ("<<", 5), "shr": (">>", 5)},
-    **{"add": ("+", 6), "sub": ("-", 6)},
-    **{"mul": ("*", 7), "div": ("/", 7), "floordiv": ("//", 7), "mod": ("%", 7)},
+    "lt": ("<", 1),
+    "le": ("<=", 1),
+    "eq": ("==", 1),
+    "ne": ("!=", 1),
+    "or": ("|", 2),
+    "xor": ("^", 3),
+    "and": ("&", 4),
+    "shl": ("<<", 5),
+    "shr": (">>", 5),
+    "add": ("+", 6),
+    "sub": ("-", 6),
+    "mul": ("*", 7),
+    "div": ("/", 7),
+    "floordiv": ("//", 7),
+    "mod": ("%", 7),
 }
 _PREFIX = {"neg": "-", "not": "~"}
 _FUNCTIONS = {"min": "wl.minimum", "max": "wl.maximum", "abs": "abs"}

@@ -139,7 +139,7 @@ class Facts:
         return _UNKNOWN
 
     def congruence(self, expr: Expr) -> tuple[int, int]:
-        """`(modulus, residue)`: `expr` is `residue` plus a multiple of `modulus`, which may be 0."""
+        """`(modulus, residue)`: `expr` is `residue` plus a multiple of `modulus`, perhaps 0."""
         if expr.dtype.kind != "int":
             return 1, 0
         terms, residue = linear(expr)

@@ -21,8 +21,8 @@ from warploom.isa.barriers import (
     wait_for_previous_kernel,
 )
 from warploom.isa.declare import instruction, operand
-from warploom.isa.memory import copy, store_async
-from warploom.isa.policies import cache_policy, create_policy
+from warploom.isa.memory import copy, cp_async, cp_async_commit, cp_async_wait, store_async
+from warploom.isa.policies import apply_priority, cache_policy, create_policy, discard, prefetch
 from warploom.isa.ring import Ring, grouped_tile
 from warploom.isa.threads import (
     block_index,
@@ -47,17 +47,21 @@ from warploom.isa.tma import (
     tma_prefetch,
     tma_store,
 )
-from warploom.isa.warpgroup import stmatrix, wgmma, wgmma_commit, wgmma_fence, wgmma_wait
+from warploom.isa.warp import ldmatrix, mma, stmatrix
+from warploom.isa.warpgroup import wgmma, wgmma_commit, wgmma_fence, wgmma_wait
+from warploom.isa.wmma import wmma_fill, wmma_load_a, wmma_load_b, wmma_mma, wmma_store
 from warploom.lang import elements, launch, role
 
 __all__ = [
-    "Layout", "Ring", "barrier_arrive", "barrier_sync", "block_index", "bulk_commit", "bulk_wait",
-    "cache_policy", "cluster_arrive", "cluster_rank", "cluster_sync", "cluster_wait", "copy",
-    "create_policy", "elect", "elements", "fast_exp2", "fast_reciprocal", "fast_tanh",
+    "Layout", "Ring", "apply_priority", "barrier_arrive", "barrier_sync", "block_index",
+    "bulk_commit", "bulk_wait", "cache_policy", "cluster_arrive", "cluster_rank", "cluster_sync",
+    "cluster_wait", "copy", "cp_async", "cp_async_commit", "cp_async_wait", "create_policy",
+    "discard", "elect", "elements", "fast_exp2", "fast_reciprocal", "fast_tanh",
     "fence_mbarrier_init", "fence_proxy_async", "flag_set", "flag_wait", "grid_size",
-    "grouped_tile", "instruction", "lane_index", "launch", "let_next_kernel_start", "mbarrier",
-    "mbarrier_arrive", "mbarrier_init", "mbarrier_wait", "operand", "prefetch_tensor_maps", "role",
-    "shuffle", "shuffle_xor", "stmatrix", "store_async", "sync_threads", "sync_warp",
-    "thread_index", "tma_load", "tma_load_im2col", "tma_prefetch", "tma_store",
-    "wait_for_previous_kernel", "warp_index", "wgmma", "wgmma_commit", "wgmma_fence", "wgmma_wait",
+    "grouped_tile", "instruction", "lane_index", "launch", "ldmatrix", "let_next_kernel_start",
+    "mbarrier", "mbarrier_arrive", "mbarrier_init", "mbarrier_wait", "mma", "operand", "prefetch",
+    "prefetch_tensor_maps", "role", "shuffle", "shuffle_xor", "stmatrix", "store_async",
+    "sync_threads", "sync_warp", "thread_index", "tma_load", "tma_load_im2col", "tma_prefetch",
+    "tma_store", "wait_for_previous_kernel", "warp_index", "wgmma", "wgmma_commit", "wgmma_fence",
+    "wgmma_wait", "wmma_fill", "wmma_load_a", "wmma_load_b", "wmma_mma", "wmma_store",
 ]  # fmt: skip

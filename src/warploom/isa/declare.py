@@ -3,15 +3,15 @@
 import functools
 import inspect
 import string
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from warploom import ir, lang
 from warploom.errors import Error
 from warploom.ir.dtypes import as_dtype
 from warploom.ir.instr import UNIT_THREADS, AssemblyOperand, Unit
-from warploom.ir.walk import statements, subexprs, own_exprs, written
-from warploom.isa import encoding
+from warploom.ir.walk import own_exprs, statements, subexprs, written
+from warploom.isa import encoding, fragments
 from warploom.isa.targets import parse_target
 from warploom.lang.constructs import call
 from warploom.lang.values import unwrap
@@ -92,13 +92,16 @@ def copy_meaning(ports: Sequence[ir.Port]) -> Callable[[], ir.Proc]:
     """The meaning of an instruction that moves the port `src` to the port `dst`."""
 
     def copy(dst: lang.Array, src: lang.Array) -> None:
-        if not dst.shape:
-            dst[()] = src[()]
-            return
-        for index in lang.loops(**{f"i{dim}": extent for dim, extent in enumerate(dst.shape)}):
+        for index in every_index(dst):
             dst[index] = src[index]
 
     return meaning(copy, ports)
+
+
+def every_index(array: lang.Array) -> Iterable[Any]:
+    """Traced loops over all of an array, which may be one element."""
+    extents = {f"i{dim}": extent for dim, extent in enumerate(array.shape)}
+    return lang.loops("serial", **extents) if extents else [()]
 
 
 def spelled(
@@ -169,8 +172,7 @@ class Operand:
         self.layout, self.alignment_bytes = layout, alignment_bytes
 
     def port(self, buffer: ir.Buffer, reads: bool, writes: bool) -> ir.Port:
-        layout = self.layout
-        dictate = (lambda view: layout.tiled(view.buffer.extents, "register")) if layout else None
+        dictate = fragments.repeated(self.layout) if self.layout else None
         return ir.Port(
             buffer.name, buffer.dtype, (buffer.space,), buffer.extents, reads, writes, dictate,
             self.alignment_bytes,

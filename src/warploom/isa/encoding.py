@@ -130,9 +130,14 @@ def registers(
         ).any()
     ):
         raise Error(f"{print_view(view)} must fill whole 32-bit registers, in order.")
-    start = as_expr(layout.position([facts.expand(i) for i in view.origin], axis))
-    start = facts.simplify(start // packed)
+    start = first_register(view, facts, axis)
     return Registers(view.buffer, tuple(start + int(n) // packed for n in firsts), reads, writes)
+
+
+def first_register(view: View, facts: Facts, axis: Axis) -> Expr:
+    """The number of the register that holds the view's first element."""
+    start = layout_of(view.buffer).position([facts.expand(i) for i in view.origin], axis)
+    return facts.simplify(as_expr(start) // max(1, 4 // view.dtype.size_bytes))
 
 
 def _positions(view: View, facts: Facts, axis: Axis) -> Iterator[tuple[int, np.ndarray]]:

@@ -1,14 +1,23 @@
-"""One thread's wide loads and stores."""
+"""One thread's wide loads, stores and asynchronous copies."""
 
 import functools
 import math
 from typing import Any
 
-from warploom import ir
+from warploom import ir, lang
 from warploom.errors import Error
-from warploom.ir.dtypes import u64
+from warploom.ir.dtypes import boolean, i32, u64
 from warploom.isa.barriers import barrier_port, in_cluster
-from warploom.isa.declare import Instruction, Selection, copy_meaning, require_views, spelled
+from warploom.isa.declare import (
+    Instruction,
+    Selection,
+    control,
+    copy_meaning,
+    every_index,
+    meaning,
+    require_views,
+    spelled,
+)
 
 _VECTORS = {4: ".b32", 8: ".v2.b32", 16: ".v4.b32"}
 
@@ -92,6 +101,99 @@ def _store_async(dtype: ir.DType, shape: tuple[int, ...]) -> ir.Instr:
         "isa.store_async", ports, spelled(text, ports), copy_meaning(ports),
         completion="mbarrier", needs=ir.Needs("sm_90", (8, 1)),
     )  # fmt: skip
+
+
+@Instruction
+def cp_async(dst: Any, src: Any, valid: Any = None, policy: Any = None) -> Selection:
+    """Starts to copy 4, 8 or 16 contiguous, aligned bytes from global to shared memory.
+
+    The copy joins this thread's next cp.async group. Elements past the array's edge arrive as
+    zeros, and so do all of them where the condition `valid` is false.
+    """
+    require_views("cp_async", dst=dst, src=src)
+    instr = _cp_async(dst.dtype, dst.extents, valid is not None, policy is not None)
+    return instr, (dst, src, *(given for given in (valid, policy) if given is not None))
+
+
+@functools.cache
+def _cp_async(dtype: ir.DType, shape: tuple[int, ...], guarded: bool, hinted: bool) -> ir.Instr:
+    size = _vector_bytes(dtype, shape)
+    ports = (
+        ir.Port("dst", dtype, ("shared",), shape, False, True, alignment_bytes=size),
+        ir.Port("src", dtype, ("global",), shape, alignment_bytes=size, clips=True),
+        *[ir.Port("valid", boolean, keyword=True)] * guarded,
+        *[ir.Port("policy", u64, keyword=True)] * hinted,
+    )
+
+    def copy_or_zero(dst: lang.Array, src: lang.Array, valid: lang.Value) -> None:
+        for index in every_index(dst):
+            dst[index] = lang.select(valid, src[index], 0)
+
+    def encode(site: ir.Site) -> list[ir.Assembly]:
+        count = _elements_inside(site.views["src"], site.scalars.get("valid"), site.facts)
+        partial = count != ir.Const(math.prod(shape))
+        # Only whole 16 bytes can bypass L1.
+        opcode = (
+            f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global{'.L2::cache_hint' * hinted}"
+        )
+        text = f"{opcode} [$dst], [$src], {size}{', $read' * partial}{', $policy' * hinted};"
+        (plain,) = spelled(text, ports)(site)
+        operands = {name: value for name, value in plain.operands.items() if name != "valid"}
+        if partial:
+            operands["read"] = count * dtype.size_bytes
+        return [ir.Assembly(text, operands)]
+
+    return ir.Instr(
+        "isa.cp_async", ports, encode,
+        meaning(copy_or_zero, ports) if guarded else copy_meaning(ports),
+        completion="cp_async_group", needs=ir.Needs("sm_80", (7, 4 * hinted)),
+    )  # fmt: skip
+
+
+def _elements_inside(view: ir.View, valid: ir.Expr | None, facts: ir.Facts) -> ir.Expr:
+    """How many of a vector's first elements lie inside its array."""
+    long = [(dim, n) for dim, n in zip(view.dims, view.extents, strict=True) if n > 1]
+    if len(long) > 1:
+        raise Error(f"cp_async copies a piece of one row, and {ir.print_view(view)} has several.")
+    count, inside = ir.as_expr(1), valid or ir.as_expr(True)
+    for dim, (start, extent) in enumerate(zip(view.origin, view.buffer.shape, strict=True)):
+        inside = inside & ir.op("le", 0, start) & ir.op("lt", start, extent)
+        if long and dim == long[0][0]:
+            length = long[0][1]
+            if facts.bounds(start)[0] < 0 and math.gcd(*facts.congruence(start)) % length:
+                raise Error(
+                    f"{ir.print_view(view)} may straddle the start of its row. Start it on a "
+                    f"multiple of {length}."
+                )
+            whole = math.gcd(*facts.congruence(extent - start)) % length == 0
+            count = ir.as_expr(length) if whole else ir.op("min", extent - start, length)
+    return facts.simplify(ir.op("select", inside, ir.cast(count, i32), 0))
+
+
+@Instruction
+def cp_async_commit() -> Selection:
+    """Closes this thread's group of the `cp_async` copies that it has started since the last."""
+    return _CP_ASYNC_COMMIT, ()
+
+
+_CP_ASYNC_COMMIT = control("cp_async_commit", "cp.async.commit_group;")
+
+
+@Instruction
+def cp_async_wait(pending: int = 0) -> Selection:
+    """Waits until at most `pending` of this thread's cp.async groups are unfinished.
+
+    Other threads see the data after a barrier that follows.
+    """
+    if not isinstance(pending, int) or pending < 0:
+        raise Error(f"cp_async_wait takes a fixed count of groups, not {pending!r}.")
+    return _cp_async_wait(pending), ()
+
+
+@functools.cache
+def _cp_async_wait(pending: int) -> ir.Instr:
+    template = f"cp.async.wait_group {pending};"
+    return control("cp_async_wait", template, options={"pending": pending})
 
 
 def _vector_bytes(dtype: ir.DType, shape: tuple[int, ...]) -> int:
