@@ -12,10 +12,12 @@ import contextlib
 import ctypes
 import itertools
 import math
+import os
 import re
 import struct
 import threading
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 from unittest import mock
 
 from cuda.bindings import driver as cu
@@ -101,6 +103,7 @@ class FakeDriver:
         self.capturing = set()
         self.launch_status = OK
         self._functions = []
+        self._serial = os.urandom(15)
         self._numbers = itertools.count()
         self._thread = _Thread()
         self._free_address = 0x7000_0000_0000
@@ -144,6 +147,9 @@ class FakeDriver:
 
     def cuDeviceGetName(self, length, device):
         return OK, self.cards[device].get("name", "NVIDIA H100 80GB HBM3").encode() + b"\0 "
+
+    def cuDeviceGetUuid(self, device):
+        return OK, SimpleNamespace(bytes=self._serial + bytes([device]))
 
     def cuDeviceGetAttribute(self, which, device):
         return OK, self.cards[device][which.name.removeprefix("CU_DEVICE_ATTRIBUTE_")]

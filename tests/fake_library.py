@@ -4,6 +4,7 @@ A fake configuration says how it behaves: `guess` is its estimate, `us` its true
 one of "trap", "segfault", "hang", "cheat", "cheat when replayed", "spill" or "miscompute".
 """
 
+import contextlib
 import copy
 import os
 import signal
@@ -69,6 +70,9 @@ class FakeLibrary(Library):
     def gpu(self, device):
         return self.card
 
+    def turn(self, device):
+        return contextlib.nullcontext()
+
     def preload(self):
         pass
 
@@ -113,6 +117,7 @@ class FakeArena:
         def lap():
             self._run(config, True)
             settings = config.as_dict()
+            self.library.note(f"lap {settings['us']}")
             slower = _rows(self.problem) > settings.get("quick_to", 1 << 31)
             return self._clock(settings["us"] * (1 + slower))
 
@@ -140,7 +145,7 @@ class FakeArena:
 
 
 class _Unisolated:
-    def __init__(self, resident):
+    def __init__(self, resident, niceness=0):
         self.resident = copy.deepcopy(resident)
 
     def call(self, method, *arguments, limit_s):

@@ -1,5 +1,6 @@
 """A row is checked before it has a time, and one row's failure costs no other."""
 
+import contextlib
 import importlib
 import warnings
 from dataclasses import replace
@@ -28,6 +29,7 @@ from warploom.tuning.health import Health
 class Worker:
     def __init__(self, gpu, settings): ...
     def compile(self, problem, folders): os._exit(8)
+    def start(self): ...
     def health(self): return Health("NVIDIA H100", (9, 0), 132, 700.0, 3.0, 1.0)
     def measure(self, row):
         if row.name == "crash":
@@ -102,6 +104,7 @@ def test_a_row_that_kills_its_process_costs_no_other_row(monkeypatch, tmp_path):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(bench, "_Worker", importlib.import_module("crashing_worker").Worker)
     monkeypatch.setattr(bench, "usable_gpu", lambda device: H100)
+    monkeypatch.setattr(bench, "card_turn", contextlib.nullcontext)
     rows = [replace(ROW, name=name) for name in ("first", "crash", "last")]
 
     before, first, crashed, last, after = bench.bench(rows, ONCE)

@@ -107,6 +107,15 @@ def test_a_drifting_clock_does_not_change_the_winner(drift, order, heats):
     assert contest.times[fake(2, 110)] / contest.times[fake(1, 100)] == pytest.approx(1.1, abs=0.03)
 
 
+def test_a_clear_loser_gets_one_lap_and_keeps_its_time(tmp_path):
+    library = FakeLibrary([fake(1, 100), fake(2, 110), fake(3, 200)], log=tmp_path / "log")
+
+    (result,) = search(library)
+
+    assert library.noted("lap").count("200") == 1 < library.noted("lap").count("110")
+    assert [round(trial.time_us) for trial in result.trials] == [100, 110, 200]
+
+
 def test_one_child_and_one_compile_serve_many_problems(tmp_path, children):
     library = FakeLibrary(log=tmp_path / "log")
     tasks = [Task(PROBLEM.resized(m=m), method=Method(vendor=False)) for m in range(1, 31)]

@@ -159,6 +159,11 @@ def card(device: int) -> Card:
     )
 
 
+def card_uuid(device: int) -> str:
+    """What names the card in every process, as hexadecimal digits."""
+    return bytes(call("cuDeviceGetUuid", _handle(device)).bytes).hex()
+
+
 @functools.cache
 def context(device: int) -> Any:
     """The card's primary context, retained for the life of the process."""

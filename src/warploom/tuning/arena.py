@@ -44,6 +44,7 @@ class ProblemArena:
         passes = min(int(_SPAN_US / max(estimate_us, 1.0)), _MOST_SETS) // len(self._sets)
         self._iterations = method.iterations or max(passes, 1) * len(self._sets)
         self._reference = reference(problem, self._sets[0])
+        timing.release_spare_memory()
 
     def check(self, config: Config, lap: timing.Lap | None) -> str | None:
         first = self._sets[0]

@@ -28,8 +28,10 @@ from warploom.tuning.timing import (
     fastest,
     interleave,
     prepare,
+    release_spare_memory,
     wait_for_device,
 )
+from warploom.tuning.turns import card_turn
 
 Results = Generator[Row | Health, None, None]
 
@@ -76,18 +78,24 @@ def _results(rows: Sequence[Row], gpu: Gpu, settings: Settings) -> Results:
             [pool.submit((row.problem, v), rank, "compile", row.problem, v) for v in variants]
             for rank, row in enumerate(rows)
         ]
-        health = child.call("health", limit_s=_START_LIMIT_S)
+
+        def in_turn(method: str, *arguments: object, limit_s: float = _START_LIMIT_S) -> Any:
+            child.call("start", limit_s=_START_LIMIT_S)  # its imports need no turn
+            with card_turn(settings.device):
+                return child.call(method, *arguments, limit_s=limit_s)
+
+        health = in_turn("health")
         yield health
         for row, own_builds in zip(rows, builds, strict=True):
             # A build that failed fails again in the child, which reports it.
             concurrent.futures.wait(own_builds)
             row = replace(row, floor_us=health.floor_us(row.problem))
             try:
-                row = child.call("measure", row, limit_s=settings.limit_s)
+                row = in_turn("measure", row, limit_s=settings.limit_s)
             except Error as error:
                 row = replace(row, faults=[str(error)])
             yield row
-        yield child.call("health", limit_s=_START_LIMIT_S)
+        yield in_turn("health")
 
 
 def usable_gpu(device: int) -> Gpu:
@@ -218,16 +226,15 @@ class _Worker:
         precompile(problem, self.gpu, folders)
 
     def health(self) -> Health:
-        self._select_device()
         return measure_health()
 
     def measure(self, row: Row) -> Row:
-        self._select_device()
         measured = measure(row, self.gpu, self.settings, f"cuda:{self.settings.device}")
         wait_for_device(self.settings.limit_s)  # a spoilt context must fail this row, not the next
+        release_spare_memory()
         return measured
 
-    def _select_device(self) -> None:
+    def start(self) -> None:
         import torch
 
         if not torch.cuda.is_available():

@@ -29,11 +29,11 @@ class Child:
     """Calls the methods of a copy of `resident`. One thread may call at a time.
 
     A method's `Error` is raised again here. Any other exception may have left the process
-    unsound, as a GPU fault does, so it ends the child.
+    unsound, as a GPU fault does, so it ends the child. `niceness` lowers its share of the cores.
     """
 
-    def __init__(self, resident: object) -> None:
-        self._resident = resident
+    def __init__(self, resident: object, niceness: int = 0) -> None:
+        self._resident, self._niceness = resident, niceness
         self._process: subprocess.Popen[bytes] | None = None
 
     def start(self) -> None:
@@ -43,7 +43,10 @@ class Child:
         ours, theirs = socket.socketpair()
         self._output = tempfile.TemporaryFile()  # noqa: SIM115  (closed by `stop`)
         path = os.pathsep.join(map(os.path.abspath, sys.path))
-        program = f"import {__name__} as child; child.serve({theirs.fileno()})"
+        program = (
+            f"import os; os.nice({self._niceness}); "
+            f"import {__name__} as child; child.serve({theirs.fileno()})"
+        )
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-c", program],
@@ -52,7 +55,7 @@ class Child:
                 stderr=self._output,
                 pass_fds=[theirs.fileno()],
                 env={**os.environ, **_ONE_THREAD, "PYTHONPATH": path},
-                start_new_session=True,  # Ctrl-C is the parent's to handle
+                process_group=0,  # Ctrl-C is the parent's to handle
             )
         self._connection = Connection(ours.detach())
         self._connection.send(self._resident)

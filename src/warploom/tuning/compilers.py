@@ -13,6 +13,7 @@ from warploom.tuning.child import Child
 
 LIMIT_S = 300.0
 MOST_JOBS = 32
+_NICENESS = 10  # a process that times must never wait for a core
 
 _Job = tuple[Future[Any], str, tuple[object, ...]]
 
@@ -39,7 +40,7 @@ class Compilers:
             future = self._futures[key] = Future()
             self._queue.put((rank, next(self._tickets), (future, method, arguments)))
             if len(self._workers) < self.jobs:
-                child = Child(self._resident)
+                child = Child(self._resident, _NICENESS)
                 thread = threading.Thread(target=self._work, args=(child,), daemon=True)
                 self._workers.append((thread, child))
                 thread.start()

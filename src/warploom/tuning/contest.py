@@ -1,10 +1,12 @@
 """From compiled candidates to a winner: heats, a final, and a last race that gives the figures.
 
 Times are only ever compared within one interleaved race. The leader runs in every heat, and each
-heat's times are scaled by the leader's, so a clock that drifts between heats favours nobody.
+race's times are scaled to agree with those already known, so a clock that drifts between races
+favours nobody.
 """
 
 import functools
+import statistics
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
@@ -17,6 +19,7 @@ from warploom.tuning.stopwatch import Contender, NoCard, Stopwatch, Subject, Unf
 
 HEAT_SIZE = 16
 HEAT_ROUNDS = 3
+HEAT_MARGIN = 1.3  # a candidate that is slower than this in its first lap gets no other
 FINALISTS = 4
 FINAL_MARGIN = 1.08
 FINAL_ROUNDS = 8
@@ -50,12 +53,25 @@ class Contest:
 
     def heat(self, configs: Sequence[Config]) -> None:
         """Checks each candidate, and times those that are right."""
-        entrants = [config for config in configs if self._passes(config, replayed=False)]
-        if entrants:
-            self._record(self._race([*self.ranking[:1], *entrants], HEAT_ROUNDS))
+        if not configs:
+            return
+        with self._stopwatch.turn():
+            entrants = [config for config in configs if self._passes(config, replayed=False)]
+            if not entrants:
+                return
+            leader = self.ranking[:1]
+            first = self._race([*leader, *entrants], 1)
+            limit_us = HEAT_MARGIN * min((one.time_us for one in first.values()), default=0)
+            near = [name for name, one in first.items() if one.time_us <= limit_us]
+            self._record(self._race([*leader, *near], HEAT_ROUNDS))
+            self.times = self._scaled(first) | self.times
 
     def finish(self, eligible: Collection[Config], baseline: Config | None) -> Outcome:
         """The fastest of the eligible candidates whose timed graph gives the right answer."""
+        with self._stopwatch.turn():
+            return self._finish(eligible, baseline)
+
+    def _finish(self, eligible: Collection[Config], baseline: Config | None) -> Outcome:
         while ranking := [config for config in self.ranking if config in eligible]:
             near = [c for c in ranking if self.times[c] <= FINAL_MARGIN * self.times[ranking[0]]]
             finalists = near[:FINALISTS]
@@ -92,16 +108,18 @@ class Contest:
             laps = {name: functools.partial(self._lap, name) for name in field}
             try:
                 for lap in laps.values():
-                    lap()  # captures the graph, which leaves the card idle and its clock high
+                    lap(
+                        timed=False
+                    )  # captures the graph, which leaves the card idle and its clock high
                 timings = timing.interleave(laps, rounds)
             except _Dropped:
                 continue
             return {name: Score(one.median_us, one.spread) for name, one in timings.items()}
 
-    def _lap(self, contender: Contender) -> float:
+    def _lap(self, contender: Contender, timed: bool = True) -> float:
         times: list[float] = []
         if not self._attempt(
-            contender, lambda: times.append(self._stopwatch.lap(self._subject, contender))
+            contender, lambda: times.append(self._stopwatch.lap(self._subject, contender, timed))
         ):
             raise _Dropped
         return times[0]
@@ -121,7 +139,15 @@ class Contest:
         return True
 
     def _record(self, scores: dict[Contender, Score]) -> None:
-        times = {name: one.time_us for name, one in scores.items() if isinstance(name, Config)}
-        anchor = next((config for config in self.ranking if config in times), None)
-        scale = self.times[anchor] / times[anchor] if anchor else 1.0
-        self.times |= {config: scale * time_us for config, time_us in times.items()}
+        self.times |= self._scaled(scores)
+
+    def _scaled(self, scores: dict[Contender, Score]) -> dict[Config, float]:
+        """A race's times, on the scale of those already known."""
+        times = {
+            name: one.time_us
+            for name, one in scores.items()
+            if isinstance(name, Config) and name not in self.faults
+        }
+        known = [self.times[config] / times[config] for config in times if config in self.times]
+        scale = statistics.median(known) if known else 1.0
+        return {config: scale * time_us for config, time_us in times.items()}

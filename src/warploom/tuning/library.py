@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import hashlib
 from collections.abc import Hashable, Iterator
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 from warploom import dispatch, kernels, ops, runtime
@@ -14,6 +15,7 @@ from warploom.tuning.arena import Arena
 from warploom.tuning.operands import host_operands
 from warploom.tuning.reference import reference
 from warploom.tuning.results import Limits, Method
+from warploom.tuning.turns import card_turn
 
 # The packages whose code decides a kernel's speed.
 _STAMPED = ("ir", "lang", "isa", "schedule", "lower", "codegen", "kernels")
@@ -57,6 +59,9 @@ class Library:
     def gpu(self, device: int) -> Gpu | None:
         """That card of this machine, or None if the machine has none."""
         return dispatch.gpu_at(device) if runtime.device_count() else None
+
+    def turn(self, device: int) -> AbstractContextManager[None]:
+        return card_turn(device)
 
     def preload(self) -> None:
         arena.preload()

@@ -4,6 +4,7 @@ One child serves problem after problem, since starting PyTorch takes longer than
 request names one candidate, so the blame for a trap or a hang is never in doubt.
 """
 
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -56,12 +57,18 @@ class Stopwatch:
         self._subject: Subject | None = None
         self._limits: Limits | None = None
 
+    def turn(self) -> AbstractContextManager[None]:
+        """Keeps other runs off the card. Hold it from a race's first check to its last lap."""
+        self._attach()  # the child's imports need no card
+        return self._host.library.turn(self._host.device)
+
     def limits(self) -> Limits:
         """The card's health, measured once."""
         if self._limits is None:
-            self._attach()
+            turn = self.turn()
             try:
-                self._limits = self._child.call("limits", limit_s=SETUP_LIMIT_S)
+                with turn:
+                    self._limits = self._child.call("limits", limit_s=SETUP_LIMIT_S)
             except Error as error:
                 raise NoCard(f"cannot measure GPU {self._host.device}: {error}") from None
         return self._limits
@@ -72,9 +79,10 @@ class Stopwatch:
             self._subject = None  # it may have written over the operands too
             raise Error(f"wrong answer: {fault}")
 
-    def lap(self, subject: Subject, contender: Contender) -> float:
+    def lap(self, subject: Subject, contender: Contender, timed: bool = True) -> float:
+        """Microseconds a call. If not `timed`, this only captures the contender's graph."""
         limit_s = SETUP_LIMIT_S if isinstance(contender, str) else None
-        return self._call(subject, "lap", contender, limit_s=limit_s)
+        return self._call(subject, "lap", contender, timed, limit_s=limit_s)
 
     def keep(self, subject: Subject, contenders: list[Contender]) -> None:
         """Frees the graphs of all other contenders."""
@@ -165,9 +173,10 @@ class _Host:
             # The driver reports a trap as an `Error`. This makes it end the process.
             self.library.synchronize()
 
-    def lap(self, contender: Contender) -> float:
+    def lap(self, contender: Contender, timed: bool) -> float:
         try:
-            return self._lap(contender)()
+            lap = self._lap(contender)
+            return lap() if timed else 0.0
         except Error:
             self.library.synchronize()
             raise

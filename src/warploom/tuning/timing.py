@@ -115,8 +115,7 @@ def graph_clock(calls: Sequence[Call], count: int) -> Lap:
     import torch
 
     stream, filler = _device_state(torch.cuda.current_device())
-    if torch.cuda.memory_reserved() > torch.cuda.get_device_properties().total_memory // 2:
-        torch.cuda.empty_cache()  # the allocator cannot free old graphs' pools during a capture
+    release_spare_memory()  # the allocator cannot free old graphs' pools during a capture
     graph = torch.cuda.CUDAGraph()
     torch.cuda.synchronize()
     # `torch.cuda.graph` would also empty the allocator, which takes longer than most races.
@@ -145,6 +144,16 @@ def graph_clock(calls: Sequence[Call], count: int) -> Lap:
         return 1000 * start.elapsed_time(end) / count
 
     return lap
+
+
+def release_spare_memory() -> None:
+    """Empties PyTorch's allocator, which is slow, if it holds much that other runs may need."""
+    import torch
+
+    held = torch.cuda.memory_stats_as_nested_dict()
+    reserved, used = (held[kind]["all"]["current"] for kind in ("reserved_bytes", "active_bytes"))
+    if reserved - used > torch.cuda.get_device_properties().total_memory // 8:
+        torch.cuda.empty_cache()
 
 
 def host_clock(calls: Sequence[Call], count: int) -> Lap:
