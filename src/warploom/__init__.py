@@ -1,0 +1,74 @@
+"""Warploom: a compiler, tuner and library for tensor-core kernels on NVIDIA GPUs."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from warploom import isa
+from warploom.errors import Error, ScheduleError, SimulationError, TargetError
+from warploom.ir import Proc
+from warploom.ir.dtypes import bf16, boolean, e4m3, e5m2, f16, f32, i32, i64, u8, u16, u32, u64
+from warploom.isa.printing import printf
+from warploom.lang import (
+    alloc,
+    bitcast,
+    cast,
+    ceil_div,
+    erf,
+    exp,
+    fma,
+    kernel,
+    let,
+    log,
+    loops,
+    maximum,
+    minimum,
+    otherwise,
+    select,
+    sqrt,
+    tanh,
+    tensor,
+    when,
+)
+
+if TYPE_CHECKING:
+    from warploom import l2
+    from warploom.diagnosis import explain
+    from warploom.ops import conv2d, dot, linear, matmul
+    from warploom.runtime import compile
+    from warploom.schedule import Schedule
+    from warploom.sim import simulate
+    from warploom.tuning import tune
+
+# These load on first use, so that importing Warploom stays quick.
+_HOMES = {
+    "Schedule": "schedule",
+    "compile": "runtime",
+    "conv2d": "ops",
+    "dot": "ops",
+    "explain": "diagnosis",
+    "l2": "l2",
+    "linear": "ops",
+    "matmul": "ops",
+    "simulate": "sim",
+    "tune": "tuning",
+}
+
+__all__ = [
+    "Error", "Proc", "Schedule", "ScheduleError", "SimulationError", "TargetError", "alloc", "bf16",
+    "bitcast", "boolean", "cast", "ceil_div", "compile", "conv2d", "dot", "e4m3", "e5m2", "erf",
+    "exp", "explain", "f16", "f32", "fma", "i32", "i64", "isa", "kernel", "l2", "let", "linear",
+    "log", "loops", "matmul", "maximum", "minimum", "otherwise", "printf", "select", "simulate",
+    "sqrt", "tanh", "tensor", "tune", "u8", "u16", "u32", "u64", "when",
+]  # fmt: skip
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'warploom' has no attribute {name!r}")
+    home = importlib.import_module(f"warploom.{_HOMES[name]}")
+    globals()[name] = value = home if name == _HOMES[name] else getattr(home, name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

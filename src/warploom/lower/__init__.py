@@ -1,0 +1,46 @@
+"""From any `Proc` to the one program that the simulator runs and the emitter prints."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from warploom.ir import Proc, verify
+from warploom.isa.targets import Target
+from warploom.lower.binding import bind_loops
+from warploom.lower.calls import describe_launch, encode_calls
+from warploom.lower.fragments import check_ownership, expand_elements
+from warploom.lower.inline import inline_calls
+from warploom.lower.launch import Launch
+from warploom.lower.layouts import assign_layouts
+from warploom.lower.limits import check_target
+from warploom.lower.shared import plan_shared
+
+__all__ = ["Lowered", "lower"]
+
+
+@dataclass(frozen=True, slots=True)
+class Lowered:
+    """An explicit program with nothing left to decide.
+
+    It calls only instructions, each with its assembly. Its loops are serial or unrolled, every
+    buffer that it allocates has a layout, and each shared one an offset in bytes.
+    """
+
+    proc: Proc
+    launch: Launch
+    target: Target
+    shared_offsets: Mapping[str, int]
+
+
+def lower(proc: Proc, target: Target) -> Lowered:
+    """Raises `TargetError` for what the target lacks, and `Error` for operands that do not fit."""
+    verify(proc)
+    proc = inline_calls(proc)
+    if proc.grid is None:
+        proc = bind_loops(proc)
+    proc = assign_layouts(proc)
+    offsets, shared_bytes = plan_shared(proc)
+    check_target(proc, target, shared_bytes)
+    proc = expand_elements(proc)
+    check_ownership(proc)
+    proc = encode_calls(proc)
+    return Lowered(proc, describe_launch(proc, shared_bytes), target, offsets)

@@ -1,0 +1,96 @@
+"""Gives every allocated buffer a layout.
+
+Instructions dictate layouts, and two that disagree are an error. A fragment that no instruction
+touches is held like the one whose elements it is visited with. All else is row-major.
+"""
+
+import dataclasses
+from collections.abc import Iterator
+
+from warploom import ir
+from warploom.errors import Error
+from warploom.ir import walk
+
+
+def assign_layouts(proc: ir.Proc) -> ir.Proc:
+    stmts = list(walk.statements(proc.body))
+    allocs = [stmt for stmt in stmts if isinstance(stmt, ir.Alloc)]
+    layouts = {a.buffer.name: a.buffer.layout for a in allocs if a.buffer.layout} | _dictated(stmts)
+    for loop in [stmt for stmt in stmts if isinstance(stmt, ir.Elements)] * 2:
+        together = [loop.view.buffer, *_fragments(loop.body)]
+        for known in [buffer for buffer in together if buffer.name in layouts]:
+            for buffer in together:
+                if buffer.shape == known.shape:
+                    layouts.setdefault(buffer.name, layouts[known.name])
+
+    buffers: dict[str, ir.Buffer] = {}
+    for alloc in allocs:
+        buffer = alloc.buffer
+        try:
+            layout = layouts.get(buffer.name) or _default(buffer)
+            buffers[buffer.name] = dataclasses.replace(buffer, layout=layout)
+            if buffer.over and buffer.space == "local":
+                _check_overlay(buffers[buffer.name], buffers[buffer.over])
+        except Error as error:
+            raise Error(ir.located(str(error), alloc.source)) from None
+    return dataclasses.replace(proc, body=walk.replace_buffers(proc.body, buffers))
+
+
+def size_bytes(buffer: ir.Buffer) -> int:
+    """What a block needs for a shared buffer, and a thread for a local one or a fragment."""
+    assert buffer.layout is not None
+    elements = buffer.layout.span("register" if buffer.space == "fragment" else "memory")
+    return elements * buffer.dtype.size_bytes
+
+
+def _dictated(stmts: list[ir.Stmt]) -> dict[str, ir.Layout]:
+    first: dict[str, tuple[ir.Layout, ir.Call]] = {}
+    for call in stmts:
+        if not isinstance(call, ir.Call) or not isinstance(call.callee, ir.Instr):
+            continue
+        for port, view in zip(call.callee.ports, call.args, strict=True):
+            if not (port.dictate and isinstance(view, ir.View)) or view.buffer.layout:
+                continue
+            if view.buffer.space == "global":
+                continue
+            try:
+                layout = port.dictate(view)
+            except Error as error:
+                raise Error(ir.located(f"{call.callee.name}: {error}", call.source)) from None
+            wanted, earlier = first.setdefault(view.buffer.name, (layout, call))
+            if layout != wanted:
+                uses = [(earlier, wanted), (call, layout)]
+                raise Error(
+                    f"two instructions need different layouts of `{view.buffer.name}`. "
+                    "Give each a buffer of its own.\n\n"
+                    + "\n\n".join(ir.located(f"{c.callee.name}: {w}", c.source) for c, w in uses)
+                )
+    return {name: layout for name, (layout, _) in first.items()}
+
+
+def _fragments(block: ir.Block) -> Iterator[ir.Buffer]:
+    for stmt in walk.statements(block):
+        nodes = (node for expr in walk.own_exprs(stmt) for node in walk.subexprs(expr))
+        for access in (stmt, *nodes):
+            if isinstance(access, ir.Store | ir.Load) and access.buffer.space == "fragment":
+                yield access.buffer
+
+
+def _default(buffer: ir.Buffer) -> ir.Layout:
+    if buffer.space == "fragment":
+        raise Error(
+            f"no instruction says how threads hold the fragment `{buffer.name}`. "
+            "Give wl.alloc a layout."
+        )
+    return ir.Layout.row_major(buffer.extents)
+
+
+def _check_overlay(buffer: ir.Buffer, under: ir.Buffer) -> None:
+    if size_bytes(buffer) > size_bytes(under) + -size_bytes(under) % 4:
+        raise Error(
+            f"`{buffer.name}` is {size_bytes(buffer)} bytes, and a thread holds only "
+            f"{size_bytes(under)} of `{under.name}`."
+        )
+    kinds = (buffer.dtype, under.dtype)
+    if kinds[0] != kinds[1] and any(t.size_bytes > 4 or t.kind == "bool" for t in kinds):
+        raise Error(f"registers of {under.dtype} cannot be reused as {buffer.dtype}.")
