@@ -21,6 +21,9 @@ class DType:
     def __repr__(self) -> str:
         return self.name
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return as_dtype, (self.name,)  # so that `is` holds in the tuner's child processes too
+
     @property
     def is_float(self) -> bool:
         return self.kind == "float"
