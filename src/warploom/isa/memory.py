@@ -132,10 +132,8 @@ def _cp_async(dtype: ir.DType, shape: tuple[int, ...], guarded: bool, hinted: bo
     def encode(site: ir.Site) -> list[ir.Assembly]:
         count = _elements_inside(site.views["src"], site.scalars.get("valid"), site.facts)
         partial = count != ir.Const(math.prod(shape))
-        # Only whole 16 bytes can bypass L1.
-        opcode = (
-            f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global{'.L2::cache_hint' * hinted}"
-        )
+        level = "cg" if size == 16 else "ca"  # only whole 16 bytes can bypass L1
+        opcode = f"cp.async.{level}.shared.global{'.L2::cache_hint' * hinted}"
         text = f"{opcode} [$dst], [$src], {size}{', $read' * partial}{', $policy' * hinted};"
         (plain,) = spelled(text, ports)(site)
         operands = {name: value for name, value in plain.operands.items() if name != "valid"}

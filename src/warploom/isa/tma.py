@@ -34,8 +34,8 @@ _OPTIONS = {
     "multicast": (ir.Port("multicast", u16, keyword=True), ".multicast::cluster"),
     "policy": (ir.Port("policy", u64, keyword=True), ".L2::cache_hint"),
 }
-_GEOMETRY = ("pixel", "channel", "dy", "dx", "height", "width")
-_GEOMETRY += ("stride_y", "stride_x", "padding_y", "padding_x")
+_STEPS = ("stride_y", "stride_x", "padding_y", "padding_x")
+_GEOMETRY = ("pixel", "channel", "dy", "dx", "height", "width", *_STEPS)
 
 
 @Instruction

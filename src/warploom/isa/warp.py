@@ -201,7 +201,7 @@ def _holders(held: ir.View, facts: ir.Facts, packed: int) -> tuple[list[int], np
         )
     where = np.zeros((len(starts), 32, packed, 2), np.int64)
     matrix = np.searchsorted(starts, slots, side="right") - 1
-    where[matrix, lanes, slots % packed] = np.stack(np.indices(held.extents), axis=-1)
+    where[matrix, lanes, slots % packed] = np.moveaxis(np.indices(held.extents), 0, -1)
     return starts.tolist(), where
 
 
