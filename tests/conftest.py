@@ -6,8 +6,6 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
-from warploom.runtime import driver
-
 # Examples are the same on every run, and a busy machine fails no test.
 settings.register_profile(
     "warploom",
@@ -35,6 +33,8 @@ def pytest_collection_modifyitems(items):
 
 @functools.cache
 def _why_no_gpu():
+    from warploom.runtime import driver
+
     if not driver.device_count():
         return "needs a GPU"
     if driver.card(0).capability != (9, 0):

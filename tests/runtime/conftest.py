@@ -22,7 +22,7 @@ def _compiled(source, chip):
 
 @pytest.fixture
 def handmade():
-    """Makes a Kernel from a Launch and a body in CUDA, to test launching apart from the compiler."""
+    """Makes a Kernel from a Launch and a CUDA body, to test launching apart from the compiler."""
 
     def make(launch, body="", target="sm_90a"):
         declared = [f"const __grid_constant__ Map map{n}" for n in range(len(launch.maps))]

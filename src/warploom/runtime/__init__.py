@@ -2,17 +2,11 @@
 
 from warploom.runtime import driver, toolchain
 from warploom.runtime.arrays import Array, Place, describe, locate
+from warploom.runtime.compiling import compile, compile_count, load
 from warploom.runtime.driver import Card, card, device_count, on_device
+from warploom.runtime.kernel import PER_CALL, Bound, Kernel
 
 __all__ = [
-    "Array",
-    "Card",
-    "Place",
-    "card",
-    "describe",
-    "device_count",
-    "driver",
-    "locate",
-    "on_device",
-    "toolchain",
-]
+    "PER_CALL", "Array", "Bound", "Card", "Kernel", "Place", "card", "compile", "compile_count",
+    "describe", "device_count", "driver", "load", "locate", "on_device", "toolchain",
+]  # fmt: skip

@@ -14,7 +14,7 @@ from warploom.ir.dtypes import f32
 from warploom.isa.targets import Target
 from warploom.lower import Lowered
 from warploom.lower.launch import Binding, Launch, Parameter, bind
-from warploom.runtime import arrays, driver, launcher, tensor_maps, toolchain
+from warploom.runtime import arrays, cache, driver, launcher, tensor_maps, toolchain
 from warploom.runtime.arrays import Array
 from warploom.runtime.functions import Function, load_function
 
@@ -59,7 +59,7 @@ class Kernel:
         lower: Callable[[], Lowered],
     ) -> None:
         self.target, self.launch, self.cuda = target, launch, cuda
-        self.ptx, self.cubin = binary.ptx, binary.cubin
+        self.binary, self.ptx, self.cubin = binary, binary.ptx, binary.cubin
         self.resources = binary.resources[launch.entry]
         self._lower = lower
         # A narrow float is fixed at binding, and would be a poor key: -0.0 equals 0.0.
@@ -142,15 +142,25 @@ class Kernel:
     def on(self, device: int) -> Function:
         """The kernel loaded on a card, with how many of its clusters the card holds at once."""
         launch, card = self.launch, driver.card(device)
+        major, minor = card.capability
         if not self.target.runs_on(card.capability):
-            major, minor = card.capability
             raise TargetError(
                 f"cannot launch `{launch.entry}`: it was compiled for {self.target.chip}, which "
                 f'{card} cannot run. Compile it with target="sm_{major}{minor}".'
             )
+        cubin = self.cubin
+        if card.capability != self.target.capability:
+            cubin = _reassembled(self.ptx, f"sm_{major}{minor}", self.target.opt_level)
         return load_function(
-            device, self.cubin, launch.entry, launch.threads, launch.cluster, launch.shared_bytes
+            device, cubin, launch.entry, launch.threads, launch.cluster, launch.shared_bytes
         )
+
+
+@functools.lru_cache(maxsize=64)
+def _reassembled(ptx: str, chip: str, opt_level: int | None) -> bytes:
+    """Machine code does not carry over to a later chip, and the driver may not read our PTX."""
+    key = "cubin", cache.TOOLCHAIN_HASH, *toolchain.versions(), chip, repr(opt_level), ptx
+    return cache.fetch(key, lambda: toolchain.assemble(ptx, chip, opt_level).cubin)
 
 
 def _entry_parameters(

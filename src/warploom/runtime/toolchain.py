@@ -90,7 +90,7 @@ def assemble(
     linker = _library("nvjitlink", "nvidia-nvjitlink")
     flags = [f"-arch={chip}", "-lineinfo", "-no-cache", "-Xptxas=-v"]
     if opt_level is not None:
-        flags.append(f"-O{opt_level}")
+        flags.append(f"-Xptxas=-O{opt_level}")  # the linker's own -O knows only 0 and 3
     try:
         handle = linker.create(len(flags), flags)
     except linker.nvJitLinkError as error:
