@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -118,9 +119,9 @@ def test_the_page_lays_out_in_a_browser(tmp_path, width):
     (tmp_path / "report.html").write_text(render_report(RESULTS))
     (tmp_path / "probe.html").write_text(PROBE % width)
     options = (
-        "--headless --no-sandbox --disable-gpu --allow-file-access-from-files --no-first-run "
-        "--disable-background-networking --disable-component-update --dump-dom"
-    )
+        "--headless --disable-gpu --allow-file-access-from-files --no-first-run --disable-quic "
+        "--disable-background-networking --disable-component-update --disable-sync --dump-dom"
+    ) + " --no-sandbox" * (os.geteuid() == 0)  # Chromium does not start as root without it
     offline = "--host-resolver-rules=MAP * ~NOTFOUND"
     profile = f"--user-data-dir={tmp_path}/profile"
 

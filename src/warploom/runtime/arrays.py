@@ -64,9 +64,9 @@ class Array:
         if max(low, other_low) >= min(high, other_high) or self.device != other.device:
             return False
         # NumPy reasons about the addresses and reads no memory, so this serves a GPU's too.
-        views = (_view(a.address, a.dtype, a.shape, a.strides, a, False) for a in (self, other))
+        one, two = (_view(a.address, a.dtype, a.shape, a.strides, a, False) for a in (self, other))
         try:
-            return np.shares_memory(*views, max_work=_OVERLAP_EFFORT)  # type: ignore[call-overload]
+            return np.shares_memory(one, two, max_work=_OVERLAP_EFFORT)  # type: ignore[arg-type]
         except np.exceptions.TooHardError:
             return True
 

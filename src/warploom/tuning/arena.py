@@ -18,8 +18,8 @@ from warploom.tuning.reference import reference
 from warploom.tuning.results import Limits, Method
 
 # Each lap starts with a cleared L2, so this many sets stay cold even if they would fit in it.
-_MOST_SETS = 64
-_SPAN_US = 1000.0
+MOST_SETS = 64
+SPAN_US = 1000.0
 
 
 class Arena(Protocol):
@@ -37,11 +37,11 @@ class ProblemArena:
     def __init__(self, problem: Problem, gpu: Gpu, method: Method, estimate_us: float) -> None:
         self._problem, self._gpu = problem, gpu
         self._warmup = method.cold_iterations or 1
-        most_sets = max(self._warmup, method.iterations) if method.iterations else _MOST_SETS
+        most_sets = max(self._warmup, method.iterations) if method.iterations else MOST_SETS
         self._sets = rotating_operands(
             problem, cover_bytes=method.rotating_bytes, most_sets=most_sets
         )
-        passes = min(int(_SPAN_US / max(estimate_us, 1.0)), _MOST_SETS) // len(self._sets)
+        passes = min(int(SPAN_US / max(estimate_us, 1.0)), MOST_SETS) // len(self._sets)
         self._iterations = method.iterations or max(passes, 1) * len(self._sets)
         self._reference = reference(problem, self._sets[0])
         timing.release_spare_memory()

@@ -15,7 +15,7 @@ from warploom.problems import Config
 from warploom.tuning import timing
 from warploom.tuning.child import Lost
 from warploom.tuning.results import Score
-from warploom.tuning.stopwatch import Contender, NoCard, Stopwatch, Subject, Unfit
+from warploom.tuning.stopwatch import Contender, NoCard, Stopwatch, Subject, Unfit, Wrong
 
 HEAT_SIZE = 16
 HEAT_ROUNDS = 3
@@ -46,6 +46,7 @@ class Contest:
         self.times: dict[Config, float] = {}
         self.faults: dict[Contender, str] = {}
         self.crashed: set[Config] = set()
+        self.wrong: list[Config] = []
 
     @property
     def ranking(self) -> list[Config]:
@@ -94,11 +95,11 @@ class Contest:
         if not self._subject.method.vendor or "vendor" in self.faults:
             return []
         names: list[str] = []
-        self._attempt("vendor", lambda: names.extend(self._stopwatch.vendors(self._subject)))
+        self.attempt("vendor", lambda: names.extend(self._stopwatch.vendors(self._subject)))
         return names
 
     def _passes(self, config: Config, replayed: bool) -> bool:
-        return self._attempt(config, lambda: self._stopwatch.check(self._subject, config, replayed))
+        return self.attempt(config, lambda: self._stopwatch.check(self._subject, config, replayed))
 
     def _race(self, contenders: Iterable[Contender], rounds: int) -> dict[Contender, Score]:
         """Starts afresh whenever a contender fails, since the process may be a new one."""
@@ -118,13 +119,14 @@ class Contest:
 
     def _lap(self, contender: Contender, timed: bool = True) -> float:
         times: list[float] = []
-        if not self._attempt(
+        if not self.attempt(
             contender, lambda: times.append(self._stopwatch.lap(self._subject, contender, timed))
         ):
             raise _Dropped
         return times[0]
 
-    def _attempt(self, contender: Contender, action: Callable[[], object]) -> bool:
+    def attempt(self, contender: Contender, action: Callable[[], object]) -> bool:
+        """Whether `action` succeeded. If not, the contender is out, and its fault is recorded."""
         try:
             action()
         except (NoCard, Unfit):
@@ -135,6 +137,8 @@ class Contest:
                 self.times.pop(contender, None)
                 if isinstance(error, Lost):
                     self.crashed.add(contender)
+                elif isinstance(error, Wrong):
+                    self.wrong.append(contender)
             return False
         return True
 

@@ -77,7 +77,7 @@ class Product:
         preference = self._create("MatmulPreference")
         _set("MatmulPreference", preference, _MOST_WORKSPACE, ctypes.c_uint64(WORKSPACE_BYTES))
         for name, attribute in _ALIGNMENTS.items():
-            address = self._example.get(name, self._example["d"]).data_ptr() | 256
+            address = self._example[name if name in self._example else "d"].data_ptr() | 256
             _set("MatmulPreference", preference, attribute, ctypes.c_uint32(address & -address))
         self._point_at(self._example)  # the choice depends on their presence and alignment
         found, count = (_Heuristic * most)(), ctypes.c_int()

@@ -27,6 +27,10 @@ class Unfit(Error):
     """The problem itself cannot be set up, whatever the candidate."""
 
 
+class Wrong(Error):
+    """A candidate ran, and its output is not the reference's."""
+
+
 class NoCard(Error):
     """The card cannot be used at all."""
 
@@ -76,8 +80,8 @@ class Stopwatch:
     def check(self, subject: Subject, config: Config, replayed: bool = False) -> None:
         """Checks one call's output, or if `replayed` the output of the graph that was timed."""
         if fault := self._call(subject, "check", config, replayed):
-            self._subject = None  # it may have written over the operands too
-            raise Error(f"wrong answer: {fault}")
+            self.forget()  # it may have written over the operands too
+            raise Wrong(f"wrong answer: {fault}")
 
     def lap(self, subject: Subject, contender: Contender, timed: bool = True) -> float:
         """Microseconds a call. If not `timed`, this only captures the contender's graph."""
@@ -90,6 +94,14 @@ class Stopwatch:
 
     def vendors(self, subject: Subject) -> list[str]:
         return self._call(subject, "vendors", limit_s=SETUP_LIMIT_S)
+
+    def ask(self, subject: Subject, method: str, config: Config) -> Any:
+        """What another of the arena's methods says of a candidate."""
+        return self._call(subject, "ask", method, config)
+
+    def forget(self) -> None:
+        """Makes the next request set up its arena afresh."""
+        self._subject = None
 
     def close(self) -> None:
         self._child.stop()
@@ -167,8 +179,11 @@ class _Host:
         self.library.synchronize()
 
     def check(self, config: Config, replayed: bool) -> str | None:
+        return self.ask("check", config, self._lap(config) if replayed else None)
+
+    def ask(self, method: str, *arguments: object) -> Any:
         try:
-            return self._arena.check(config, self._lap(config) if replayed else None)
+            return getattr(self._arena, method)(*arguments)
         finally:
             # The driver reports a trap as an `Error`. This makes it end the process.
             self.library.synchronize()
