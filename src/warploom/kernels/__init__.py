@@ -4,14 +4,13 @@ from collections.abc import Mapping
 from typing import Protocol
 
 from warploom.errors import Error, TargetError
-from warploom.kernels.formulas import parse_formula, trace_formula
 from warploom.kernels.operands import packed_operands
 from warploom.kernels.plan import Plan, Recipe, Scalar, Step, Strided
 from warploom.problems import Config, Conv2d, Gpu, Problem
 
 __all__ = [
     "Plan", "Recipe", "Scalar", "Step", "Strided", "candidates", "estimate", "packed_operands",
-    "parse_formula", "plan", "trace_formula", "why_plain",
+    "plan", "why_plain",
 ]  # fmt: skip
 
 

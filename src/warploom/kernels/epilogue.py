@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from warploom import isa, lang
 from warploom.ir.dtypes import DType, f16, f32
-from warploom.kernels.formulas import parse_formula
 from warploom.lang import Value
 from warploom.problems import Conv2d, Matmul
+from warploom.problems.epilogues import apply_epilogue
 
 _LOG2_E = math.log2(math.e)
 _TANH_SLOPE, _TANH_CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715
@@ -67,7 +67,7 @@ class Epilogue:
         return self.out == f32 or self.formula is not None
 
     def _finish(self, x: Value) -> Value:
-        return x if self.formula is None else parse_formula(self.formula)(lang.let(x, "activated"))
+        return x if self.formula is None else apply_epilogue(self.formula, lang.let(x, "y"))
 
     def _activate(self, name: str | None, x: Value) -> Value:
         if name is None:
