@@ -204,6 +204,11 @@ def packed_strides(shape: Sequence[int]) -> Sizes:
     return tuple(math.prod(max(n, 1) for n in shape[axis + 1 :]) for axis in range(len(shape)))
 
 
+def host_view(address: int, dtype: DType, shape: Sizes, strides: Sizes) -> np.ndarray:
+    """A writable view of host memory, which the caller keeps alive."""
+    return _view(address, dtype, shape, strides, None, writable=True)
+
+
 def _where(device: int | None) -> str:
     return "the host" if device is None else f"cuda:{device}"
 
