@@ -50,9 +50,13 @@ class Cursor:
 
     def acquire(self, expect_bytes: Any) -> lang.Array:
         """The producer waits for the slot to be empty. Returns the barrier for its loads."""
-        mbarrier_wait(self.ring.empty[self.stage], self._parity[()] ^ 1)
+        self.wait_empty()
         mbarrier_arrive(self.ring.full[self.stage], expect_bytes=expect_bytes)
         return self.ring.full[self.stage]
+
+    def wait_empty(self) -> None:
+        """For threads that write the slot themselves, before one of them calls `acquire`."""
+        mbarrier_wait(self.ring.empty[self.stage], self._parity[()] ^ 1)
 
     def wait(self) -> None:
         """A consumer waits for the slot to be full."""
