@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Protocol
 
 from warploom.errors import Error, TargetError
+from warploom.kernels import depthwise, dot, fma, plain
 from warploom.kernels.operands import packed_operands
 from warploom.kernels.plan import Plan, Recipe, Scalar, Step, Strided
 from warploom.problems import Config, Conv2d, Gpu, Problem
@@ -29,7 +30,12 @@ class Family(Protocol):
         """Called only with a configuration that `estimate` accepts, and an output to write."""
 
 
-FAMILIES: dict[str, Family] = {}
+FAMILIES: dict[str, Family] = {
+    "dot": dot,
+    "fma": fma,
+    "depthwise": depthwise,
+    "plain": plain,
+}
 
 
 def candidates(problem: Problem, gpu: Gpu, split_k: int = 0) -> list[Config]:

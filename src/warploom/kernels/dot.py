@@ -1,0 +1,211 @@
+"""Batched dot products, which are all memory traffic: wide loads, and many of them in flight."""
+
+import itertools
+import math
+import operator
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+from warploom import isa, lang
+from warploom.errors import Error
+from warploom.ir.dtypes import f32
+from warploom.kernels.launching import LAUNCH_US, contiguous_if, launches_early, step, take_turn
+from warploom.kernels.plan import Plan, Step, Strided
+from warploom.kernels.settings import as_config, read_settings
+from warploom.kernels.vectors import VECTOR_BYTES, combine, load_or_zero, move, vector_length, widen
+from warploom.lang import Array, Value
+from warploom.problems import Config, Dot, Gpu, Problem
+
+_LANES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512)
+_UNROLLS = (1, 2, 4, 8)
+_MOST_SPLITS = 4096
+_ROUND_TRIP_US = 0.65  # of a load that misses L2
+_THREADS_PER_SM = 2048
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    """`lanes` threads share a row, and each has `unroll` vectors of each operand in flight.
+
+    With `split_k` above 1 that many blocks share a row too, and a second kernel adds their sums.
+    With `prefetch`, a block asks L2 for its first vectors while the kernel before still runs.
+    """
+
+    lanes: int = 32
+    unroll: int = 4
+    threads: int = 256
+    split_k: int = 1
+    prefetch: bool = True
+
+
+_ADDING = Settings(lanes=32, unroll=8, threads=128, prefetch=False)
+
+
+def candidates(problem: Problem, gpu: Gpu, split_k: int) -> list[Config]:
+    if not isinstance(problem, Dot):
+        return []
+    vectors, found = max(1, _vectors(problem)), []
+    for lanes, unroll in itertools.product(_LANES, _UNROLLS):
+        span = lanes * unroll
+        # Few lanes read short pieces of memory, which is only worth it on short rows.
+        if span >= 2 * vectors or (lanes < 32 and 2 * span < vectors):
+            continue
+        threads = max(lanes, 128 if problem.m * lanes < 256 * gpu.sms else 256)
+        blocks = max(1, lang.ceil_div(problem.m, threads // lanes))
+        wanted = {gpu.sms * per_sm // blocks for per_sm in (1, 2, 4, 8)} if lanes == 256 else set()
+        splits = {1} | {count for count in wanted if 1 < count <= vectors // span}
+        for count in {split_k} if split_k else splits:
+            found.append(Settings(lanes, unroll, threads, count))
+    return [as_config("dot", settings) for settings in found]
+
+
+def estimate(problem: Problem, config: Config, gpu: Gpu) -> float:
+    if not isinstance(problem, Dot):
+        raise Error(f"the dot family serves dot products, not a {problem.op}.")
+    settings = _settings(config)
+    lanes, unroll, splits = settings.lanes, settings.unroll, settings.split_k
+    blocks = lang.ceil_div(problem.m, settings.threads // lanes) * splits
+    turns = max(1, math.ceil(_vectors(problem) / (lanes * unroll * splits)))
+    resident = _THREADS_PER_SM // (settings.threads * max(1, unroll // 2))
+    waves = max(1.0, blocks / (gpu.sms * resident))
+    waiting = waves * turns * _ROUND_TRIP_US
+    # One SM draws at most about twice its share of the card's bandwidth.
+    busiest = math.ceil(blocks / gpu.sms) / max(blocks, 1) * gpu.sms / 2
+    streaming = problem.bytes_moved / gpu.bytes_per_us * max(1.0, busiest)
+    if problem.unaligned:
+        streaming *= 1.2 if problem.a.size_bytes > 1 else 1.6
+    elif lanes < 4 and _vectors(problem) > lanes:
+        streaming *= 1.1
+    adding = math.log2(lanes) * (0.01 + 0.002 * waves) + 0.05 * (lanes > 32) + 0.01 * unroll
+    second = 0.6 * LAUNCH_US * (splits > 1)
+    return LAUNCH_US - _ROUND_TRIP_US + (waiting**3 + streaming**3) ** (1 / 3) + adding + second
+
+
+def plan(problem: Problem, config: Config, operands: Mapping[str, Strided], gpu: Gpu) -> Plan:
+    settings, a, b, d = _settings(config), operands["a"], operands["b"], operands["d"]
+    scales = {name: operands[name] for name in ("scale_a", "scale_b") if name in operands}
+    column = replace(d, shape=(*d.shape, 1), strides=(*d.strides, 1))
+    if settings.split_k == 1:
+        return Plan((_launch(settings, {"a": a, "b": b}, column, scales, gpu),))
+    partial = Strided.packed("partial", f32, d.shape[0], settings.split_k)
+    steps = (
+        _launch(settings, {"a": a, "b": b}, partial, {}, gpu),
+        _launch(_ADDING, {"a": partial}, column, scales, gpu),
+    )
+    return Plan(steps, {"partial": math.prod(partial.shape) * f32.size_bytes})
+
+
+def _launch(
+    settings: Settings,
+    factors: Mapping[str, Strided],
+    d: Strided,
+    scales: Mapping[str, Strided],
+    gpu: Gpu,
+) -> Step:
+    length = min(map(vector_length, factors.values())) if len(factors) > 1 else 1
+    turns = lang.ceil_div(factors["a"].shape[1] // length, settings.lanes * settings.unroll)
+    return step(
+        _Sums(settings.lanes, settings.unroll, settings.threads, length, launches_early(gpu)),
+        **{name: contiguous_if(length > 1, factor) for name, factor in factors.items()},
+        d=d,
+        turns=turns // d.shape[1],
+        longer_splits=turns % d.shape[1],
+        prefetching_blocks=settings.prefetch * gpu.sms * _THREADS_PER_SM // settings.threads,
+        **scales,
+    )
+
+
+@dataclass(frozen=True, slots=True)
+class _Sums:
+    """`d[i, split]` is the sum of `a[i] * b[i]`, or of `a[i]` alone, over that split's turns.
+
+    A turn is `lanes * unroll` vectors of `length` elements, and the splits take them in rotation.
+    """
+
+    name: ClassVar[str] = "dot"
+
+    lanes: int
+    unroll: int
+    threads: int
+    length: int
+    dependent: bool
+
+    def __call__(self, d: Array, turns: Value, longer_splits: Value, **given: Any) -> None:
+        factors = [given[name] for name in ("a", "b") if name in given]
+        (rows, depth), splits = factors[0].shape, d.shape[1]
+        lanes, unroll, length = self.lanes, self.unroll, self.length
+        rows_per_block = self.threads // lanes
+        blocks = lang.ceil_div(rows, rows_per_block)
+        isa.launch(blocks, splits, threads=self.threads, dependent=self.dependent)
+        row = lang.let(isa.block_index() * rows_per_block + isa.thread_index() // lanes)
+        lane, split = isa.thread_index() % lanes, isa.block_index("y")
+        # A row that does not exist has no vectors.
+        vectors = lang.let(lang.select(row < rows, depth // length, 0))
+
+        def runs(turn: Value | int) -> list[tuple[Value, list[Array]]]:
+            """For each of this thread's vectors, whether it exists, and where in each factor."""
+            first = lang.let((turn * splits + split) * (unroll * lanes) + lane)
+            places = (first + i * lanes for i in range(unroll))
+            return [
+                (at < vectors, [x[row, at * length : (at + 1) * length] for x in factors])
+                for at in places
+            ]
+
+        if self.dependent:
+            with lang.when(isa.block_index() < given["prefetching_blocks"]):
+                with lang.when((opening := runs(0))[-1][0]):
+                    for source in itertools.chain(*(sources for _, sources in opening)):
+                        isa.prefetch(source)
+        take_turn(self.dependent)
+        scales = [given[name] for name in ("scale_a", "scale_b") if name in given]
+        weights = [lang.let(lang.select(row < rows, x[row], 0), "scale") for x in scales]
+
+        sums = lang.alloc(f32, 4)
+        for i in range(4):
+            sums[i] = 0
+
+        def add(i: int, x: Value, y: Value | float = 1.0) -> None:
+            sums[i % 4] = lang.fma(x, y, sums[i % 4])
+
+        for turn in lang.loops(turn=turns + lang.select(split < longer_splits, 1, 0)):
+            held = [lang.alloc(x.dtype, unroll, length, name="held") for x in factors]
+            wanted = runs(turn)
+            # With no guard between them, the loads share one address and differ by constants.
+            with lang.when(wanted[-1][0]):
+                for i, (_, sources) in enumerate(wanted):
+                    for registers, source in zip(held, sources, strict=True):
+                        move(registers[i], source)
+            with lang.otherwise():
+                for i, (exists, sources) in enumerate(wanted):
+                    for registers, source in zip(held, sources, strict=True):
+                        load_or_zero(registers[i], source, exists)
+            for i in range(unroll):
+                for j, values in enumerate(zip(*(widen(x[i]) for x in held), strict=True)):
+                    add(i + j, *values)
+        with lang.when((depth % length != 0) & (row < rows) & (split == 0)):
+            for rest in lang.loops(rest=lang.ceil_div(depth % length - lane, lanes)):
+                add(0, *(x[row, depth // length * length + rest * lanes + lane] for x in factors))
+
+        own = (sums[0] + sums[1]) + (sums[2] + sums[3])
+        total = combine(own, operator.add, lanes, self.threads)
+        with lang.when((row < rows) & (lane == 0)):
+            d[row, split] = math.prod(weights, start=total)
+
+
+def _vectors(problem: Dot) -> int:
+    return problem.k if problem.unaligned else problem.k * problem.a.size_bytes // VECTOR_BYTES
+
+
+def _settings(config: Config) -> Settings:
+    settings = read_settings(
+        Settings,
+        config,
+        lanes=_LANES,
+        unroll=_UNROLLS,
+        threads=(64, 128, 256, 512),
+        split_k=range(1, _MOST_SPLITS + 1),
+    )
+    if settings.lanes > settings.threads:
+        raise Error(f"{settings.lanes} lanes do not fit in a block of {settings.threads} threads.")
+    return settings

@@ -1,0 +1,41 @@
+"""The family that serves every GEMM and convolution: any types, strides, scales and geometry."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from warploom.errors import Error
+from warploom.kernels.plan import Plan, Strided
+from warploom.kernels.settings import as_config, read_settings
+from warploom.kernels.tiled import Tiling, split_counts, tiled_plan, tiled_us
+from warploom.problems import Config, Conv2d, Dot, Gpu, Matmul, Problem
+
+_TILINGS = (
+    Tiling(64, 64, 16),
+    Tiling(128, 16, 16),  # few columns, as a grouped convolution has
+    Tiling(16, 16, 32, slices=8),
+)
+
+
+def candidates(problem: Problem, gpu: Gpu, split_k: int) -> list[Config]:
+    if isinstance(problem, Dot):
+        return []
+    return [
+        as_config("plain", replace(tiling, split_k=count))
+        for tiling in _TILINGS
+        for count in ([split_k] if split_k else split_counts(problem, tiling, gpu, (2,)))
+    ]
+
+
+def estimate(problem: Problem, config: Config, gpu: Gpu) -> float:
+    return tiled_us(_served(problem), read_settings(Tiling, config), gpu, asynchronous=False)
+
+
+def plan(problem: Problem, config: Config, operands: Mapping[str, Strided], gpu: Gpu) -> Plan:
+    tiling = read_settings(Tiling, config)
+    return tiled_plan(_served(problem), tiling, operands, gpu, asynchronous=False)
+
+
+def _served(problem: Problem) -> Matmul | Conv2d:
+    if isinstance(problem, Dot):
+        raise Error("the plain family serves GEMMs and convolutions, not dot products.")
+    return problem

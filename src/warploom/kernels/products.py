@@ -1,0 +1,149 @@
+"""A GEMM and a convolution as one thing: a batch of products, element by element.
+
+These say what each operator means on any strides. Kernels that run on the FMA units take their
+operands and store their results through them.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from warploom import lang
+from warploom.ir.dtypes import f32
+from warploom.kernels.epilogue import Epilogue
+from warploom.kernels.indexing import divide, divisors, within
+from warploom.kernels.launching import Argument
+from warploom.kernels.operands import SCALE_BLOCK
+from warploom.kernels.plan import Scalar, Strided
+from warploom.lang import Value
+from warploom.problems import Conv2d, Matmul
+
+Traced = Mapping[str, Any]  # a kernel's arguments, by name
+
+
+@dataclass(frozen=True, slots=True)
+class MatmulProduct:
+    """Both factors are indexed [batch, row or column, k], so `b` is passed transposed."""
+
+    block_scaled: bool
+
+    def inputs(self, operands: Mapping[str, Strided]) -> dict[str, Argument]:
+        arguments: dict[str, Argument] = {"a": operands["a"], "b": operands["b"].permuted(0, 2, 1)}
+        if self.block_scaled:
+            arguments |= {"blocks_a": operands["scale_a"], "blocks_b": operands["scale_b"]}
+        return arguments
+
+    def outputs(self, operands: Mapping[str, Strided]) -> dict[str, Argument]:
+        names = ("d", "c", "bias", *(() if self.block_scaled else ("scale_a", "scale_b")))
+        scalars = {"alpha": Scalar("alpha"), "beta": Scalar("beta") if "c" in operands else None}
+        return {name: operands.get(name) for name in names} | scalars
+
+    def a(self, given: Traced, inside: Value, batch: Value, i: Value, k: Value) -> Value:
+        value = lang.cast(given["a"][batch, i, k], f32)
+        if self.block_scaled:
+            value *= given["blocks_a"][batch, i, k // SCALE_BLOCK]
+        return lang.select(inside, value, 0)
+
+    def b(self, given: Traced, inside: Value, batch: Value, j: Value, k: Value) -> Value:
+        value = lang.cast(given["b"][batch, j, k], f32)
+        if self.block_scaled:
+            value *= given["blocks_b"][batch, k // SCALE_BLOCK, j // SCALE_BLOCK]
+        return lang.select(inside, value, 0)
+
+    def store(
+        self, given: Traced, epilogue: Epilogue, at: Sequence[Value], sums: Sequence[Value]
+    ) -> None:
+        """Finishes one output from its sum, or from its gate's and its value's."""
+        (batch, i, j), d = at, given["d"]
+
+        def linear(total: Value, column: Value) -> Value:
+            if "scale_a" in given:
+                total *= given["scale_a"][batch, i, 0]
+            if "scale_b" in given:
+                total *= given["scale_b"][batch, 0, column]
+            total *= given["alpha"]
+            if "c" in given:
+                total = lang.fma(given["beta"], given["c"][batch, i, column], total)
+            return total + given["bias"][column] if "bias" in given else total
+
+        first = linear(sums[0], j)
+        if epilogue.gated:
+            d[batch, i, j] = epilogue.swiglu(first, linear(sums[1], j + d.shape[2]))
+        else:
+            d[batch, i, j] = epilogue(first)
+
+
+@dataclass(frozen=True, slots=True)
+class ConvProduct:
+    """A batch is a group, a row is an output pixel, and k runs over (r, s, channel)."""
+
+    def inputs(self, operands: Mapping[str, Strided]) -> dict[str, Argument]:
+        _, _, across, channels = operands["w"].shape
+        sizes = divisors(taps_across=across, channels=channels)
+        return {"x": operands["x"], "w": operands["w"], **sizes}
+
+    def outputs(self, operands: Mapping[str, Strided]) -> dict[str, Argument]:
+        _, height, width, _ = operands["d"].shape
+        arrays = {name: operands.get(name) for name in ("d", "c", "bias")}
+        return {**arrays, **divisors(out_height=height, out_width=width)}
+
+    def a(self, given: Traced, inside: Value, group: Value, i: Value, k: Value) -> Value:
+        (image, p, q), (r, s, channel) = self._pixel(given, i), self._tap(given, k)
+        y = lang.let(p * given["stride_y"] + r * given["dilation_y"] - given["padding_y"])
+        x = lang.let(q * given["stride_x"] + s * given["dilation_x"] - given["padding_x"])
+        value = given["x"][image, y, x, group * given["channels"] + channel]
+        return lang.select(inside & within(given["x"], [0, y, x]), lang.cast(value, f32), 0)
+
+    def b(self, given: Traced, inside: Value, group: Value, j: Value, k: Value) -> Value:
+        value = given["w"][group * given["n"] + j, *self._tap(given, k)]
+        return lang.select(inside, lang.cast(value, f32), 0)
+
+    def store(
+        self, given: Traced, epilogue: Epilogue, at: Sequence[Value], sums: Sequence[Value]
+    ) -> None:
+        group, i, j = at
+        place = (*self._pixel(given, i), group * given["n"] + j)
+        given["d"][place] = epilogue(with_addends(given, sums[0], place))
+
+    @staticmethod
+    def _pixel(given: Traced, i: Value) -> tuple[Value, Value, Value]:
+        row, q = divide(i, given, "out_width")
+        return *divide(row, given, "out_height"), q
+
+    @staticmethod
+    def _tap(given: Traced, k: Value) -> tuple[Value, Value, Value]:
+        tap, channel = divide(k, given, "channels")
+        return *divide(tap, given, "taps_across"), channel
+
+
+Product = MatmulProduct | ConvProduct
+
+
+def with_addends(given: Traced, total: Value, place: Sequence[Any]) -> Value:
+    """A convolution's sum at [image, p, q, channel], with its residual and its bias."""
+    if "c" in given:
+        total += given["c"][*place]
+    return total + given["bias"][place[-1]] if "bias" in given else total
+
+
+def product_of(problem: Matmul | Conv2d) -> Product:
+    if isinstance(problem, Conv2d):
+        return ConvProduct()
+    return MatmulProduct(problem.scale_a == "block")
+
+
+def product_sizes(problem: Matmul | Conv2d) -> tuple[int, int, int, int]:
+    """The batches, m, n and k."""
+    if isinstance(problem, Conv2d):
+        return problem.groups, *problem.gemm_sizes
+    return problem.batch, problem.m, problem.n, problem.k
+
+
+def size_arguments(problem: Matmul | Conv2d) -> dict[str, Argument]:
+    """The sizes, and a convolution's geometry, as a product's kernels take them."""
+    names = ("batches", "m", "n", "k")
+    arguments: dict[str, Argument] = dict(zip(names, product_sizes(problem), strict=True))
+    if isinstance(problem, Conv2d):
+        for name in ("stride", "dilation", "padding"):
+            arguments[f"{name}_y"], arguments[f"{name}_x"] = getattr(problem, name)
+    return arguments
