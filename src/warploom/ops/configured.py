@@ -1,0 +1,47 @@
+"""Running and compiling one given configuration, as the tuner does."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from warploom import kernels
+from warploom.errors import Error
+from warploom.ops.calls import perform
+from warploom.ops.programs import load
+from warploom.ops.request import Operator, Request, window
+from warploom.problems import Config, Conv2d, Gpu, Problem
+from warploom.runtime import Array
+
+
+def run(problem: Problem, config: Config, operands: Mapping[str, Any], gpu: Gpu) -> None:
+    """Compute `operands["d"]`. The operands have the shapes that the families take.
+
+    Alpha and beta are 1. Host arrays of any size are simulated.
+    """
+    operator = _CONVOLUTION if isinstance(problem, Conv2d) else _PRODUCT
+    arrays = [operands.get(role) for role in operator.keywords]
+    perform(operator, arrays, [1.0, 1.0], (problem, config, gpu))
+
+
+def precompile(problem: Problem, config: Config, gpu: Gpu) -> None:
+    """Put the configuration's kernels into the disk cache. This needs no GPU."""
+    for step in kernels.plan(problem, config, kernels.packed_operands(problem), gpu).steps:
+        load(step.recipe, gpu)
+
+
+def _request(arrays: Mapping[str, Array], problem: Problem, config: Config, gpu: Gpu) -> Request:
+    operands = {role: window(role, array) for role, array in arrays.items()}
+    given, wanted = (
+        {role: operand.shape for role, operand in each.items()}
+        for each in (operands, kernels.packed_operands(problem))
+    )
+    if given != wanted:
+        raise Error(f"the problem's operands have the shapes {wanted}, and these have {given}.")
+    return Request(problem, operands, operands["d"], choice=(config, gpu))
+
+
+_PRODUCT, _CONVOLUTION = (
+    Operator(
+        "run", {r: r for r in roles}, ("alpha", "beta"), ("problem", "config", "gpu"), _request
+    )
+    for roles in [("a", "b", "bias", "c", "scale_a", "scale_b", "d"), ("x", "w", "bias", "c", "d")]
+)

@@ -1,0 +1,67 @@
+"""Remembering a user's epilogue, so that it is traced once and yet is never stale."""
+
+import math
+from collections.abc import Hashable
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
+from typing import Any
+
+from warploom.problems.epilogues import trace_epilogue
+
+_MOST_FORMULAS = 1024
+_UNBOUND = "a builtin, or the name of an attribute"
+
+_formulas: dict[Hashable, "Formula"] = {}
+
+
+class Formula(str):
+    """An epilogue that has been traced already, as its text."""
+
+    __slots__ = ()
+
+
+def formula_of(epilogue: Any) -> Formula:
+    """A function that reads anything that could change unseen is traced anew at each call."""
+    if isinstance(epilogue, Formula):
+        return epilogue
+    key = _fingerprint(epilogue)
+    if key is None:
+        return Formula(trace_epilogue(epilogue))
+    if (formula := _formulas.get(key)) is None:
+        if len(_formulas) >= _MOST_FORMULAS:
+            _formulas.clear()
+        formula = _formulas[key] = Formula(trace_epilogue(epilogue))
+    return formula
+
+
+def _fingerprint(function: Any) -> Hashable | None:
+    """The function's code with the values of all that it reads, if those are immutable."""
+    if type(function) is not FunctionType or function.__kwdefaults__:
+        return None
+    code = function.__code__
+    if CodeType in map(type, code.co_consts):  # inner functions read names of their own
+        return None
+    try:
+        read = [cell.cell_contents for cell in function.__closure__ or ()]
+    except ValueError:
+        return None
+    read += function.__defaults__ or ()
+    read += [function.__globals__.get(name, _UNBOUND) for name in code.co_names]
+    key: list[Hashable] = [code]
+    for value in read:
+        if type(value) in (int, float, bool, str):
+            key.append(repr(value))  # 0.0 equals -0.0, and 1 equals 1.0
+        elif _is_fixed(value):
+            key.append(value)
+        else:
+            return None
+    return tuple(key)
+
+
+def _is_fixed(value: Any) -> bool:
+    if isinstance(value, ModuleType):
+        home = value.__name__
+    elif isinstance(value, FunctionType | BuiltinFunctionType):
+        home = value.__module__ or ""
+    else:
+        return value is None
+    return home.partition(".")[0] in ("warploom", math.__name__)
