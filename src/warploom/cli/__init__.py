@@ -19,6 +19,7 @@ COMMANDS = {
     "bench": "bench:bench",
     "which": "which:which",
     "compare": "compare:compare",
+    "compile": "compile:compile_kernel",
     "doctor": "doctor:doctor",
 }
 
