@@ -1,7 +1,17 @@
 """The public operators, and the tuner's way to run a configuration of its own choosing."""
 
-from warploom.ops.calls import forget, watchers
+from warploom.ops.calls import forget, request_of, watchers
 from warploom.ops.configured import precompile, run
 from warploom.ops.operators import conv2d, dot, linear, matmul
 
-__all__ = ["conv2d", "dot", "forget", "linear", "matmul", "precompile", "run", "watchers"]
+__all__ = [
+    "conv2d",
+    "dot",
+    "forget",
+    "linear",
+    "matmul",
+    "precompile",
+    "request_of",
+    "run",
+    "watchers",
+]

@@ -6,6 +6,7 @@ alone refuses.
 """
 
 import contextlib
+import contextvars
 import importlib
 import sys
 import threading
@@ -28,6 +29,7 @@ MOST_ENTRIES = 4096
 watchers: list[Callable[[Problem, int], None]] = []
 
 _lock = threading.Lock()
+_asked = contextvars.ContextVar[list[Request] | None]("asked", default=None)
 _prepared: dict[Hashable, tuple[Request, Program]] = {}
 _quick: dict[Hashable, Callable[[list[Any], Any], Any]] = {}
 
@@ -72,6 +74,17 @@ def perform(
     return _perform_any(operator, arrays, numbers, options, key)
 
 
+def request_of(call: Callable[..., Any], *arguments: Any, **options: Any) -> Request:
+    """What an operator would be asked to compute. The arrays are NumPy's, and are not read."""
+    asked: list[Request] = []
+    token = _asked.set(asked)
+    try:
+        call(*arguments, **options)
+    finally:
+        _asked.reset(token)
+    return asked[0]
+
+
 def describe_all(operator: Operator, arrays: Sequence[Any]) -> dict[str, Array]:
     """The arrays that were given, by role. The first two are required."""
     named = enumerate(zip(operator.keywords.items(), arrays, strict=True))
@@ -97,6 +110,9 @@ def _perform_any(
         return autograd.perform_tracked(operator, arrays, numbers, options)
 
     given = describe_all(operator, arrays)
+    if (asked := _asked.get()) is not None:
+        asked.append(operator.request(given, *options))
+        return None
     place = runtime.locate(given.values())
     request, program = _prepare(operator, given, options, place.device)
     out, fresh = arrays[-1], request.result
