@@ -1,0 +1,47 @@
+"""Small-integer operands, whose products are exact, and outputs that show every stray write."""
+
+import pytest
+import torch
+
+from warploom import dispatch
+from warploom.problems import H100
+
+BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
+E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+_MARGIN = 64
+
+
+def gpu_of(device):
+    return H100 if device == "cpu" else dispatch.gpu_at(0)
+
+
+def integers(device, *shape, dtype=BF16, low=-2, high=2):
+    """Each call draws other numbers, from the seed that the test started with."""
+    return torch.randint(low, high + 1, shape, device=device, dtype=torch.int8).to(dtype)
+
+
+def product(a, b):
+    return a.double() @ b.double()
+
+
+def assert_exact(result, expected):
+    """`expected` is float64, and is rounded once to the result's type."""
+    assert result.shape == expected.shape
+    rounded = expected.float().to(result.dtype)
+    torch.testing.assert_close(result.float(), rounded.float(), rtol=0, atol=0)
+
+
+class Guarded:
+    """`out` is `view` of an array of NaN, which has more NaN before and after it."""
+
+    def __init__(self, device, *shape, dtype=BF16, view=lambda whole: whole, shift=0):
+        size = torch.Size(shape).numel()
+        self._memory = torch.full((size + 2 * _MARGIN,), torch.nan, device=device).to(dtype)
+        self.out = view(self._memory[_MARGIN + shift :][:size].view(shape))
+
+    def check(self, expected):
+        assert_exact(self.out, expected)
+        written = int((~self._memory.float().isnan()).sum())
+        assert written == self.out.numel(), "memory outside `out` was written"
