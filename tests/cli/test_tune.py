@@ -85,6 +85,14 @@ def test_which_says_why_an_entry_of_the_same_sizes_is_not_used(library, capsys):
     assert "cost model (predicted)" in answer and "differs in a, b, out, trans_b" in answer
 
 
+def test_only_the_named_groups_are_tuned(library):
+    Path("work.csv").write_text("group,m,n,k\nprefill,40,72,264\ndecode,1,72,264\n")
+
+    assert tune("--group", "prefill") == 0
+    assert [entry.problem for entry in entries()] == [PROBLEM]
+    assert tune("--group", "training") == 2
+
+
 def test_a_template_sets_the_method_and_the_device(library, capsys):
     assert tune(text=BENCH % "index") == 0
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from warploom.cli.terminal import Groups, in_groups, print_columns
 from warploom.errors import Error
 
 if TYPE_CHECKING:
@@ -33,10 +34,7 @@ def bench(
             "apply to every problem.",
         ),
     ] = None,
-    groups: Annotated[
-        list[str] | None,
-        typer.Option("--group", metavar="NAMES", help="Time only these groups, such as large,fp8."),
-    ] = None,
+    groups: Groups = None,
     json_path: Annotated[
         Path | None, typer.Option("--json", metavar="FILE", help="Write one object a line.")
     ] = None,
@@ -69,7 +67,7 @@ def bench(
             "there is nothing to time. Name a workload file, or give a problem's sizes, as in "
             "`warploom bench -m 4096 -n 16 -k 4096 --transA T -r bf16_r`."
         )
-    rows = [_row(entry) for entry in _in_groups(workload.entries, groups)]
+    rows = [_row(entry) for entry in in_groups(workload.entries, groups)]
     if not rows:
         return
 
@@ -128,18 +126,6 @@ def run_and_print(
     return measured
 
 
-def _in_groups(entries: Sequence["Entry"], groups: Sequence[str] | None) -> list["Entry"]:
-    if not groups:
-        return list(entries)
-    wanted = [name.strip() for names in groups for name in names.split(",")]
-    known = dict.fromkeys(entry.group for entry in entries if entry.group)
-    for name in wanted:
-        if name not in known:
-            have = f"theirs are {', '.join(map(repr, known))}" if known else "they have none"
-            raise Error(f"--group {name!r} is no group of these problems: {have}.")
-    return [entry for entry in entries if entry.group in wanted]
-
-
 def _row(entry: "Entry") -> "Row":
     from warploom.dispatch import spell
     from warploom.tuning.scores import Row
@@ -179,7 +165,6 @@ class _Sheet:
 
 
 def _print_groups(groups: Sequence["Group"]) -> None:
-    from warploom.cli.terminal import print_columns
     from warploom.tuning.summary import printable
 
     kinds = [k for k in ("tuned", "untuned", "constant") if any(getattr(g, k) for g in groups)]

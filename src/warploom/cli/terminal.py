@@ -1,11 +1,21 @@
 """What the commands share. Markup is off, so that text from users' files stays text."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated
 
+import typer
 from rich.console import Console
 
 from warploom.errors import Error
 from warploom.problems import GPUS, Gpu
+
+if TYPE_CHECKING:
+    from warploom.workloads import Entry
+
+Groups = Annotated[
+    list[str] | None,
+    typer.Option("--group", metavar="NAMES", help="Take only these groups, such as large,fp8."),
+]
 
 out = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
 err = Console(markup=False, emoji=False, highlight=False, soft_wrap=True, stderr=True)
@@ -25,6 +35,19 @@ def default_gpu(name: str | None) -> Gpu:
     from warploom import dispatch, runtime
 
     return dispatch.gpu_at(0) if runtime.device_count() else GPUS["H100"]
+
+
+def in_groups(entries: Sequence["Entry"], groups: Sequence[str] | None) -> list["Entry"]:
+    """The entries that `--group` names; all of them if it is not given."""
+    if not groups:
+        return list(entries)
+    wanted = [name.strip() for names in groups for name in names.split(",")]
+    known = dict.fromkeys(entry.group for entry in entries if entry.group)
+    for name in wanted:
+        if name not in known:
+            have = f"theirs are {', '.join(map(repr, known))}" if known else "they have none"
+            raise Error(f"--group {name!r} is no group of these problems: {have}.")
+    return [entry for entry in entries if entry.group in wanted]
 
 
 def print_columns(rows: Sequence[Sequence[str]]) -> None:

@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from warploom.cli.terminal import Groups
 from warploom.errors import Error
 
 
@@ -41,6 +42,7 @@ _Jobs = Annotated[
 def tune(
     files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="Workloads, any format.")],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="Tuning folder.")],
+    groups: Groups = None,
     gpu: _Gpu = None,
     device: Annotated[int | None, typer.Option(min=0, help="The GPU to time on.")] = None,
     budget: _Budget = None,
@@ -84,6 +86,7 @@ def tune(
         time_limit,
         precompile,
         scheduler,
+        tuple(groups or ()),
     )
     raise typer.Exit(run(files, output, options))
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from warploom import dispatch, workloads
-from warploom.cli.terminal import err, gpu_named, out, print_columns
+from warploom.cli.terminal import err, gpu_named, in_groups, out, print_columns
 from warploom.errors import Error
 from warploom.tuning import summary, workflow
 from warploom.tuning.cluster import Cluster
@@ -38,6 +38,7 @@ class Options:
     time_limit_s: float = 10.0
     precompile_rows: int | None = None
     scheduler: str | None = None
+    groups: tuple[str, ...] = ()
 
 
 def run(
@@ -56,7 +57,7 @@ def run(
         vendor=options.vendor,
         time_limit_s=options.time_limit_s,
     )
-    tasks = workflow.tasks_of(workload.entries, method)
+    tasks = workflow.tasks_of(in_groups(workload.entries, options.groups), method)
     create_logic = settings is None or settings.create_logic
     update_grid = options.grid and (settings is None or settings.update_grid)
     folder = Folder(output)
