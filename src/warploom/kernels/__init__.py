@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Protocol
 
 from warploom.errors import Error, TargetError
-from warploom.kernels import depthwise, dot, fma, plain
+from warploom.kernels import ampere, depthwise, dot, fma, plain
 from warploom.kernels.operands import packed_operands
 from warploom.kernels.plan import Plan, Recipe, Scalar, Step, Strided
 from warploom.problems import Config, Conv2d, Gpu, Problem
@@ -34,6 +34,7 @@ FAMILIES: dict[str, Family] = {
     "dot": dot,
     "fma": fma,
     "depthwise": depthwise,
+    "mma": ampere,
     "plain": plain,
 }
 

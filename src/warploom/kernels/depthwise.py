@@ -82,7 +82,8 @@ def plan(problem: Problem, config: Config, operands: Mapping[str, Strided], gpu:
     geometry = (conv.filter, conv.stride, conv.dilation, conv.padding)
     wide_store = width > 1 and vector_length(d) >= min(width, 16 // d.dtype.size_bytes)
     kernel = _Depthwise(
-        *(_Axis(*(pair[axis] for pair in geometry)) for axis in (1 - along, along)),
+        _Axis(*(pair[1 - along] for pair in geometry)),
+        _Axis(*(pair[along] for pair in geometry)),
         replace(settings, channels=width),
         conv.out_channels // conv.in_channels,
         conv.channels_last,

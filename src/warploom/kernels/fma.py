@@ -5,9 +5,10 @@ from dataclasses import replace
 
 from warploom.errors import Error
 from warploom.ir.dtypes import f32
+from warploom.kernels.fma_tiles import Tiling, tiled_plan, tiled_us
 from warploom.kernels.plan import Plan, Step, Strided
 from warploom.kernels.settings import as_config, read_settings
-from warploom.kernels.tiled import Tiling, split_counts, tiled_plan, tiled_us
+from warploom.kernels.tiles import split_counts
 from warploom.problems import Config, Gpu, Matmul, Problem
 
 _LARGE = Tiling(128, 128, 16, 8, 8, stages=3)

@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from warploom.errors import Error
+from warploom.kernels.fma_tiles import Tiling, tiled_plan, tiled_us
 from warploom.kernels.plan import Plan, Strided
 from warploom.kernels.settings import as_config, read_settings
-from warploom.kernels.tiled import Tiling, split_counts, tiled_plan, tiled_us
+from warploom.kernels.tiles import split_counts
 from warploom.problems import Config, Conv2d, Dot, Gpu, Matmul, Problem
 
 _TILINGS = (

@@ -1,7 +1,7 @@
 """A GEMM and a convolution as one thing: a batch of products, element by element.
 
-These say what each operator means on any strides. Kernels that run on the FMA units take their
-operands and store their results through them.
+These say what each operator means on any strides. The kernels of `tiles` take their operands
+and store their results through them.
 """
 
 from collections.abc import Mapping, Sequence
@@ -15,7 +15,7 @@ from warploom.kernels.indexing import divide, divisors, within
 from warploom.kernels.launching import Argument
 from warploom.kernels.operands import SCALE_BLOCK
 from warploom.kernels.plan import Scalar, Strided
-from warploom.lang import Value
+from warploom.lang import Array, Value
 from warploom.problems import Conv2d, Matmul
 
 Traced = Mapping[str, Any]  # a kernel's arguments, by name
@@ -36,19 +36,23 @@ class MatmulProduct:
     def outputs(self, operands: Mapping[str, Strided]) -> dict[str, Argument]:
         names = ("d", "c", "bias", *(() if self.block_scaled else ("scale_a", "scale_b")))
         scalars = {"alpha": Scalar("alpha"), "beta": Scalar("beta") if "c" in operands else None}
-        return {name: operands.get(name) for name in names} | scalars
+        return {**{name: operands.get(name) for name in names}, **scalars}
 
-    def a(self, given: Traced, inside: Value, batch: Value, i: Value, k: Value) -> Value:
-        value = lang.cast(given["a"][batch, i, k], f32)
+    def element(
+        self, given: Traced, factor: str, inside: Value, batch: Value, i: Value, k: Value
+    ) -> Value:
+        """Of factor "a" or "b", as float32; zero unless it is `inside`."""
+        value = lang.cast(given[factor][batch, i, k], f32)
         if self.block_scaled:
-            value *= given["blocks_a"][batch, i, k // SCALE_BLOCK]
+            value *= self.block_scale(given, factor, batch, i, k // SCALE_BLOCK)
         return lang.select(inside, value, 0)
 
-    def b(self, given: Traced, inside: Value, batch: Value, j: Value, k: Value) -> Value:
-        value = lang.cast(given["b"][batch, j, k], f32)
-        if self.block_scaled:
-            value *= given["blocks_b"][batch, k // SCALE_BLOCK, j // SCALE_BLOCK]
-        return lang.select(inside, value, 0)
+    def block_scale(
+        self, given: Traced, factor: str, batch: Value, i: Value, block: Value
+    ) -> Value:
+        if factor == "a":
+            return given["blocks_a"][batch, i, block]
+        return given["blocks_b"][batch, block, i // SCALE_BLOCK]
 
     def store(
         self, given: Traced, epilogue: Epilogue, at: Sequence[Value], sums: Sequence[Value]
@@ -87,16 +91,25 @@ class ConvProduct:
         arrays = {name: operands.get(name) for name in ("d", "c", "bias")}
         return {**arrays, **divisors(out_height=height, out_width=width)}
 
-    def a(self, given: Traced, inside: Value, group: Value, i: Value, k: Value) -> Value:
-        (image, p, q), (r, s, channel) = self._pixel(given, i), self._tap(given, k)
+    def locate(
+        self, given: Traced, factor: str, group: Value, i: Value, k: Value
+    ) -> tuple[Array, tuple[Value, ...]]:
+        """The array and the indices of a factor's element. Those of padding are out of bounds."""
+        r, s, channel = self._tap(given, k)
+        if factor == "b":
+            return given["w"], (group * given["n"] + i, r, s, channel)
+        image, p, q = self._pixel(given, i)
         y = lang.let(p * given["stride_y"] + r * given["dilation_y"] - given["padding_y"])
         x = lang.let(q * given["stride_x"] + s * given["dilation_x"] - given["padding_x"])
-        value = given["x"][image, y, x, group * given["channels"] + channel]
-        return lang.select(inside & within(given["x"], [0, y, x]), lang.cast(value, f32), 0)
+        return given["x"], (image, y, x, group * given["channels"] + channel)
 
-    def b(self, given: Traced, inside: Value, group: Value, j: Value, k: Value) -> Value:
-        value = given["w"][group * given["n"] + j, *self._tap(given, k)]
-        return lang.select(inside, lang.cast(value, f32), 0)
+    def element(
+        self, given: Traced, factor: str, inside: Value, group: Value, i: Value, k: Value
+    ) -> Value:
+        array, at = self.locate(given, factor, group, i, k)
+        if factor == "a":
+            inside &= within(array, [0, *at[1:3]])
+        return lang.select(inside, lang.cast(array[at], f32), 0)
 
     def store(
         self, given: Traced, epilogue: Epilogue, at: Sequence[Value], sums: Sequence[Value]

@@ -51,7 +51,8 @@ def repack(src: Strided, dst: Strided, gpu: Gpu, offset: Sequence[int] = ()) -> 
 
 def repack_all(copies: Sequence[Copy | tuple[Strided, Strided]], gpu: Gpu) -> tuple[Step, ...]:
     """One launch for all the copies, none of which reads what another writes; or none for none."""
-    movers, arguments = [], {}
+    movers: list[_Runs | _Tiles] = []
+    arguments: dict[str, Argument] = {}
     for given in copies:
         copy = given if isinstance(given, Copy) else Copy(*given)
         if 0 not in copy.dst.shape:
