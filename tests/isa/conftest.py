@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 
 import warploom as wl
+from warploom import isa
 from warploom.tuning.child import Child
 
 CANARY = 112  # every type holds it
@@ -21,12 +22,15 @@ def conforms(request):
 
     Without a GPU the simulator must give them, and the kernel must assemble. With one, the card
     must give them too. An element that should stay untouched is 112. `within` allows a relative
-    error, for functions that the hardware approximates.
+    error, for functions that the hardware approximates. A user's instructions are passed by name.
     """
 
-    def check(kernel, *inputs, gives=(), prints="", target="sm_90a", within=None):
+    def check(kernel, *inputs, gives=(), prints="", target="sm_90a", within=None, **declared):
         arguments = [*inputs, *(np.full(x.shape, CANARY, x.dtype) for x in gives)]
         proc = kernel.trace(*arguments)
+        namespace = {"wl": wl, "isa": isa, **declared}
+        exec(str(proc), namespace)
+        assert namespace[proc.name].trace() == proc, "its printed form traces to another program"
         compiled = wl.compile(proc, target=target)
         machines = {"simulator": lambda: conformance.in_simulator(proc, arguments)}
         if request.param == "card":

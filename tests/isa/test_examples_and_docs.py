@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from conformance import integers, product
 
 import warploom as wl
-from conformance import integers, product
 from warploom import cli, isa
 
 ROOT = Path(__file__).parents[2]

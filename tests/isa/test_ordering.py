@@ -209,4 +209,4 @@ def test_a_users_instruction_runs_its_ptx_and_simulates_its_meaning(conforms):
 
     x, y = np.random.default_rng(0).integers(0, 256, (2, 32, 4), np.uint8)
     wanted = (x.astype(np.uint32) * y).sum(1, np.uint32) + 9
-    assert "dp4a" in conforms(dots, x, y, gives=[wanted], target="sm_80").ptx
+    assert "dp4a" in conforms(dots, x, y, gives=[wanted], target="sm_80", dp4a=dp4a).ptx

@@ -2,6 +2,8 @@
 
 import itertools
 import math
+import operator
+from random import Random
 
 import ml_dtypes
 import numpy as np
@@ -46,6 +48,36 @@ def test_integer_operators_mean_what_they_do_in_python(conforms, dtype):
     x, y = pairs([-big, -17, -8, -7, -1, 0, 1, 7, 8, big], [-8, -3, -1, 1, 2, 7], dtype.numpy)
     wanted = [[f(int(a), int(b)) for a, b in zip(x, y, strict=True)] for f in functions]
     conforms(elementwise(*functions), x, y, gives=[np.array(wanted, dtype.numpy)])
+
+
+def random_function(random, depth):
+    """Of two integers, traced or Python's."""
+    if depth == 0:
+        constant = random.randint(-9, 9)
+        return random.choice([lambda a, b: a, lambda a, b: b, lambda a, b: a * 4 + constant])
+    left, right = (
+        random_function(random, depth - 1),
+        random_function(random, random.randrange(depth)),
+    )
+    divisor = random.choice([2, 3, 4, 8, -2])
+    combine = random.choice(
+        [
+            *(operator.add, operator.sub, operator.mul, operator.and_, operator.or_, operator.xor),
+            *(lambda x, y: x // divisor - y, lambda x, y: y * (x % divisor), lambda x, y: -x - -y),
+            *(lambda x, y: x // (y % 5 + 1), lambda x, y: x % (y | 1), lambda x, y: ~x >> (y & 3)),
+            *(lambda x, y: (x < y) + (x == 1), lambda x, y: ((x > 0) & (y != 0) | (x == y)) * x),
+        ]
+    )
+    return lambda a, b: combine(left(a, b), right(a, b))
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_random_expressions_survive_simplifying_and_printing_as_c(conforms, seed):
+    random = Random(seed)
+    functions = [random_function(random, 3) for _ in range(40)]
+    x, y = pairs(range(-8, 9), range(-7, 8, 2), np.int32)
+    wanted = [[f(int(a), int(b)) for a, b in zip(x, y, strict=True)] for f in functions]
+    conforms(elementwise(*functions), x, y, gives=[np.array(wanted, np.int32)])
 
 
 def test_unsigned_integers_wrap(conforms):

@@ -245,7 +245,8 @@ def _with_line_marks(lines: Sequence[Line]) -> Iterator[str]:
         if text.startswith("#pragma"):  # which must stay next to its loop
             source, early = lines[place + 1][2], 1
         if source and source.line > early and (source.file, source.line - early) != (file, number):
-            name = f" {quoted(source.file)}" * (source.file != file)
+            path = source.file.replace('"', "?")  # PTX has no way to write a quote in a file's name
+            name = f" {quoted(path)}" * (source.file != file)
             file, number = source.file, source.line - early
             yield f"#line {number}{name}"
         yield "  " * depth + text

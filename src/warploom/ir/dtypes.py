@@ -24,9 +24,6 @@ class DType:
     def __reduce__(self) -> tuple[object, ...]:
         return as_dtype, (self.name,)  # so that `is` holds in the tuner's child processes too
 
-    def __reduce__(self) -> str:
-        return self.name  # each type is one object, so that `is` holds in another process too
-
     @property
     def is_float(self) -> bool:
         return self.kind == "float"

@@ -11,6 +11,7 @@ so row 27 = 1*16 + 1*8 + 3 and column 13 = 1*8 + 2*2 + 1 is register 2 + 4 + 1 =
 """
 
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
@@ -80,6 +81,10 @@ class Layout:
         The last dimension is cut into the widest strips, up to `span_bytes`, that divide it, and
         each strip is stored whole, row by row. Leading dimensions count such tiles.
         """
+        if len(shape) < 2:
+            raise Error(f"a swizzled tile has rows and columns, not the shape {tuple(shape)}.")
+        if span_bytes not in (16, *SWIZZLES[1:]):
+            raise Error(f"a tile's strips span 16, 32, 64 or 128 bytes, not {span_bytes}.")
         rows, columns = shape[-2:]
         row_bytes = columns * element_bytes
         if row_bytes % 16:
@@ -144,10 +149,18 @@ class Layout:
         return len(np.unique(place)) == place.size
 
 
+def _digit(fields: Any) -> Digit:
+    try:
+        extent, stride, *axis = fields
+        return Digit(operator.index(extent), operator.index(stride), *axis)
+    except (TypeError, ValueError):
+        raise Error(f"a digit is (extent, stride, axis), with integers, not {fields!r}.") from None
+
+
 def _normalised(digits: Sequence[Sequence[Any]]) -> tuple[Digit, ...]:
     """Drops digits of extent 1 and joins neighbours, so that equal layouts compare equal."""
     result: list[Digit] = []
-    for digit in (Digit(*fields) for fields in digits):
+    for digit in map(_digit, digits):
         if digit.extent < 1 or digit.stride < 0:
             raise Error(f"a digit needs a positive extent and no negative stride: {tuple(digit)}.")
         if digit.axis not in ("memory", "thread", "register"):

@@ -53,6 +53,9 @@ def _lowered(value: Any) -> Any:
 def _typed(operand: Any, port: ir.Port) -> ir.View | ir.Expr:
     if isinstance(operand, ir.View):
         return operand
+    if isinstance(operand, str):
+        advice = " Make one with isa.cache_policy." * (port.name == "policy")
+        raise Error(f"`{port.name}` cannot be the text {operand!r}.{advice}")
     expr = ir.as_expr(operand)
     if port.spaces or (expr.dtype.is_float and not port.dtype.is_float):
         return expr  # the port's check refuses it
@@ -125,8 +128,7 @@ def spelled(
                 )
                 continue
             encoding.require_contiguous(view, site.facts)
-            if view.buffer.space == "shared":
-                encoding.require_aligned(view, site.facts, port.alignment_bytes)
+            encoding.require_aligned(view, site.facts, port.alignment_bytes)
             operands[port.name] = encoding.address(view)
             if view.rank is not None:
                 operands[f"{port.name}_rank"] = view.rank
@@ -190,6 +192,10 @@ def instruction(
     """
     if unit not in UNIT_THREADS:
         raise Error(f"an instruction's unit is one of {tuple(UNIT_THREADS)}, not {unit!r}.")
+    if not isinstance(ptx, str):
+        raise Error('give an instruction its PTX: @isa.instruction("popc.b32 $out, $x;").')
+    if not isinstance(ptx_version, tuple) or list(map(type, ptx_version)) != [int, int]:
+        raise Error(f"a PTX version is a pair such as (8, 0), not {ptx_version!r}.")
     needs = ir.Needs(parse_target(chip).chip, ptx_version)
 
     def declare(function: Callable[..., None]) -> Instruction:

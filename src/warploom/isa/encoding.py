@@ -59,7 +59,16 @@ def start_multiple(view: View, facts: Facts, axis: Axis = "memory") -> int:
 
 
 def require_aligned(view: View, facts: Facts, alignment_bytes: int) -> None:
-    if start_multiple(view, facts) * view.dtype.size_bytes % alignment_bytes:
+    """In global memory, refuses only a start that is never aligned within its row."""
+    size = view.dtype.size_bytes
+    if view.buffer.space == "global":
+        pairs = zip(view.origin, view.buffer.element_strides, strict=True)
+        starts = [start for start, stride in pairs if stride == Const(1, i64)]
+        modulus, residue = facts.congruence(as_expr(sum(starts)))
+        misses = residue * size % math.gcd(modulus * size, alignment_bytes)
+    else:
+        misses = start_multiple(view, facts) * size % alignment_bytes
+    if misses:
         raise Error(f"{print_view(view)} must start on a multiple of {alignment_bytes} bytes.")
 
 

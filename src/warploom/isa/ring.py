@@ -11,20 +11,21 @@ from warploom.isa.barriers import mbarrier_arrive, mbarrier_init, mbarrier_wait
 class Ring:
     """The barriers of `stages` slots. The slots are the caller's: buffers indexed by a stage.
 
-    A slot is full after one arrival and its bytes, and empty after `releases` arrivals.
+    A slot is full once each of the `producers` has acquired it and their bytes have come, and
+    empty after `releases` arrivals.
     """
 
-    def __init__(self, stages: int, releases: int) -> None:
+    def __init__(self, stages: int, releases: int, producers: int = 1) -> None:
         if not isinstance(stages, int) or stages < 1:
             raise Error(f"a ring has a fixed, positive number of stages, not {stages!r}.")
-        self.stages, self.releases = stages, releases
+        self.stages, self.releases, self.producers = stages, releases, producers
         self.full = lang.alloc(mbarrier, stages, space="shared")
         self.empty = lang.alloc(mbarrier, stages, space="shared")
 
     def init(self) -> None:
         """One thread runs this, and a barrier follows before any other uses the ring."""
         for slot in lang.loops("unroll", slot=self.stages):
-            mbarrier_init(self.full[slot], 1)
+            mbarrier_init(self.full[slot], self.producers)
             mbarrier_init(self.empty[slot], self.releases)
 
     def cursor(self) -> "Cursor":
@@ -56,6 +57,9 @@ class Cursor:
 
     def wait_empty(self) -> None:
         """For threads that write the slot themselves, before one of them calls `acquire`."""
+        self.wait_until_empty()
+
+    def wait_until_empty(self) -> None:
         mbarrier_wait(self.ring.empty[self.stage], self._parity[()] ^ 1)
 
     def wait(self) -> None:

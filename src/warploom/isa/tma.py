@@ -281,6 +281,7 @@ def _boxes(
         raise TargetError(f"a tensor map has at most 5 dimensions; `{array.name}` has more.")
     if inner not in region.dims:
         raise Error(f"a TMA box must extend along the contiguous dimension of `{array.name}`.")
+    encoding.require_aligned(region, facts, 16)
     places = encoding.offsets(tile, facts)
 
     def step(axis: int) -> float:

@@ -177,7 +177,7 @@ def _in_memory(view: ir.View, order: str, facts: ir.Facts) -> dict[str, Assembly
         regular = (places == line * places[1, 0] + within).all()
         regular &= not encoding.layout_of(tile.buffer).swizzle_bytes
         stride = ir.as_expr(int(places[1, 0]))
-        encoding.require_aligned(tile, facts, _ALIGNMENT_BYTES)
+    encoding.require_aligned(view, facts, _ALIGNMENT_BYTES)
     if not regular or (isinstance(stride, ir.Const) and stride.value * tile.dtype.size_bytes % 16):
         raise Error(
             f"wmma cannot reach {ir.print_view(view)}: its rows or its columns must be contiguous, "

@@ -2,8 +2,10 @@
 
 import contextlib
 import contextvars
+import dataclasses
 import dis
 import functools
+import itertools
 import keyword
 import os
 import sys
@@ -13,21 +15,24 @@ from pathlib import Path
 from types import CodeType, FrameType
 
 from warploom.errors import Error
-from warploom.ir import Block, Grid, Let, Load, Source, Stmt, Var, located
+from warploom.ir import Block, Expr, Grid, Let, Proc, Source, Stmt, Var, located
 from warploom.ir.walk import fresh_name
 
 _PACKAGE = Path(__file__).parent.parent
 _OURS = (*(f"{_PACKAGE / name}{os.sep}" for name in ("ir", "lang", "isa")), contextlib.__file__)
 # Printed programs use these names themselves.
-_RESERVED = frozenset({*keyword.kwlist, "wl", "isa", "abs", "float", "range"})
+RESERVED = frozenset({*keyword.kwlist, "wl", "isa", "abs", "float", "range"})
 _active: contextvars.ContextVar["Builder"] = contextvars.ContextVar("builder")
 
 
 class Builder:
     def __init__(self) -> None:
-        self.taken = set(_RESERVED)
+        self.taken = set(RESERVED)
         self.grid: Grid | None = None
         self.snapshots: set[Var] = set()
+        self.unentered: dict[object, Source] = {}  # the blocks that no `with` has opened yet
+        outer = _active.get(None)
+        self._callees: dict[str, Proc] = outer._callees if outer else {}
         self._open: list[tuple[list[Stmt], Source | None]] = [([], None)]
 
     @contextlib.contextmanager
@@ -60,12 +65,18 @@ class Builder:
             raise Error(located(message, self._open[-1][1]))
         return tuple(self._open.pop()[0])
 
-    def snapshot(self, load: Load) -> Var:
-        """The value that the element has now, whatever is stored later."""
-        var = Var(f"{load.buffer.name} {len(self.snapshots)}", load.dtype)
+    def snapshot(self, value: Expr, name: str) -> Var:
+        """The value that an expression of loads has now, whatever is stored later."""
+        var = Var(f"{name} {len(self.snapshots)}", value.dtype)
         self.snapshots.add(var)
-        self.statements.append(Let(var, load, source=here()))
+        self.statements.append(Let(var, value, source=here()))
         return var
+
+    def callee(self, proc: Proc) -> Proc:
+        """`proc`, renamed if a different procedure of this program has its name."""
+        names = itertools.chain([proc.name], (f"{proc.name}_{n}" for n in itertools.count(1)))
+        named = (dataclasses.replace(proc, name=name) for name in names)
+        return next(p for p in named if self._callees.setdefault(p.name, p) == p)
 
 
 def current() -> Builder:
@@ -107,14 +118,14 @@ def users_line(error: Error) -> Source | None:
 
 
 @functools.lru_cache(maxsize=256)
-def _bytecode(code: CodeType) -> list[dis.Instruction]:
+def bytecode(code: CodeType) -> list[dis.Instruction]:
     return list(dis.get_instructions(code))
 
 
 def _targets(code: CodeType, offset: int) -> tuple[str, ...]:
     names: list[str] = []
     wanted = 1
-    for step in (step for step in _bytecode(code) if step.offset > offset):
+    for step in (step for step in bytecode(code) if step.offset > offset):
         if step.opname == "UNPACK_SEQUENCE":
             wanted = step.argval
         elif step.opname.startswith("STORE_") and step.argval is not None:

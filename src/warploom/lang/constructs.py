@@ -1,15 +1,16 @@
 """The statements of the language: loops, branches, buffers, roles and the launch."""
 
-import contextlib
 import dataclasses
-from collections.abc import Iterator, Sequence
-from typing import Any
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NoReturn
 
 from warploom import ir
 from warploom.errors import Error
 from warploom.ir.dtypes import as_dtype, i32
 from warploom.ir.stmts import LOOP_KINDS
 from warploom.lang.builder import assigned_names, current, here
+from warploom.lang.control_flow import watch_branch, watch_loop
 from warploom.lang.values import Array, Value, index_expr, unwrap
 
 
@@ -23,9 +24,10 @@ def loops(kind: ir.LoopKind = "serial", /, **extents: Any) -> Iterator[Any]:
     builder, source = current(), here()
     counts = [ir.cast(index_expr(n, "a loop's extent"), i32) for n in extents.values()]
     indices = [ir.Var(builder.name(name)) for name in extents]
-    depth = builder.open_block(source)
+    depth, check = builder.open_block(source), watch_loop(sys._getframe(1))
     yield _unpacked(indices)
     body = builder.close_block(depth)
+    check()
     for var, count in zip(reversed(indices), reversed(counts), strict=True):
         body = (ir.For(var, count, body, kind, source=source),)
     builder.statements.extend(body)
@@ -42,47 +44,74 @@ def elements(fragment: Array) -> Iterator[Any]:
     ]
 
     def trace() -> Iterator[Any]:
-        depth = builder.open_block(source)
+        depth, check = builder.open_block(source), watch_loop(sys._getframe(1))
         yield _unpacked(indices)
         body = builder.close_block(depth)
+        check()
         builder.statements.append(ir.Elements(tuple(indices), fragment.view, body, source=source))
 
     return trace()
 
 
-@contextlib.contextmanager
-def when(condition: Any) -> Iterator[None]:
+class Branch:
+    """A `with` block that only some threads run. `finish` records its body."""
+
+    def __init__(self, spelling: str, finish: Callable[[ir.Block, ir.Source], None]) -> None:
+        self._spelling, self._finish = spelling, finish
+        self._builder, self._source = current(), here()
+        self._builder.unentered[self] = self._source
+
+    def __str__(self) -> str:
+        return f"{self._spelling} guards nothing unless it opens a block: `with {self._spelling}:`."
+
+    def __bool__(self) -> NoReturn:
+        raise Error(str(self))
+
+    def __enter__(self) -> None:
+        self._builder.unentered.pop(self, None)
+        self._check = watch_branch(sys._getframe(1))
+        self._depth = self._builder.open_block(self._source)
+
+    def __exit__(self, failure: object, *details: object) -> None:
+        if failure is None:
+            body = self._builder.close_block(self._depth)
+            self._check()
+            self._finish(body, self._source)
+
+
+def when(condition: Any) -> Branch:
     """`with when(i < n):` runs its body only where the condition holds."""
-    builder, source, test = current(), here(), ir.as_expr(unwrap(condition))
-    depth = builder.open_block(source)
-    yield
-    body = builder.close_block(depth)
-    builder.statements.append(ir.If(test, body, source=source))
+    builder, test = current(), ir.as_expr(unwrap(condition))
+
+    def finish(body: ir.Block, source: ir.Source) -> None:
+        builder.statements.append(ir.If(test, body, source=source))
+
+    return Branch("wl.when(...)", finish)
 
 
-@contextlib.contextmanager
-def otherwise() -> Iterator[None]:
+def otherwise() -> Branch:
     """Runs its body where the `when` just before it did not."""
     builder = current()
-    branch = builder.statements[-1] if builder.statements else None
-    if not isinstance(branch, ir.If) or branch.otherwise:
-        raise Error("wl.otherwise must come straight after a `with wl.when(...)` block.")
-    depth = builder.open_block(here())
-    yield
-    body = builder.close_block(depth)
-    builder.statements[-1] = dataclasses.replace(branch, otherwise=body)
+
+    def finish(body: ir.Block, source: ir.Source) -> None:
+        branch = builder.statements[-1] if builder.statements else None
+        if not isinstance(branch, ir.If) or branch.otherwise:
+            raise Error("wl.otherwise must come straight after a `with wl.when(...)` block.")
+        builder.statements[-1] = dataclasses.replace(branch, otherwise=body)
+
+    return Branch("wl.otherwise()", finish)
 
 
-@contextlib.contextmanager
-def role(name: str, warps: range, registers: int | None = None) -> Iterator[None]:
+def role(name: str, warps: range, registers: int | None = None) -> Branch:
     """Only `warps` run the body. `registers` moves each of their threads to that many."""
     if not isinstance(warps, range):
         raise Error(f"a role's warps are a range, such as range(4, 8), not {warps!r}.")
-    builder, source = current(), here()
-    depth = builder.open_block(source)
-    yield
-    body = builder.close_block(depth)
-    builder.statements.append(ir.Role(str(name), warps, body, registers, source=source))
+    builder = current()
+
+    def finish(body: ir.Block, source: ir.Source) -> None:
+        builder.statements.append(ir.Role(str(name), warps, body, registers, source=source))
+
+    return Branch("isa.role(...)", finish)
 
 
 def launch(
@@ -125,6 +154,10 @@ def alloc(
     """
     if space not in ("local", "shared", "fragment"):
         raise Error(f"a buffer's space is 'local', 'shared' or 'fragment', not {space!r}.")
+    if not isinstance(layout, ir.Layout | None):
+        raise Error(f"a buffer's layout is an isa.Layout, not {layout!r}.")
+    if over is not None and not (isinstance(over, Array) and _starts_its_buffer(over.view)):
+        raise Error("`over` takes a whole buffer from wl.alloc: storage is reused from its start.")
     builder = current()
     buffer = ir.Buffer(
         builder.name(name or (*assigned_names(), "buffer")[0]),
@@ -148,6 +181,10 @@ def let(value: Any, name: str | None = None) -> Value:
 
 def call(callee: ir.Proc | ir.Instr, args: Sequence[ir.View | ir.Expr]) -> None:
     current().statements.append(ir.Call(callee, tuple(args), source=here()))
+
+
+def _starts_its_buffer(view: ir.View) -> bool:
+    return all(start == ir.Const(0) for start in view.origin)
 
 
 def _unpacked(indices: Sequence[ir.Var]) -> Any:

@@ -5,6 +5,8 @@ from typing import Any
 from warploom import ir
 from warploom.ir import exprs
 from warploom.ir.dtypes import as_dtype
+from warploom.ir.walk import variables
+from warploom.lang.builder import current, is_tracing
 from warploom.lang.values import Value, apply, unwrap
 
 
@@ -20,7 +22,14 @@ def bitcast(value: Any, dtype: Any) -> Value:
 
 def select(condition: Any, yes: Any, no: Any) -> Value:
     """Only the chosen side is evaluated, so the other may index out of bounds."""
-    return apply("select", condition, yes, no)
+    chosen = apply("select", condition, yes, no)
+    if is_tracing() and isinstance(chosen.expr, ir.Op) and chosen.expr.kind == "select":
+        # If a store comes before its use, the choice is kept, and not the load that it guards.
+        builder = current()
+        read = [var for side in chosen.expr.args[1:] for var in variables(side) & builder.snapshots]
+        if read:
+            return Value(builder.snapshot(chosen.expr, min(var.name for var in read).split()[0]))
+    return chosen
 
 
 def minimum(a: Any, b: Any) -> Value:

@@ -5,6 +5,7 @@ load as a `Let`. Most are used before anything could change the element, and rea
 """
 
 import dataclasses
+from collections.abc import Collection
 
 from warploom import ir
 from warploom.errors import Error
@@ -17,8 +18,11 @@ from warploom.lang.builder import Builder
 Place = str
 
 
-def inline_snapshots(body: ir.Block, builder: Builder) -> ir.Block:
-    kept = _Staleness(body, builder.snapshots).kept
+def inline_snapshots(
+    body: ir.Block, builder: Builder, overlapping: Collection[str] = ()
+) -> ir.Block:
+    """`overlapping` names the parameters that may share memory."""
+    kept = _Staleness(body, builder.snapshots, set(overlapping)).kept
     values: dict[ir.Var, ir.Expr] = {}
 
     def block(stmts: ir.Block) -> ir.Block:
@@ -41,13 +45,13 @@ def inline_snapshots(body: ir.Block, builder: Builder) -> ir.Block:
 class _Staleness:
     """Finds the snapshots that are used after their element may have changed."""
 
-    def __init__(self, body: ir.Block, snapshots: set[ir.Var]) -> None:
+    def __init__(self, body: ir.Block, snapshots: set[ir.Var], overlapping: set[str]) -> None:
         self.snapshots = snapshots
         self.kept: set[ir.Var] = set()
         self._reads: dict[ir.Var, set[Place]] = {}
         self._fresh: set[ir.Var] = set()
         allocs = [stmt.buffer for stmt in walk.statements(body) if isinstance(stmt, ir.Alloc)]
-        self._aliased = {name for b in allocs if b.over for name in (b.name, b.over)}
+        self._aliased = overlapping | {name for b in allocs if b.over for name in (b.name, b.over)}
         self._block(body, set())
 
     def _block(self, body: ir.Block, outer: set[ir.Var]) -> None:
@@ -60,8 +64,8 @@ class _Staleness:
                 raise Error(ir.located(f"a value read from `{name}` {ESCAPED}", stmt.source))
             self.kept |= used - self._fresh
             if isinstance(stmt, ir.Let) and stmt.var in self.snapshots:
-                assert isinstance(stmt.value, ir.Load)
-                places = self._places(stmt.value.buffer)
+                loads = [node for node in walk.subexprs(stmt.value) if isinstance(node, ir.Load)]
+                places = {place for load in loads for place in self._places(load.buffer)}
                 self._reads[stmt.var] = places.union(*(self._reads[var] for var in used))
                 self._fresh.add(stmt.var)
                 visible.add(stmt.var)

@@ -11,7 +11,7 @@ from typing import Any
 from warploom import ir
 from warploom.errors import Error
 from warploom.ir.dtypes import as_dtype, f32, i32, i64
-from warploom.lang.builder import Builder, checked_name, is_tracing, users_line
+from warploom.lang.builder import RESERVED, Builder, checked_name, current, is_tracing, users_line
 from warploom.lang.constructs import call
 from warploom.lang.snapshots import inline_snapshots
 from warploom.lang.values import Array, Value, unwrap
@@ -56,7 +56,8 @@ def tensor(
     def checked(sizes: Sequence[Size], limit: int) -> tuple[Size, ...]:
         for size in sizes:
             if isinstance(size, str):
-                checked_name(size)
+                if checked_name(size) in RESERVED:
+                    raise Error(f"{size!r} cannot be a name: printed programs use it themselves.")
             elif not isinstance(size, numbers.Integral) or not 0 <= int(size) < limit:
                 raise Error(f"a size or stride is a name or from 0 to {limit - 1}, not {size!r}.")
         return tuple(size if isinstance(size, str) else int(size) for size in sizes)
@@ -82,6 +83,10 @@ class KernelFunction:
         position, makes a scalar one. Anything else is handed to the function as it is, and so is
         compiled in. An argument left out is taken from its annotation.
         """
+        return self._trace(args, kwargs, aliased=False)
+
+    def _trace(self, args: Sequence[Any], kwargs: dict[str, Any], aliased: bool) -> ir.Proc:
+        """`aliased` says that the array parameters may overlap."""
         signature = inspect.signature(self.function)
         try:
             bound = signature.bind_partial(*map(_scalar_type, args), **kwargs)
@@ -112,7 +117,10 @@ class KernelFunction:
             if "\n\n  " in str(error):  # it shows its line already
                 raise
             raise type(error)(ir.located(str(error), users_line(error))) from None
-        body = inline_snapshots(builder.close_block(1), builder)
+        overlapping = {param.name for param in params if aliased}
+        body = inline_snapshots(builder.close_block(1), builder, overlapping)
+        for branch, source in builder.unentered.items():
+            raise Error(ir.located(str(branch), source))
         if returned is not None:
             raise Error(f"`{self.name}` returns a value. A kernel writes its results to an array.")
         proc = ir.Proc(self.name, tuple(params), body, builder.grid)
@@ -130,10 +138,13 @@ class KernelFunction:
         declared = [
             self._annotation(p) for p in inspect.signature(self.function).parameters.values()
         ]
-        callee = self.trace(*(d or _type_of(v) for d, v in zip(declared, values, strict=False)))
+        types = [kind or _type_of(value) for kind, value in zip(declared, values, strict=False)]
+        buffers = [value.buffer for value in values if isinstance(value, ir.View)]
+        aliased = len(set(buffers)) < len(buffers) or any(buffer.over for buffer in buffers)
+        callee = self._trace(types, {}, aliased)
         if callee.grid or len(values) != len(callee.params):
             raise Error(f"`{self.name}` takes {len(callee.params)} arguments and calls no launch.")
-        call(callee, values)
+        call(current().callee(callee), values)
 
     def _annotation(self, parameter: inspect.Parameter) -> Tensor | ir.DType | None:
         kind = parameter.annotation

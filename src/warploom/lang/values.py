@@ -6,6 +6,8 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+import numpy as np
+
 from warploom.errors import Error
 from warploom.ir import (
     Const,
@@ -23,6 +25,26 @@ from warploom.ir import (
 )
 from warploom.ir.dtypes import i32, i64
 from warploom.lang.builder import current, here
+
+_REFLECTED = {
+    "add": "radd",
+    "subtract": "rsub",
+    "multiply": "rmul",
+    "divide": "rtruediv",
+    "floor_divide": "rfloordiv",
+    "remainder": "rmod",
+    "equal": "eq",
+    "not_equal": "ne",
+    "less": "gt",
+    "less_equal": "ge",
+    "greater": "lt",
+    "greater_equal": "le",
+    "bitwise_and": "rand",
+    "bitwise_or": "ror",
+    "bitwise_xor": "rxor",
+    "left_shift": "rlshift",
+    "right_shift": "rrshift",
+}
 
 
 def unwrap(value: Any) -> Any:
@@ -54,11 +76,14 @@ def _operator(kind: str, flipped: bool = False) -> Callable[[Value, Any], Value]
     return lambda self, other: apply(kind, other, self) if flipped else apply(kind, self, other)
 
 
+def _scalar(value: Any) -> Any:
+    return value[()] if isinstance(value, np.ndarray) else value
+
+
 class Value:
     """A number that is known only when the kernel runs. `&`, `|` and `~` combine conditions."""
 
     __slots__ = ("expr",)
-    __array_ufunc__ = None  # NumPy's scalars defer to the operators below
 
     def __init__(self, expr: Expr) -> None:
         self.expr = expr
@@ -84,6 +109,12 @@ class Value:
     __lt__, __gt__ = _operator("lt"), _operator("lt", True)
     __le__, __ge__ = _operator("le"), _operator("le", True)
     __eq__, __ne__ = _operator("eq"), _operator("ne")  # type: ignore[assignment]
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any) -> Value:
+        """NumPy comes here for an operator with one of its scalars on the left."""
+        if ufunc.__name__ not in _REFLECTED or operands[-1] is not self:
+            self.__float__()
+        return getattr(self, f"__{_REFLECTED[ufunc.__name__]}__")(_scalar(operands[0]))
 
     def __neg__(self) -> Value:
         return apply("neg", self)
@@ -160,6 +191,21 @@ class Array:
             raise Error(f"`{self.view.buffer.name}` is not shared, so no other block has it.")
         return Array(dataclasses.replace(self.view, rank=index_expr(rank, "a block's rank")))
 
+    def _not_a_number(self, other: Any) -> Any:
+        return unwrap(self)
+
+    __add__ = __sub__ = __mul__ = __truediv__ = __floordiv__ = __mod__ = _not_a_number
+    __radd__ = __rsub__ = __rmul__ = __lt__ = __le__ = __gt__ = __ge__ = _not_a_number
+
+    def __eq__(self, other: object) -> bool:
+        return unwrap(self) if isinstance(other, int | float | Value) else self is other
+
+    __hash__ = object.__hash__
+
+    def __bool__(self) -> bool:
+        """A buffer of one element is never a flag; a larger one counts as given, unlike None."""
+        return bool(self.view.dims) or unwrap(self)
+
     def __iter__(self) -> NoReturn:
         raise Error("a traced array cannot be iterated. Index it inside `wl.loops`.")
 
@@ -167,7 +213,8 @@ class Array:
         view, is_element = self._select(key)
         if not is_element or view.dtype.kind == "barrier":
             return Array(view)
-        return Value(current().snapshot(Load(view.buffer, self._own(view).origin)))
+        load = Load(view.buffer, self._own(view).origin)
+        return Value(current().snapshot(load, view.buffer.name))
 
     def __setitem__(self, key: Any, value: Any) -> None:
         view, is_element = self._select(key)
@@ -214,6 +261,7 @@ class Array:
 
     def _position(self, entry: Any, extent: Expr | None = None) -> Expr:
         name = self.view.buffer.name
+        entry = int(entry) if isinstance(entry, np.integer) else entry
         if isinstance(entry, int) and entry < 0:
             raise Error(f"`{name}` is indexed by {entry}; negative indices do not count back.")
         if isinstance(entry, int) and isinstance(extent, Const) and entry >= extent.value:
