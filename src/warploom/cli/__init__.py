@@ -20,6 +20,7 @@ COMMANDS = {
     "which": "which:which",
     "compare": "compare:compare",
     "compile": "compile:compile_kernel",
+    "explain": "explain:explain",
     "doctor": "doctor:doctor",
 }
 

@@ -48,7 +48,7 @@ def compile_kernel(
     parse_target(target)
     if emit is Stage.cubin and output is None and sys.stdout.isatty():
         raise Error("a cubin is binary. Name a file with -o, or read it with --emit sass.")
-    data = _stage(_load(source), target, emit)
+    data = _stage(load_proc(source), target, emit)
     if output is not None:
         output.write_bytes(data)
     else:
@@ -77,7 +77,7 @@ def _stage(proc: ir.Proc, target: str, stage: Stage) -> bytes:
     return text.encode()
 
 
-def _load(source: str) -> ir.Proc:
+def load_proc(source: str) -> ir.Proc:
     file, colon, name = source.rpartition(":")
     if not colon or not (name.isidentifier() or not name):
         file, name = source, ""

@@ -1,0 +1,278 @@
+"""A user's own kernel, from a .cu, .ptx or .cubin file."""
+
+import ctypes
+import functools
+import math
+import numbers
+import re
+import struct
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from warploom.diagnosis import chips, sass
+from warploom.diagnosis.cubin import Entry, read_entries
+from warploom.diagnosis.subject import (
+    Argument,
+    Launcher,
+    Memory,
+    Subject,
+    Triple,
+    as_memory,
+    is_number,
+)
+from warploom.errors import Error
+from warploom.runtime import driver, toolchain
+from warploom.runtime.functions import load_function
+
+SUFFIXES = (".cu", ".ptx", ".cubin")
+_MOST_FILE_BYTES = 64 << 20
+_MOST_THREADS = 1024
+_GRID_LIMITS, _BLOCK_LIMITS = (2**31 - 1, 65535, 65535), (1024, 1024, 64)
+_MOST_NAMES = 12  # in a message
+
+# NVRTC has no standard library. These stand in for the headers that device code often names.
+_INTEGERS = "#include <cuda/std/cstdint>\n" + "".join(
+    f"using cuda::std::{name};\n"
+    for name in (
+        *(f"{sign}int{bits}_t" for sign in ("", "u") for bits in (8, 16, 32, 64)),
+        *("intptr_t", "uintptr_t"),
+    )
+)
+_STAND_INS = {
+    **dict.fromkeys(("stdint.h", "cstdint"), _INTEGERS),
+    **dict.fromkeys(("float.h", "cfloat"), "#include <cuda/std/cfloat>\n"),
+    **dict.fromkeys(("limits.h", "climits"), "#include <cuda/std/climits>\n"),
+    **dict.fromkeys(("math.h", "cmath", "stdio.h", "cstdio", "stddef.h", "cstddef"), ""),
+    **dict.fromkeys(("stdlib.h", "cstdlib", "assert.h", "cassert", "cuda.h"), ""),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Module:
+    name: str
+    chip: str
+    cubin: bytes
+    entries: Mapping[str, Entry]
+    listing: str
+    warnings: Mapping[str, tuple[str, ...]]
+
+
+def split_name(text: str) -> tuple[Path, str | None]:
+    """Reads "dot.cu" or "dot.cu:kernel"."""
+    found = re.fullmatch(r"(.*\.(?:cu|ptx|cubin|py)):(.+)", text)
+    whole = found is None or Path(text).exists()
+    return (Path(text), None) if whole or found is None else (Path(found[1]), found[2])
+
+
+def read_module(path: Path, chip: str, options: Sequence[str] = ()) -> Module:
+    """`chip` is what source is compiled for, and `options` are NVRTC's."""
+    if path.suffix not in SUFFIXES:
+        raise Error(f"cannot explain {path}: a kernel's file ends in {', '.join(SUFFIXES)}.")
+    if options and path.suffix != ".cu":
+        raise Error(f"compiler options apply to a .cu file, and {path} is already compiled.")
+    try:
+        if not path.is_file():
+            raise Error(f"cannot explain {path}: there is no such file.")
+        if path.stat().st_size > _MOST_FILE_BYTES:
+            raise Error(f"{path} is larger than {_MOST_FILE_BYTES >> 20} MiB, which is the limit.")
+        data = path.read_bytes()
+    except OSError as error:
+        raise Error(f"cannot read {path}: {error.strerror}.") from None
+    # A file that includes a user's header may have changed though its own text has not.
+    build = _build.__wrapped__ if b'#include "' in data or options else _build
+    return build(path, data, chip, tuple(options))
+
+
+@functools.lru_cache(maxsize=8)
+def _build(path: Path, data: bytes, chip: str, options: tuple[str, ...]) -> Module:
+    warnings = {}
+    if path.suffix != ".cubin":
+        binary = _compile(path, _text(path, data), chip, options)
+        data, warnings = binary.cubin, {k: r.warnings for k, r in binary.resources.items()}
+    entries = read_entries(data, str(path)) if data else {}
+    if not entries:
+        raise Error(
+            f"{path} holds no kernel. A kernel is a `__global__` function, or `.entry` in PTX; "
+            "a template becomes one only when it is instantiated."
+        )
+    listing = toolchain.disassemble(data, lines=True)
+    chip = sass.chip_of(listing)
+    chips.chip_for(chips.capability_of(chip))
+    return Module(path.name, chip, data, entries, listing, warnings)
+
+
+def _text(path: Path, data: bytes) -> str:
+    wide = data.startswith((b"\xff\xfe", b"\xfe\xff"))
+    text = data.decode("utf-16" if wide else "utf-8-sig", errors="replace").rstrip("\0")
+    if "\0" in text:
+        raise Error(f"{path} is not text. A compiled kernel's file must end in .cubin.")
+    return text
+
+
+def _compile(path: Path, text: str, chip: str, options: tuple[str, ...]) -> toolchain.Binary:
+    if path.suffix == ".ptx":
+        return toolchain.assemble(text, chip, name=path.name)
+
+    def stand_in(include: re.Match[str]) -> str:
+        if include[1] not in _STAND_INS:
+            return include[0]
+        return f"{_STAND_INS[include[1]]}#line {text.count(chr(10), 0, include.start()) + 1}\n"
+
+    source = re.sub(r"^[ \t]*#[ \t]*include[ \t]*<([\w.]+)>", stand_in, text, flags=re.MULTILINE)
+    flags = [f"-I{path.parent}", *options]
+    try:
+        return toolchain.compile_cuda(source, chip, name=path.name, headers=True, options=flags)
+    except Error as error:
+        if not re.search("host function|could not open source file|cannot open source", str(error)):
+            raise
+        raise Error(
+            f"{error}\n\nOnly device code and CUDA's own headers compile here. Put host code "
+            "under `#ifndef __CUDACC_RTC__`, or explain the output of `nvcc -cubin -lineinfo`."
+        ) from None
+
+
+def subject_of(
+    module: Module,
+    name: str | None,
+    arguments: Sequence[Any] = (),
+    grid: Any = None,
+    block: Any = None,
+    shared_bytes: int = 0,
+) -> Subject:
+    entry = _entry(module, name)
+    blocks, threads = _triple("grid", grid, _GRID_LIMITS), _triple("block", block, _BLOCK_LIMITS)
+    if threads and math.prod(threads) > (entry.threads or _MOST_THREADS):
+        raise Error(
+            f"a block of `{plain_name(entry.name)}` has at most {entry.threads or _MOST_THREADS} "
+            f"threads, not {math.prod(threads)}."
+        )
+    if not isinstance(shared_bytes, numbers.Integral) or shared_bytes < 0:
+        raise Error(f"dynamic shared memory is a number of bytes, not {shared_bytes!r}.")
+    if blocks and not threads:
+        raise Error("a grid needs its block. Give the threads of a block too.")
+    if arguments and not blocks:
+        raise Error("arguments belong to a launch. Give its grid and block too.")
+    if blocks and math.prod(blocks) % entry.cluster:
+        raise Error(f"the grid must be whole clusters, of {entry.cluster} blocks each.")
+    given = _arguments(entry, arguments) if arguments or not entry.parameters else None
+    load = None
+    if blocks and threads and given is not None:
+        load = functools.partial(_load, module, entry, blocks, threads, int(shared_bytes), given)
+    return Subject(
+        f"{module.name}:{plain_name(entry.name)}",
+        module.chip,
+        entry,
+        sass.read_instructions(module.listing, entry),
+        blocks,
+        threads,
+        int(shared_bytes),
+        given,
+        load,
+        module.warnings.get(entry.name, ()),
+    )
+
+
+def plain_name(symbol: str) -> str:
+    """A C++ function's own name, without namespaces, template arguments or parameters."""
+    found = re.match(r"_ZN?L?(?=\d)", symbol)
+    name, at = symbol, found.end() if found else len(symbol)
+    while length := re.match(r"\d+", symbol[at:]):
+        at += length.end()
+        name, at = symbol[at : at + int(length[0])], at + int(length[0])
+        if not symbol.startswith("_ZN"):
+            break
+    return name
+
+
+def _entry(module: Module, name: str | None) -> Entry:
+    if name in module.entries:
+        return module.entries[name]
+    found = [symbol for symbol in module.entries if name in (None, plain_name(symbol))]
+    if len(found) == 1:
+        return module.entries[found[0]]
+    symbols = found or list(module.entries)
+    plain = [plain_name(symbol) for symbol in symbols]
+    names = sorted(p if plain.count(p) == 1 else s for p, s in zip(plain, symbols, strict=True))
+    listed = ", ".join(names[:_MOST_NAMES]) + ", ..." * (len(names) > _MOST_NAMES)
+    fault = f"holds {len(found)} kernels" if found else "holds no kernel"
+    fault += f" called `{name}`" if name else ""
+    raise Error(f"{module.name} {fault}. Name one, as in {module.name}:{names[0]}, of: {listed}.")
+
+
+def _triple(what: str, value: Any, limits: Triple) -> Triple | None:
+    if value is None:
+        return None
+    sizes = list(value) if isinstance(value, tuple | list) else [value]
+    if not 1 <= len(sizes) <= 3 or not all(isinstance(n, numbers.Integral) for n in sizes):
+        raise Error(f"the {what} is one, two or three integers, not {value!r}.")
+    x, y, z = map(int, (*sizes, 1, 1)[:3])
+    if not all(1 <= size <= limit for size, limit in zip((x, y, z), limits, strict=True)):
+        raise Error(f"the {what}'s sizes run from 1 to {limits}, and these are {(x, y, z)}.")
+    return x, y, z
+
+
+def _arguments(entry: Entry, values: Sequence[Any]) -> tuple[Argument, ...]:
+    sizes = [slot.size_bytes for slot in entry.parameters]
+    if len(values) != len(sizes):
+        raise Error(
+            f"`{plain_name(entry.name)}` takes {len(sizes)} arguments, of {sizes} bytes, "
+            f"not {len(values)}."
+        )
+    return tuple(
+        _argument(f"argument {number}", value, size)
+        for number, (value, size) in enumerate(zip(values, sizes, strict=True), 1)
+    )
+
+
+def _argument(name: str, value: Any, size_bytes: int) -> Argument:
+    """A Python number takes its parameter's width, and a NumPy scalar keeps its own."""
+    data: bytes | Memory
+    if isinstance(value, bytes | np.generic):
+        data = value if isinstance(value, bytes) else value.tobytes()
+    elif isinstance(value, numbers.Integral) and size_bytes <= 8:
+        if not -(1 << 8 * size_bytes - 1) <= int(value) < 1 << 8 * size_bytes:
+            raise Error(f"{name} is {value}, which does not fit its {size_bytes} bytes.")
+        data = int(value).to_bytes(size_bytes, "little", signed=value < 0)
+    elif is_number(value):
+        if size_bytes not in (4, 8):
+            raise Error(
+                f"{name} takes {size_bytes} bytes. Pass a NumPy scalar or bytes of that size."
+            )
+        with np.errstate(over="ignore"):
+            data = np.array(value, f"<f{size_bytes}").tobytes()
+    else:
+        data = as_memory(value, name)
+    if (size := 8 if isinstance(data, Memory) else len(data)) != size_bytes:
+        kind = "a pointer" if isinstance(data, Memory) else "a value"
+        raise Error(f"{name} takes {size_bytes} bytes, and this is {kind} of {size}.")
+    return data
+
+
+def _load(
+    module: Module,
+    entry: Entry,
+    grid: Triple,
+    block: Triple,
+    shared_bytes: int,
+    arguments: Sequence[Argument],
+    device: int,
+) -> Launcher:
+    function = load_function(
+        device, module.cubin, entry.name, math.prod(block), entry.cluster, shared_bytes
+    )
+
+    def launch(stream: int, addresses: Sequence[int]) -> None:
+        pointers = (struct.pack("P", address) for address in addresses)
+        values = [next(pointers) if isinstance(a, Memory) else a or b"" for a in arguments]
+        cells = [ctypes.create_string_buffer(value) for value in values]
+        table = (ctypes.c_void_p * len(cells))(*map(ctypes.addressof, cells))
+        where = ctypes.addressof(table) if cells else 0
+        driver.call(
+            "cuLaunchKernel", function.handle, *grid, *block, shared_bytes, stream, where, 0
+        )
+
+    return launch

@@ -1,0 +1,181 @@
+"""An estimate of a launch's time, and of what it would be with some of its faults mended.
+
+Each resource sets a floor: memory, L2, each pipe of the busiest SM, and the time that warps stand
+waiting with too few others to fill the gap. The estimate is a smooth maximum of the floors, since
+two that are close slow each other, plus the cost of a launch.
+"""
+
+import math
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from warploom.diagnosis.accesses import LINE_BYTES, SECTOR_BYTES
+from warploom.diagnosis.chips import WARP_THREADS, Limits
+from warploom.diagnosis.opcodes import CACHED_LATENCY, GLOBAL_LATENCY, PIPE_NAMES, writes_memory
+from warploom.diagnosis.subject import Subject
+from warploom.diagnosis.work import Work
+
+FAULTS = (
+    "spills", "bank conflicts", "uncoalesced access", "conversion", "narrow loads", "ragged wave",
+    "occupancy",
+)  # fmt: skip
+WIDEST_BYTES = 16
+
+_SHARPNESS = 4  # of the smooth maximum: two equal floors give 1.19 times either
+_LINK_BYTES = 64  # a cycle, between one SM and L2
+_L2_BYTES = 21  # a cycle for each SM, when all ask at once
+_GLOBAL_ACCESS_CYCLES = 2  # the least that one holds the load-store pipe
+_BLOCK_START_CYCLES = 300  # from the end of one block to the start of the next in its place
+_DISPATCH_CYCLES = 1.2  # between one block of the grid and the next
+
+
+@dataclass(frozen=True, slots=True)
+class Estimate:
+    """`floors` are microseconds: of "memory", "l2", "latency", "dispatch" and each pipe."""
+
+    floors: Mapping[str, float]
+    launch_us: float
+
+    @property
+    def work_us(self) -> float:
+        # An SM's pipes run side by side, and issue is counted as one of them.
+        pipes = max(us for name, us in self.floors.items() if name in PIPE_NAMES)
+        memory = max(self.floors["memory"], self.floors["l2"])
+        waits = max(self.floors["latency"], self.floors["dispatch"])
+        return sum(us**_SHARPNESS for us in (pipes, memory, waits)) ** (1 / _SHARPNESS)
+
+    @property
+    def us(self) -> float:
+        return self.launch_us + self.work_us
+
+    @property
+    def limit(self) -> str:
+        return max(self.floors, key=self.floors.__getitem__)
+
+
+class Model:
+    def __init__(self, subject: Subject, work: Work, limits: Limits) -> None:
+        self.subject, self.work, self.limits = subject, work, limits
+        self.is_global, self.is_shared, self.is_local, self.converts = map(
+            work.of_kind, ("global", "shared", "local", "conversion")
+        )
+        self.writes = work.each(lambda step: writes_memory(step.instruction)).astype(bool)
+        self.width_bytes = work.each(lambda step: step.cost.width_bytes)
+        self.cycles = {
+            pipe: work.each(lambda step, pipe=pipe: step.cost.cycles.get(pipe, 0))  # type: ignore[misc]
+            for pipe in PIPE_NAMES
+        }
+        self.cycles["issue"] += WARP_THREADS / limits.chip.lanes["issue"]
+        self.stalls = work.each(lambda step: step.instruction.stall)
+        self.flops = work.each(lambda step: step.cost.flops)
+        runs = work.total["runs"]
+        self.is_asynchronous = bool(runs[work.of_kind("bulk copy")].any()) or any(
+            step.instruction.opcode.endswith("GMMA") for step in work.steps
+        )
+        expects = work.each(lambda step: step.expected_bytes is not None)
+        self.arriving_bytes = SECTOR_BYTES * float(work.total["sectors"] @ expects)
+
+        self.mean_blocks = work.blocks / limits.gpu.sms
+        self.busiest_blocks = max(math.ceil(self.mean_blocks), work.skew)
+        self.resident_blocks = min(work.occupancy.blocks, math.ceil(self.mean_blocks))
+        self.resident_warps = self.resident_blocks * work.occupancy.block_warps
+
+    def moved_bytes(self, column: str = "sectors") -> tuple[float, float]:
+        """Read from and written to memory, if what is touched twice is found in a cache."""
+        total = self.work.total
+        touched = SECTOR_BYTES * total[column] * self.is_global
+        unplaced = self.is_global.copy()
+        moved = list(map(float, self.subject.bulk_bytes or (0, 0)))
+        for region in self.work.regions:
+            unplaced[region.instructions] = False
+            moved[region.written] += min(
+                touched[region.instructions].sum(), region.end - region.start
+            )
+        for written in (False, True):
+            moved[written] += touched[unplaced & (self.writes == written)].sum()
+        return float(moved[0]), float(moved[1])
+
+    def mean_width_bytes(self) -> float:
+        """Of a thread's loads from global memory, or of its stores if it has no loads."""
+        lanes = self.work.total["lanes"] * self.is_global
+        lanes = lanes * ~self.writes if (lanes * ~self.writes).any() else lanes
+        return float(lanes @ self.width_bytes / lanes.sum()) if lanes.any() else WIDEST_BYTES
+
+    def spills_past_l1(self) -> bool:
+        held = self.subject.entry.stack_bytes * self.resident_warps * WARP_THREADS
+        return held > self.limits.chip.l1_bytes - self.resident_blocks * self.work.shared_bytes
+
+    def estimate(self, mended: Collection[str] = ()) -> Estimate:
+        total, gpu, mhz = self.work.total, self.limits.gpu, self.limits.mhz
+        kept = self.kept(mended)
+        runs = total["runs"] * kept
+        busy = {pipe: float(runs @ cycles) for pipe, cycles in self.cycles.items()}
+        busy["lsu"] += float(self.load_store_cycles(mended).sum())
+        blocks = self.mean_blocks if "ragged wave" in mended else self.busiest_blocks
+        per_sm = blocks / self.work.blocks / mhz
+        floors = {pipe: cycles * per_sm for pipe, cycles in busy.items()}
+        tensor_us = busy["tensor"] * self.limits.chip.tensor_flops / gpu.flops_per_us
+        floors["tensor"] = max(floors["tensor"], tensor_us)  # the power cap holds the whole card
+
+        column = "least_sectors" if "uncoalesced access" in mended else "sectors"
+        read, written = self.moved_bytes(column)
+        floors["memory"] = (read + written) / gpu.bytes_per_us
+        through = self.is_local * (self.writes | self.spills_past_l1()) * ("spills" not in mended)
+        stored = SECTOR_BYTES * float(total[column] @ (self.is_global & self.writes | through))
+        link = max(read, self.arriving_bytes, stored) / _LINK_BYTES * per_sm
+        floors["l2"] = max((read + stored) / (_L2_BYTES * gpu.sms * mhz), link)
+
+        floors["latency"] = self._waiting_cycles(mended, kept, read) / mhz
+        floors["dispatch"] = self.work.blocks * self._fewer_threads(mended) * _DISPATCH_CYCLES / mhz
+        return Estimate({name: float(us) for name, us in floors.items()}, self.limits.launch_us)
+
+    def kept(self, mended: Collection[str]) -> np.ndarray:
+        """The share of each instruction's runs that is left."""
+        kept = np.ones(len(self.stalls))
+        if "narrow loads" in mended:
+            kept[self.work.of_kind("integer", "other")] = self._fewer_threads(mended)
+            kept[self.is_global] = self.width_bytes[self.is_global] / WIDEST_BYTES
+        if "conversion" in mended:
+            kept[self.converts] = 0
+        if "spills" in mended:
+            kept[self.is_local] = 0
+        return kept
+
+    def _fewer_threads(self, mended: Collection[str]) -> float:
+        """With wider loads, a kernel that has no loop needs fewer threads."""
+        widens = "narrow loads" in mended and not self.work.loops
+        return self.mean_width_bytes() / WIDEST_BYTES if widens else 1.0
+
+    def load_store_cycles(self, mended: Collection[str] = ()) -> np.ndarray:
+        """What each instruction's accesses cost that pipe, over the whole grid."""
+        total, kept = self.work.total, self.kept(mended)
+        best = self.is_shared * ("bank conflicts" in mended)
+        best |= self.is_global * ("uncoalesced access" in mended)
+        passes = np.where(best, total["least_passes"], total["passes"])
+        if "narrow loads" in mended:
+            filled = total["lanes"] * self.width_bytes / LINE_BYTES
+            passes = passes - self.is_global * np.maximum(total["least_passes"] - filled, 0)
+        least = total["runs"] * kept * ~self.is_shared * _GLOBAL_ACCESS_CYCLES
+        return np.maximum(passes, least) * (kept > 0) * (passes > 0)
+
+    def _waiting_cycles(self, mended: Collection[str], kept: np.ndarray, read: float) -> float:
+        """The time of one warp alone on its SM, once for each round of resident blocks."""
+        work = self.work
+        asked = SECTOR_BYTES * work.total["sectors"][self.is_global & ~self.writes].sum()
+        missing = min(read / asked, 1) if asked else 1
+        hit = CACHED_LATENCY / GLOBAL_LATENCY
+        waited = work.path["waited"] * np.where(self.is_global, hit + (1 - hit) * missing, 1)
+        if self.spills_past_l1():
+            waited = waited * np.where(self.is_local, CACHED_LATENCY / 35, 1)
+        path = float((work.path["runs"] * self.stalls + waited) @ kept)
+        path += _BLOCK_START_CYCLES * self._fewer_threads(mended)
+
+        rounds = max(math.ceil(math.ceil(self.mean_blocks) / self.resident_blocks), work.skew)
+        if "ragged wave" in mended:
+            rounds = self.mean_blocks / self.resident_blocks
+        if "occupancy" in mended and not self.is_asynchronous:
+            rounds *= self.resident_warps / self.limits.chip.warps
+        # However the work is spread, the first load must come back.
+        return max(path * rounds, min(path, GLOBAL_LATENCY + _BLOCK_START_CYCLES))
