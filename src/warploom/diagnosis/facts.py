@@ -143,8 +143,9 @@ def _hot_code(model: Model) -> HotCode:
     for index in np.flatnonzero(inside):
         step, count = work.steps[index], runs[index] / passes
         opcodes[step.instruction.opcode] += count
-        kinds[step.cost.kind] += count
-        if model.is_global[index] and not model.writes[index]:
+        is_idle = not work.total["lanes"][index]  # its guard is never true
+        kinds["other" if is_idle else step.cost.kind] += count
+        if not is_idle and model.is_global[index] and not model.writes[index]:
             widths[step.cost.width_bytes] += count
         if step.instruction.place:
             places[step.instruction.place] += heat[index]

@@ -71,9 +71,8 @@ class Model:
         self.stalls = work.each(lambda step: step.instruction.stall)
         self.flops = work.each(lambda step: step.cost.flops)
         runs = work.total["runs"]
-        self.is_asynchronous = bool(runs[work.of_kind("bulk copy")].any()) or any(
-            step.instruction.opcode.endswith("GMMA") for step in work.steps
-        )
+        self.has_wgmma = any(step.instruction.opcode.endswith("GMMA") for step in work.steps)
+        self.is_asynchronous = self.has_wgmma or bool(runs[work.of_kind("bulk copy")].any())
         expects = work.each(lambda step: step.expected_bytes is not None)
         self.arriving_bytes = SECTOR_BYTES * float(work.total["sectors"] @ expects)
 
@@ -108,7 +107,7 @@ class Model:
         return held > self.limits.chip.l1_bytes - self.resident_blocks * self.work.shared_bytes
 
     def estimate(self, mended: Collection[str] = ()) -> Estimate:
-        total, gpu, mhz = self.work.total, self.limits.gpu, self.limits.mhz
+        total, gpu, chip, mhz = self.work.total, self.limits.gpu, self.limits.chip, self.limits.mhz
         kept = self.kept(mended)
         runs = total["runs"] * kept
         busy = {pipe: float(runs @ cycles) for pipe, cycles in self.cycles.items()}
@@ -116,8 +115,9 @@ class Model:
         blocks = self.mean_blocks if "ragged wave" in mended else self.busiest_blocks
         per_sm = blocks / self.work.blocks / mhz
         floors = {pipe: cycles * per_sm for pipe, cycles in busy.items()}
-        tensor_us = busy["tensor"] * self.limits.chip.tensor_flops / gpu.flops_per_us
-        floors["tensor"] = max(floors["tensor"], tensor_us)  # the power cap holds the whole card
+        # The power cap holds the whole card to a rate below that of its SMs.
+        products = busy["tensor"] * chip.tensor_flops * (1 if self.has_wgmma else chip.mma_share)
+        floors["tensor"] = max(floors["tensor"], products / gpu.flops_per_us)
 
         column = "least_sectors" if "uncoalesced access" in mended else "sectors"
         read, written = self.moved_bytes(column)

@@ -81,7 +81,7 @@ class Explanation:
             "busiest pipe",
             f"{PIPE_NAMES[hot.pipe]}, {counted(hot.pipe_cycles, 'SM cycle')} a pass",
         )
-        loads = [f"{figure(n)} of {counted(width, 'byte')}" for width, n in hot.load_widths.items()]
+        loads = [f"{_about(n)} of {counted(width, 'byte')}" for width, n in hot.load_widths.items()]
         scatter = f"; {figure(facts.scatter)} times the sectors needed" * (facts.scatter >= 1.05)
         bulk = ["bulk copies by TMA"] * (self._model.arriving_bytes > 0)
         yield "global loads", (", ".join(loads + bulk) or "none") + scatter
@@ -173,6 +173,10 @@ def printable(text: str) -> str:
     return "".join(letter if letter.isprintable() else "?" for letter in text)
 
 
+def _about(count: float) -> str:
+    return figure(round(count, 0 if count >= 1 else 2))
+
+
 def _listed(counts: dict[str, float], most: int | None = None) -> str:
-    shown = [f"{figure(count)} {name}" for name, count in counts.items() if count >= 0.05]
+    shown = [f"{_about(count)} {name}" for name, count in counts.items() if count >= 0.05]
     return ", ".join(shown[:most]) + ", ..." * (len(shown) > (most or len(shown)))

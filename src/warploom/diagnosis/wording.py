@@ -181,7 +181,7 @@ def doubts(model: Model, facts: Facts) -> Iterator[str]:
     subject, work, runs = model.subject, model.work, model.work.total["runs"]
     if subject.grid is None:
         block = "" if subject.block else f" of {math.prod(work.block)} threads"
-        yield f"no launch was given, so this is for a grid{block} that fills the card many times"
+        yield f"no launch was given, so this is for blocks{block} that fill the card many times"
     elif subject.arguments is None:
         yield "no arguments were given, so the sizes are unknown"
     if not work.finished:
