@@ -9,13 +9,13 @@ from warploom import isa, lang
 from warploom.errors import Error
 from warploom.ir.dtypes import f32
 from warploom.kernels.epilogue import Epilogue
-from warploom.kernels.indexing import Box, within
+from warploom.kernels.indexing import Box
 from warploom.kernels.launching import LAUNCH_US, contiguous_if, launches_early, step, take_turn
 from warploom.kernels.plan import Plan, Strided
 from warploom.kernels.products import with_addends
 from warploom.kernels.repack import repack, repack_us
 from warploom.kernels.settings import as_config, read_settings
-from warploom.kernels.vectors import load_or_zero, move, vector_length, widen
+from warploom.kernels.vectors import move, vector_length, widen, zero_unless
 from warploom.lang import Array, Value
 from warploom.problems import Config, Conv2d, Gpu, Problem
 
@@ -169,11 +169,17 @@ class _Depthwise:
         for offset, uses in _window(strip, along.taps, along.stride, along.dilation).items():
             place = lang.let(first * along.stride + (offset - along.padding))
             held = lang.alloc(x.dtype, width)
-            pixel = x[image, line, place, channel : channel + width]
-            load_or_zero(held, pixel, within(x, [0, line, place]))
+            # With no guard on the load, its address shares its arithmetic with the others'.
+            nearest = _clamped(line, x.shape[1]), _clamped(place, x.shape[2])
+            move(held, x[image, *nearest, channel : channel + width])
+            zero_unless(held, (nearest[0] == line) & (nearest[1] == place))
             for j, value in enumerate(widen(held)):
                 for i, tap in uses:
                     sums[i, j] = lang.fma(value, weights[tap][j], sums[i, j])
+
+
+def _clamped(index: Value, extent: Value) -> Value:
+    return lang.let(lang.minimum(lang.maximum(index, 0), extent - 1), "nearest")
 
 
 def _window(strip: int, taps: int, stride: int, dilation: int) -> dict[int, list[tuple[int, int]]]:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from warploom import isa, lang
-from warploom.ir.dtypes import DType, e4m3, e5m2, f16, f32
+from warploom.ir.dtypes import DType, e4m3, e5m2, f16, f32, u32
 from warploom.kernels.plan import Strided
 from warploom.lang import Array, Value
 
@@ -36,6 +36,14 @@ def load_or_zero(dst: Array, src: Array, condition: Any) -> None:
         dst[i] = 0
     with lang.when(condition):
         move(dst, src)
+
+
+def zero_unless(run: Array, condition: Value) -> None:
+    """Clears a whole local buffer, a register at a time, where the condition is false."""
+    size_bytes = run.shape[0] * run.dtype.size_bytes
+    words = run if size_bytes % 4 else lang.alloc(u32, size_bytes // 4, over=run)
+    for i in range(words.shape[0]):
+        words[i] = lang.select(condition, words[i], 0)
 
 
 def widen(run: Array) -> list[Value]:
