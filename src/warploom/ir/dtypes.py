@@ -9,9 +9,9 @@ import numpy as np
 from warploom.errors import Error
 
 
-@dataclass(frozen=True, slots=True, repr=False)
+@dataclass(frozen=True, slots=True, repr=False, eq=False)
 class DType:
-    """An element type. `long_name` is what NumPy, ml_dtypes and PyTorch call it."""
+    """An element type, of which there is one object. `long_name` is what NumPy, ml_dtypes and PyTorch call it."""
 
     name: str
     kind: Literal["float", "int", "uint", "bool", "barrier"]

@@ -17,7 +17,7 @@ import ml_dtypes
 import numpy as np
 
 from warploom.errors import Error
-from warploom.ir.dtypes import DType, boolean, f32, i32, i64, u32, u64
+from warploom.ir.dtypes import DType, boolean, f32, i32, i64, mbarrier, u32, u64
 from warploom.ir.layout import Layout
 
 Space = Literal["global", "shared", "local", "fragment"]
@@ -134,6 +134,8 @@ POSITIONS = (
 # A whole warp evaluates these together. The shuffles take a value, then a lane or a mask.
 COLLECTIVES = ("elect", "shuffle", "shuffle_xor")
 
+_INDEX_OPERATORS = frozenset({"add", "sub", "mul", "min", "max", "and", "or", "xor", *INTEGER})
+
 INTEGER_MEANINGS: dict[str, Callable[..., Any]] = {
     **{kind: getattr(operator, kind) for kind in ("add", "sub", "mul", "floordiv", "mod", "xor")},
     **{kind: getattr(operator, kind) for kind in ("neg", "abs", *COMPARISONS)},
@@ -155,7 +157,7 @@ def fixed(exprs: tuple[Expr, ...], what: str) -> tuple[int, ...]:
 
 def const(value: Any, dtype: DType) -> Const:
     """`value` as `dtype` holds it: floats round, FP8 saturates, and integers wrap."""
-    if dtype.is_float:
+    if dtype.kind == "float":
         if dtype.is_fp8 and not math.isnan(value):
             largest = float(ml_dtypes.finfo(dtype.numpy).max)
             value = max(-largest, min(largest, value))
@@ -190,11 +192,12 @@ def as_expr(value: Any, like: DType | None = None) -> Expr:
 
 def arithmetic_type(*dtypes: DType) -> DType:
     """The type in which values of these types are combined."""
-    if any(dtype.kind == "barrier" for dtype in dtypes):
+    if mbarrier in dtypes:
         raise Error("an mbarrier has no value to compute with. Use the mbarrier instructions.")
-    if any(dtype.is_float for dtype in dtypes):
-        return f32
-    return next((dtype for dtype in (u64, i64, u32) if dtype in dtypes), i32)
+    for dtype in dtypes:
+        if dtype.kind == "float":
+            return f32
+    return u64 if u64 in dtypes else i64 if i64 in dtypes else u32 if u32 in dtypes else i32
 
 
 def cast(value: Operand, dtype: DType) -> Expr:
@@ -218,6 +221,26 @@ def bitcast(value: Expr, dtype: DType) -> Expr:
 
 def op(kind: str, *operands: Operand) -> Expr:
     """The operation `kind`, with its operands converted to one type."""
+    if len(operands) == 2 and kind in _INDEX_OPERATORS and (args := _index_operands(*operands)):
+        return _folded(kind, args, args[0].dtype) or Op(kind, args, args[0].dtype)
+    return _typed_op(kind, operands)
+
+
+def _index_operands(a: Any, b: Any) -> tuple[Expr, Expr] | None:
+    """Signed integers that need no conversion, as those of most operations are."""
+    dtype = getattr(b if type(a) is int else a, "dtype", None)
+    if dtype is not i32 and dtype is not i64:
+        return None
+    if type(a) is int and -(2**31) <= a < 2**31:
+        a = Const(a, dtype)
+    elif type(b) is int and -(2**31) <= b < 2**31:
+        b = Const(b, dtype)
+    if isinstance(a, Expr) and isinstance(b, Expr) and a.dtype is b.dtype:
+        return a, b
+    return None
+
+
+def _typed_op(kind: str, operands: tuple[Operand, ...]) -> Expr:
     if kind in POSITIONS or kind == "elect":
         return Op(kind, (), boolean if kind == "elect" else i32)
     if kind in COLLECTIVES:
@@ -275,6 +298,8 @@ def _select(condition: Expr, yes: Operand, no: Operand) -> Expr:
 
 def _folded(kind: str, args: tuple[Expr, ...], dtype: DType) -> Expr | None:
     values = [arg.value if isinstance(arg, Const) else None for arg in args]
+    if values.count(None) == len(values):
+        return None
     if kind in ("floordiv", "mod") and values[1] == 0:
         raise Error("division by zero.")
     if kind in ("shl", "shr") and not 0 <= (values[1] or 0) < 8 * dtype.size_bytes:

@@ -127,7 +127,9 @@ class Layout:
         """Each 128-byte line permutes its 16-byte pieces, by the line's number."""
         if not self.swizzle_bytes:
             return offset_bytes
-        return offset_bytes ^ (offset_bytes // 128 % (self.swizzle_bytes // 16) * 16)
+        # Whole lines stay outside the xor, where the compiler can make constants of them.
+        line = offset_bytes // 128
+        return line * 128 + (offset_bytes % 128 ^ line % (self.swizzle_bytes // 16) * 16)
 
     def tiled(self, shape: Sequence[int], axis: Axis, stride: int | None = None) -> "Layout":
         """This layout repeated to fill `shape`, the copies lying `stride` apart along `axis`."""

@@ -107,11 +107,11 @@ def print_expr(expr: Expr, binding: int = 0) -> str:
 
 def print_view(view: View) -> str:
     buffer = view.buffer
-    parts = [print_expr(start) for start in view.origin]
+    parts = list(map(_index, view.origin, buffer.shape))
     for dim, extent in zip(view.dims, view.shape, strict=True):
         start = view.origin[dim]
         whole = start == Const(0) and extent == buffer.shape[dim]
-        parts[dim] = ":" if whole else f"{print_expr(start)} : {print_expr(start + extent)}"
+        parts[dim] = ":" if whole else f"{_index(start)} : {_index(start + extent)}"
     text = buffer.name
     if set(parts) - {":"}:
         # An element of a data buffer is a value; the ellipsis keeps it a view.
@@ -142,8 +142,15 @@ def _beside(expr: Expr, binding: int) -> str:
     return _number(expr) if isinstance(expr, Const) else print_expr(expr, binding)
 
 
+def _index(index: Expr, extent: Expr | None = None) -> str:
+    """The tracer refuses a plain integer that is out of range, though a guard may hide it."""
+    limit = extent.value if isinstance(extent, Const) else math.inf
+    outside = isinstance(index, Const) and not 0 <= index.value < limit
+    return _typed(index) if outside else print_expr(index)
+
+
 def _element(buffer: Buffer, indices: tuple[Expr, ...]) -> str:
-    return f"{buffer.name}[{', '.join(map(print_expr, indices)) or '()'}]"
+    return f"{buffer.name}[{', '.join(map(_index, indices, buffer.shape)) or '()'}]"
 
 
 def _annotation(param: Buffer | Var) -> str:
@@ -215,6 +222,8 @@ def _statement(stmt: Stmt) -> Iterator[str]:
         case Role(name, warps, body, registers):
             budget = f", registers={registers}" if registers else ""
             yield from _nested(f"with isa.role({name!r}, warps={warps}{budget}):", body)
+        case Let(var, Op("shuffle" | "shuffle_xor") as value):  # which makes its own Let
+            yield f"{var.name} = {print_expr(value)}"
         case Let(var, value):
             yield f"{var.name} = wl.let({print_expr(value)})"
         case Alloc(buffer):

@@ -4,6 +4,7 @@ from typing import Any
 
 from warploom.errors import Error
 from warploom.lang import Value, let
+from warploom.lang.builder import assigned_names
 from warploom.lang.values import apply
 
 
@@ -42,12 +43,12 @@ def elect() -> Value:
 
 def shuffle(value: Any, lane: Any) -> Value:
     """The 32-bit `value` of another lane. The whole warp must reach it."""
-    return let(apply("shuffle", value, lane), "shuffled")
+    return let(apply("shuffle", value, lane), (*assigned_names(), "shuffled")[0])
 
 
 def shuffle_xor(value: Any, mask: Any) -> Value:
     """The 32-bit `value` of the lane `lane_index() ^ mask`. The whole warp must reach it."""
-    return let(apply("shuffle_xor", value, mask), "shuffled")
+    return let(apply("shuffle_xor", value, mask), (*assigned_names(), "shuffled")[0])
 
 
 def fast_exp2(x: Any) -> Value:
