@@ -11,7 +11,7 @@ from warploom.errors import Error
 
 @dataclass(frozen=True, slots=True, repr=False, eq=False)
 class DType:
-    """An element type, of which there is one object. `long_name` is what NumPy, ml_dtypes and PyTorch call it."""
+    """An element type: each is one object. `long_name` is NumPy's and PyTorch's name for it."""
 
     name: str
     kind: Literal["float", "int", "uint", "bool", "barrier"]
