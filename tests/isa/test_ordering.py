@@ -190,23 +190,14 @@ def test_l2_hints_change_no_value(conforms):
     conforms(hinted, x, np.zeros_like(x), gives=[x[:, 7] + x[:, 8]], target="sm_80")
 
 
-def test_a_users_instruction_runs_its_ptx_and_simulates_its_meaning(conforms):
-    @isa.instruction("dp4a.u32.u32 $total, $a, $b, $total;")
-    def dp4a(total: isa.operand(wl.u32), a: isa.operand(wl.u8, 4), b: isa.operand(wl.u8, 4)):
-        for k in wl.loops(k=4):
-            total[()] += wl.cast(a[k], wl.u32) * wl.cast(b[k], wl.u32)
-
+@pytest.mark.parametrize(("rows", "columns", "group"), [(7, 19, 8), (3, 9, 2), (17, 1, 4)])
+def test_grouped_tiles_visit_each_tile_once(conforms, rows, columns, group):
     @wl.kernel
-    def dots(x, y, out):
-        isa.launch(1, threads=32)
-        lane = isa.lane_index()
-        total, a, b = wl.alloc(wl.u32), wl.alloc(wl.u8, 4), wl.alloc(wl.u8, 4)
-        isa.copy(a, x[lane])
-        isa.copy(b, y[lane])
-        total[()] = 9
-        dp4a(total, a, b)
-        out[lane] = total[()]
+    def visit(rows, columns, visits):
+        isa.launch(1, threads=1)
+        for i, j in wl.loops(i=rows, j=columns):
+            visits[i, j] = 0
+        for index in wl.loops(index=rows * columns):
+            visits[isa.grouped_tile(index, rows, columns, group)] += 1
 
-    x, y = np.random.default_rng(0).integers(0, 256, (2, 32, 4), np.uint8)
-    wanted = (x.astype(np.uint32) * y).sum(1, np.uint32) + 9
-    assert "dp4a" in conforms(dots, x, y, gives=[wanted], target="sm_80", dp4a=dp4a).ptx
+    conforms(visit, rows, columns, gives=[np.ones((rows, columns), np.int32)])

@@ -1,5 +1,6 @@
 """How instructions are declared, ours and users' alike."""
 
+import dataclasses
 import functools
 import inspect
 import string
@@ -210,9 +211,9 @@ def instruction(
         proc = lang.kernel(function).trace(*(getattr(k, "type", k) for k in kinds.values()))
         ports = tuple(_port(proc, p, k) for p, k in zip(proc.params, kinds.values(), strict=True))
         tiles = {n: k.layout for n, k in kinds.items() if isinstance(k, Operand) and k.layout}
-        instr = ir.Instr(
-            proc.name, ports, spelled(ptx, ports, tiles), lambda: proc, unit=unit, needs=needs
-        )
+        # The PTX may write only some registers, or only sometimes, so the rest must be kept.
+        encode = spelled(ptx, [dataclasses.replace(port, reads=True) for port in ports], tiles)
+        instr = ir.Instr(proc.name, ports, encode, lambda: proc, unit=unit, needs=needs)
 
         @functools.wraps(function)
         def select(*args: Any, **named: Any) -> Selection:
