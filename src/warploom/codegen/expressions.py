@@ -17,10 +17,21 @@ from warploom.lower.fragments import register_index
 
 # Each operator's symbol, and how tightly it binds.
 _INFIX = {
-    **{"or": ("|", 3), "xor": ("^", 4), "and": ("&", 5), "eq": ("==", 6), "ne": ("!=", 6)},
-    **{"lt": ("<", 7), "le": ("<=", 7), "shl": ("<<", 8), "shr": (">>", 8)},
-    **{"add": ("+", 9), "sub": ("-", 9), "mul": ("*", 10), "div": ("/", 10)},
-    **{"floordiv": ("/", 10), "mod": ("%", 10)},
+    "or": ("|", 3),
+    "xor": ("^", 4),
+    "and": ("&", 5),
+    "eq": ("==", 6),
+    "ne": ("!=", 6),
+    "lt": ("<", 7),
+    "le": ("<=", 7),
+    "shl": ("<<", 8),
+    "shr": (">>", 8),
+    "add": ("+", 9),
+    "sub": ("-", 9),
+    "mul": ("*", 10),
+    "div": ("/", 10),
+    "floordiv": ("/", 10),
+    "mod": ("%", 10),
 }
 _UNARY = 11
 _TRUNCATIONS = {"i64": "__float2ll_rz", "u64": "__float2ull_rz", "u32": "__float2uint_rz"}
@@ -64,7 +75,9 @@ class Expressions:
             layout, size = layout_of(buffer), buffer.dtype.size_bytes
             offset = ir.as_expr(layout.position(indices, "memory"))
             if layout.swizzle_bytes:
-                offset ^= offset // (128 // size) % (layout.swizzle_bytes // 16) * (16 // size)
+                line, within = offset // (128 // size), offset % (128 // size)
+                key = line % (layout.swizzle_bytes // 16) * (16 // size)
+                offset = line * (128 // size) + (within ^ key)
         return f"{self.names.of(buffer.name)}[{self.text(offset)}]"
 
     def _in_registers(self, buffer: ir.Buffer, indices: Sequence[ir.Expr]) -> tuple[str, ir.Expr]:

@@ -13,7 +13,8 @@ _CONSTRAINTS = {"float": "f", "int": "r", "u32": "r", "i64": "l", "u64": "l", "u
 
 def _unary(result: str, argument: str, ptx: str) -> str:
     out, given = _CONSTRAINTS[result], _CONSTRAINTS[argument]
-    return f'{result} $({argument} x) {{\n  {result} y;\n  asm("{ptx}" : "={out}"(y) : "{given}"(x));\n  return y;\n}}'
+    body = f'  {result} y;\n  asm("{ptx}" : "={out}"(y) : "{given}"(x));\n  return y;'
+    return f"{result} $({argument} x) {{\n{body}\n}}"
 
 
 def _extreme(kind: str) -> str:

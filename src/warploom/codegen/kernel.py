@@ -1,5 +1,6 @@
 """Prints a kernel: its signature, its statements and its calls of instructions."""
 
+import dataclasses
 import re
 import string
 from collections.abc import Iterator, Sequence
@@ -7,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from warploom import ir
 from warploom.codegen.expressions import Expressions
 from warploom.codegen.helpers import Helpers, Slot
+from warploom.codegen.hoisting import hoist_divisions
 from warploom.codegen.spelling import TYPEDEFS, Names, c_type, quoted
 from warploom.errors import TargetError
 from warploom.ir import walk
@@ -26,7 +28,7 @@ Line = tuple[int, str, ir.Source | None]  # depth, text, and the Python line tha
 
 def emit(lowered: Lowered) -> str:
     """The CUDA C++ of one kernel. `#line` ties each statement to its Python source."""
-    return _Printer(lowered).module()
+    return _Printer(dataclasses.replace(lowered, proc=hoist_divisions(lowered.proc))).module()
 
 
 class _Printer:
