@@ -10,6 +10,7 @@ of the benchmark suite is shipped, so that the suite's untuned figures show what
 
 import argparse
 import itertools
+import random
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -25,7 +26,7 @@ from warploom.tuning.folder import Folder, table_name, write_whole
 
 SUITE = sorted((Path(__file__).parent / "suite").glob("*.csv"))
 # Larger products all want the largest tile, and would take most of the measuring time.
-MOST_FLOPS = 6e11
+MOST_FLOPS = 1.5e12
 
 # Outputs and inputs of the qkv, o, gate+up and down layers.
 MODELS = {
@@ -36,19 +37,37 @@ DECODE_TOKENS = (1, 16, 64)
 
 
 def lattice() -> Iterator[Problem]:
-    """Sizes a factor of 4 apart, so that no size is more than one doubling from a point."""
+    """Sizes about a factor of 4 apart, so that every size is near a point.
+
+    They are also what the cost model is fitted to, so each is shaken off its round number, and
+    layouts and alignments vary.
+    """
+    draw = random.Random(0)
+
+    def near(size: int, unit: int) -> int:
+        return unit * max(1, round(size * 1.3 ** draw.uniform(-1, 1) / unit))
+
     widths = (160, 640, 2560, 10240)
-    for m, n, k in itertools.product((4, 32, 96, 320, 1280, 5120, 20480), widths, widths):
-        yield Matmul(m, n, k)
-    for m, n, k in itertools.product((32, 320, 5120), widths[2:], widths[2:]):
-        yield Matmul(m, n, k, a=e4m3, b=e4m3, scale_a="tensor", scale_b="tensor")
+    for m, n, k in itertools.product((4, 24, 96, 320, 1280, 5120, 20480), widths, widths):
+        layout, unit = draw.choice(["nt"] * 4 + ["nn"] * 2 + ["tn"]), draw.choice([8, 64])
+        sizes = near(m, 8 if layout == "tn" else 1), near(n, unit), near(k, unit)
+        yield Matmul(*sizes, trans_a=layout[0] == "t", trans_b=layout[1] == "t")
+    for m, n, k in itertools.product((16, 160, 5120), widths[2:], widths[2:]):
+        sizes = near(m, 1), near(n, 128), near(k, 128)
+        scale = "block" if m > 100 and n > k else "tensor"
+        fast = m > 1000 and n == k
+        yield Matmul(*sizes, a=e4m3, b=e4m3, scale_a=scale, scale_b=scale, fast_accumulate=fast)
+    for size in 96, 384:
+        yield Matmul(size, size, 61440)
     for size in widths[:3]:
-        yield Matmul(size, size, size, a=f32, b=f32, out=f32)
-    for batch, (size, channels), window in itertools.product(
-        (2, 48), ((80, 64), (40, 128), (20, 256), (10, 512)), (1, 3)
+        yield Matmul(size, size, size, a=f32, b=f32, out=f32, trans_b=False)
+    for batch, (size, channels), (window, stride) in itertools.product(
+        (1, 8, 96), ((60, 64), (30, 128), (15, 256), (9, 640)), ((1, 1), (3, 1), (3, 2))
     ):
-        outputs, padding = channels * (2 if window == 1 else 1), (window // 2,) * 2
-        yield Conv2d(batch, (size, size), channels, outputs, (window,) * 2, padding=padding)
+        outputs = channels * draw.choice([1, 2] if window > 1 else [1, 4])
+        inputs = channels * (4 if window == 1 and outputs == channels else 1)
+        geometry = (window, window), (stride, stride), (window // 2, window // 2)
+        yield Conv2d(batch, (size, size), inputs, outputs, *geometry)
     for m, k in (640, 640), (10240, 160), (10240, 2560), (40, 163840):
         yield Dot(m, k)
         yield Dot(m, k, e4m3, e4m3)
@@ -59,9 +78,9 @@ def layers() -> Iterator[Problem]:
         yield Matmul(m, n, k)
 
 
-def shippable(problems: Iterable[Problem]) -> list[Problem]:
+def shippable(problems: Iterable[Problem], most_flops: float = MOST_FLOPS) -> list[Problem]:
     suite = {_shape(entry.problem) for entry in workloads.read(SUITE).entries}
-    return [p for p in problems if _shape(p) not in suite and p.flops <= MOST_FLOPS]
+    return [p for p in problems if _shape(p) not in suite and p.flops <= most_flops]
 
 
 def _shape(problem: Problem) -> tuple[object, ...]:
