@@ -1,0 +1,243 @@
+"""Every read and write of a sequential program, with when and where it happens."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from warploom import ir
+from warploom.ir import walk
+from warploom.ir.dtypes import f32
+
+Time = tuple[int | ir.Expr, ...]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Access:
+    """One place in the program that touches an element, in each iteration where `guards` hold.
+
+    `time` alternates positions in a block with loop indices, so that times compare as tuples do.
+    The buffer is allocated afresh in each iteration of the first `scope` loops. A call is seen
+    through its meaning: `stmt` is then a statement of that, and `owner` the call.
+    """
+
+    buffer: ir.Buffer
+    indices: tuple[ir.Expr, ...]
+    writes: bool
+    stmt: ir.Stmt
+    owner: ir.Stmt
+    loops: tuple[ir.For, ...]
+    guards: tuple[ir.Expr, ...]
+    time: Time
+    scope: int
+    loaded: frozenset[ir.Var]  # the `Let`s in scope, whose values are unknown
+    governs: ir.Block  # what depends on a read that a `Let`, a condition or an extent makes
+
+    @property
+    def reduce(self) -> str | None:
+        return self.stmt.reduce if self.writes and isinstance(self.stmt, ir.Store) else None
+
+    @property
+    def reads(self) -> bool:
+        return not self.writes or self.reduce is not None
+
+    def commutes_with(self, other: "Access") -> bool:
+        """Reductions may change order. Not narrow float sums, which round or saturate each time."""
+        wide = self.buffer.dtype == f32 or self.buffer.dtype.is_integer
+        return self.reduce == other.reduce is not None and (wide or self.reduce != "add")
+
+    def facts(self) -> ir.Facts:
+        """The ranges of the indices of its loops."""
+        facts = ir.Facts()
+        for loop in self.loops:
+            facts.add_loop(loop.var, loop.extent)
+        return facts
+
+    def depth(self, loop: ir.For) -> int | None:
+        """How many loops are around `loop`, if that is around this access."""
+        return next((n for n, around in enumerate(self.loops) if around.var == loop.var), None)
+
+
+@dataclass(frozen=True, slots=True)
+class _Place:
+    loops: tuple[ir.For, ...] = ()
+    guards: tuple[ir.Expr, ...] = ()
+    time: Time = ()
+    loaded: frozenset[ir.Var] = frozenset()
+    call: ir.Call | None = None
+
+
+def accesses(block: ir.Block) -> list[Access]:
+    """In program order. `Let`s that read no memory must have been substituted."""
+    found: list[Access] = []
+    scopes: dict[str, int] = {}
+
+    def visit(stmts: ir.Block, place: _Place, positions: Iterator[int]) -> None:
+        for number, stmt in enumerate(stmts):
+            if isinstance(stmt, ir.Elements):
+                stmt = _nest(stmt.vars, stmt.view.shape, stmt.body, stmt.source)
+            time = (*place.time, next(positions))
+            touched = [read for expr in walk.own_exprs(stmt) for read in _loads(expr, ())]
+            if isinstance(stmt, ir.Store):
+                touched.append((ir.Load(stmt.buffer, stmt.indices), None))
+            governs = (
+                stmts[number + 1 :] if isinstance(stmt, ir.Let) else sum(walk.blocks(stmt), ())
+            )
+            for load, chosen in touched:
+                writes = chosen is None
+                found.append(
+                    Access(
+                        load.buffer, load.indices, writes, stmt, place.call or stmt, place.loops,
+                        place.guards + (chosen or ()), (*time, int(writes) - 2),
+                        scopes.get(load.buffer.name, 0), place.loaded, governs,
+                    )
+                )  # fmt: skip
+            match stmt:
+                case ir.Alloc(buffer):
+                    scopes[buffer.name] = len(place.loops)
+                case ir.Let(var):
+                    place = dataclasses.replace(place, loaded=place.loaded | {var})
+                case ir.For(var, _, body):
+                    inner = dataclasses.replace(
+                        place, loops=(*place.loops, stmt), time=(*time, var)
+                    )
+                    visit(body, inner, itertools.count())
+                case ir.If(condition, body, otherwise):
+                    for test, branch in ((condition, body), (ir.op("not", condition), otherwise)):
+                        guards = (*place.guards, test)
+                        visit(branch, dataclasses.replace(place, guards=guards), positions)
+                case ir.Call():
+                    inner = dataclasses.replace(place, call=place.call or stmt)
+                    visit(inlined(stmt, f"'{len(place.loops)}"), inner, positions)
+
+    visit(block, _Place(), itertools.count())
+    return found
+
+
+def _loads(
+    expr: ir.Expr, chosen: tuple[ir.Expr, ...]
+) -> Iterator[tuple[ir.Load, tuple[ir.Expr, ...] | None]]:
+    """Each load, and the conditions of the selects around it."""
+    match expr:
+        case ir.Op("select", (condition, yes, no)):
+            yield from _loads(condition, chosen)
+            yield from _loads(yes, (*chosen, condition))
+            yield from _loads(no, (*chosen, ir.op("not", condition)))
+        case ir.Op(_, parts) | ir.Load(_, parts):
+            for part in parts:
+                yield from _loads(part, chosen)
+            if isinstance(expr, ir.Load):
+                yield expr, chosen
+
+
+def in_bounds(buffer: ir.Buffer, indices: Sequence[ir.Expr]) -> list[ir.Expr]:
+    """The conditions, two a dimension, under which the element exists."""
+    pairs = zip(indices, buffer.shape, strict=True)
+    return [test for i, n in pairs for test in (ir.op("le", 0, i), ir.op("lt", i, n))]
+
+
+def inlined(call: ir.Call, suffix: str = "") -> ir.Block:
+    """What `call` does to data, as loops over the caller's buffers. Its names get `suffix`."""
+    return _inlined(call, call.source, suffix)
+
+
+@functools.lru_cache(maxsize=1024)
+def _inlined(call: ir.Call, source: ir.Source | None, suffix: str) -> ir.Block:
+    callee = call.callee
+    if isinstance(callee, ir.Proc):
+        named = dict(zip((param.name for param in callee.params), call.args, strict=True))
+        return _instantiated(callee, named, set(), None, suffix)
+    named = callee.named(call.args)
+    if callee.meaning is None:
+        return tuple(_touches(callee, named, source, suffix))
+    clipped = {port.name for port in callee.ports if port.clips}
+    return _instantiated(callee.meaning(), named, clipped, source, suffix)
+
+
+def _instantiated(
+    proc: ir.Proc,
+    args: dict[str, ir.View | ir.Expr],
+    clipped: set[str],
+    source: ir.Source | None,
+    suffix: str,
+) -> ir.Block:
+    values: dict[ir.Var, ir.Expr] = {}
+    views: dict[str, ir.View] = {}
+    for param in proc.params:
+        arg = args[param.name]
+        if isinstance(param, ir.Buffer) and isinstance(arg, ir.View):
+            views[param.name] = arg
+            sizes = zip(param.shape, arg.shape, strict=True)
+            values.update((size, given) for size, given in sizes if isinstance(size, ir.Var))
+        elif isinstance(param, ir.Var) and not isinstance(arg, ir.View):
+            values[param] = arg
+
+    def inside(view: ir.View, indices: tuple[ir.Expr, ...]) -> ir.Expr:
+        return functools.reduce(
+            lambda a, b: a & b, in_bounds(view.buffer, indices), ir.as_expr(True)
+        )
+
+    def node(expr: ir.Expr) -> ir.Expr:
+        if isinstance(expr, ir.Load):
+            view = views[expr.buffer.name]
+            load = ir.Load(view.buffer, view.indices(expr.indices))
+            if expr.buffer.name in clipped:
+                return ir.op("select", inside(view, load.indices), load, ir.const(0, load.dtype))
+            return load
+        return values.get(expr, expr) if isinstance(expr, ir.Var) else expr
+
+    def statement(stmt: ir.Stmt) -> ir.Stmt:
+        stmt = walk.map_own_exprs(stmt, lambda expr: walk.rewrite_expr(expr, node))
+        stmt = dataclasses.replace(stmt, source=source or stmt.source)
+        match stmt:
+            case ir.For(var) | ir.Let(var):
+                values[var] = renamed = ir.Var(var.name + suffix, var.dtype)
+                stmt = dataclasses.replace(stmt, var=renamed)
+            case ir.Alloc(buffer):
+                own = dataclasses.replace(buffer, name=buffer.name + suffix)
+                views[buffer.name] = ir.View.whole(own)
+                return dataclasses.replace(stmt, buffer=own)
+            case ir.Store(buffer, indices):
+                view = views[buffer.name]
+                stmt = dataclasses.replace(stmt, buffer=view.buffer, indices=view.indices(indices))
+                if buffer.name in clipped:
+                    return ir.If(inside(view, stmt.indices), (stmt,), source=stmt.source)
+            case ir.Call(_, inner):
+                moved = [
+                    _within(views[a.buffer.name], a) if isinstance(a, ir.View) else a for a in inner
+                ]
+                return dataclasses.replace(stmt, args=tuple(moved))
+        return walk.map_blocks(stmt, lambda body: tuple(map(statement, body)))
+
+    return tuple(map(statement, proc.body))
+
+
+def _within(outer: ir.View, inner: ir.View) -> ir.View:
+    dims = tuple(outer.dims[dim] for dim in inner.dims)
+    return ir.View(outer.buffer, outer.indices(inner.origin), inner.shape, dims, inner.rank)
+
+
+def _touches(
+    instr: ir.Instr, args: dict[str, ir.View | ir.Expr], source: ir.Source | None, suffix: str
+) -> Iterator[ir.Stmt]:
+    """An instruction with no meaning reads and writes the whole of each operand."""
+    for port in instr.ports:
+        view = args[port.name]
+        if isinstance(view, ir.View) and view.dtype.kind != "barrier":
+            indices = [ir.Var(f"i{dim}{suffix}") for dim in range(len(view.shape))]
+            load = ir.Load(view.buffer, view.indices(indices))
+            if port.writes:
+                store = ir.Store(view.buffer, load.indices, load, source=source)
+                yield _nest(indices, view.shape, (store,), source) if indices else store
+            elif port.reads:
+                let = ir.Let(ir.Var(f"{port.name}{suffix}", load.dtype), load, source=source)
+                yield _nest(indices, view.shape, (let,), source) if indices else let
+
+
+def _nest(
+    indices: Sequence[ir.Var], shape: Sequence[ir.Expr], body: ir.Block, source: ir.Source | None
+) -> ir.Stmt:
+    for var, extent in zip(reversed(indices), reversed(shape), strict=True):
+        body = (ir.For(var, extent, body, source=source),)
+    return body[0]

@@ -1,0 +1,161 @@
+"""Turns a "vector" loop into accesses of up to 16 bytes, where they are contiguous and aligned."""
+
+import dataclasses
+import math
+
+from warploom import ir, isa
+from warploom.errors import Error
+from warploom.ir import walk
+from warploom.ir.dtypes import i32, i64
+from warploom.ir.exprs import arithmetic_type
+from warploom.ir.simplify import linear
+from warploom.isa import encoding
+from warploom.schedule import parallel, tree
+
+
+def widened(loop: ir.For, facts: ir.Facts, names: tree.Names) -> ir.Block:
+    """A wide path for when every lane passes every guard, and the plain loop for the edges."""
+    return _Widener(loop, facts, names).block(loop.body)
+
+
+class _Widener:
+    def __init__(self, loop: ir.For, facts: ir.Facts, names: tree.Names) -> None:
+        self.loop, self.facts, self.names = loop, facts, names
+        self.lane, self.lanes = loop.var, parallel.count(loop)
+
+    def block(self, body: ir.Block) -> ir.Block:
+        if any(isinstance(stmt, ir.Let) for stmt in walk.statements(body)):
+            return self.each_lane(body)
+        condition = next(iter(_conditions(body)), None)
+        if condition is None:
+            if all(isinstance(stmt, ir.Store) for stmt in body):
+                return sum(map(self.store, body), ())  # type: ignore[arg-type]
+            return self.each_lane(body)
+        passed = self.block(_assuming(body, condition, True))
+        if self.lane not in walk.variables(condition):
+            return (ir.If(condition, passed, self.block(_assuming(body, condition, False))),)
+        tests = [
+            self.at(test, lane)
+            for test in tree.conjuncts(condition)
+            for lane in self.deciding(test)
+        ]
+        return (ir.If(tree.conjunction(tests), passed, self.each_lane(body)),)
+
+    def deciding(self, test: ir.Expr) -> range:
+        """The lanes to test, to know that all pass: the two ends, if the test is linear."""
+        if isinstance(test, ir.Op) and test.kind in ("lt", "le") and test.args[0].dtype == i32:
+            terms = linear(test.args[0] - test.args[1])[0]
+            if not any(self.lane in walk.variables(term) for term in terms if term != self.lane):
+                return range(0, self.lanes, max(self.lanes - 1, 1))
+        return range(self.lanes)
+
+    def at(self, expr: ir.Expr, lane: int) -> ir.Expr:
+        return self.facts.simplify(walk.substitute_expr(expr, {self.lane: ir.Const(lane)}))
+
+    def each_lane(self, body: ir.Block) -> ir.Block:
+        loop = dataclasses.replace(self.loop, body=body, kind="unroll")
+        return tree.renamed((loop,), "", self.names, deep=True) if body else ()
+
+    def store(self, store: ir.Store) -> ir.Block:
+        target, value = ir.Load(store.buffer, store.indices), store.value
+        if store.reduce:
+            old = ir.cast(target, arithmetic_type(target.dtype))
+            value = ir.cast(ir.op(store.reduce, old, value), target.dtype)
+        result: list[ir.Stmt] = []
+        held: dict[ir.Expr, ir.Load] = {}
+        for load in dict.fromkeys(_unconditional_loads(value)):
+            if pieces := self.pieces(load):
+                registers = self.registers(load, result)
+                result += self.copies(registers, pieces, loading=True)
+                held[load] = ir.Load(registers, (self.lane,))
+        direct = held.get(value)
+        value = walk.rewrite_expr(value, lambda node: held.get(node, node))
+        pieces = self.pieces(target)
+        if direct and pieces:
+            return (*result, *self.copies(direct.buffer, pieces, loading=False))
+        if pieces:
+            target = ir.Load(self.registers(target, result), (self.lane,))
+        result += self.each_lane(
+            (ir.Store(target.buffer, target.indices, value, source=store.source),)
+        )
+        return (*result, *self.copies(target.buffer, pieces, loading=False))
+
+    def registers(self, element: ir.Load, block: list[ir.Stmt]) -> ir.Buffer:
+        name = self.names.fresh(f"{element.buffer.name}_lanes")
+        buffer = ir.Buffer(name, element.dtype, (ir.Const(self.lanes),), "local")
+        block.append(ir.Alloc(buffer, source=self.loop.source))
+        return buffer
+
+    def copies(self, registers: ir.Buffer, pieces: list[ir.View], loading: bool) -> list[ir.Stmt]:
+        result: list[ir.Stmt] = []
+        for number, piece in enumerate(pieces):
+            own = ir.View(registers, (piece.shape[0] * number,), piece.shape, (0,))
+            call = isa.copy.select(own, piece) if loading else isa.copy.select(piece, own)
+            result.append(dataclasses.replace(call, source=self.loop.source))
+        return result
+
+    def pieces(self, element: ir.Load) -> list[ir.View]:
+        """The widest aligned views that cover the element's lanes; none if they are scattered."""
+        buffer, size = element.buffer, element.dtype.size_bytes
+        if buffer.space not in ("global", "shared") or size > 4 or element.dtype.kind == "bool":
+            return []
+        if any(index.dtype != i32 or tree.loads(index) for index in element.indices):
+            return []
+        origin = tuple(self.at(index, 0) for index in element.indices)
+        steps = [self.facts.simplify(i - o) for i, o in zip(element.indices, origin, strict=True)]
+        dims = [dim for dim, step in enumerate(steps) if step != ir.Const(0)]
+        if len(dims) != 1 or steps[dims[0]] != self.lane:
+            return []
+        whole = ir.View(buffer, origin, (ir.Const(self.lanes),), tuple(dims))
+        for count in (width // size for width in (16, 8, 4) if width > size):
+            if self.lanes % count == 0:
+                views = [encoding.box(whole, (n,), (count,)) for n in range(0, self.lanes, count)]
+                if all(map(self.is_aligned, views)):
+                    return views
+        return []
+
+    def is_aligned(self, view: ir.View) -> bool:
+        (count,), buffer = view.extents, view.buffer
+        try:
+            encoding.require_contiguous(view, self.facts)
+            if buffer.space == "shared":
+                encoding.require_aligned(view, self.facts, count * view.dtype.size_bytes)
+                return True
+        except Error:
+            return False
+        # A symbolic stride could be anything, and the step must not narrow what the kernel takes.
+        pairs = list(zip(view.origin, buffer.element_strides, strict=True))
+        offset = sum((ir.cast(i, i64) * stride for i, stride in pairs), ir.as_expr(0, i64))
+        fixed = all(isinstance(stride, ir.Const) or i == ir.Const(0) for i, stride in pairs)
+        return fixed and math.gcd(*self.facts.congruence(offset)) % count == 0
+
+
+def _conditions(body: ir.Block) -> list[ir.Expr]:
+    """Those of guards and selects, outermost first, that read no memory."""
+    found = []
+    for stmt in walk.statements(body):
+        found += [stmt.condition] if isinstance(stmt, ir.If) else []
+        nodes = (node for expr in walk.own_exprs(stmt) for node in walk.subexprs(expr))
+        selects = [node for node in nodes if isinstance(node, ir.Op) and node.kind == "select"]
+        found += [node.args[0] for node in selects if tree.loads(node)]
+    return [condition for condition in found if not tree.loads(condition)]
+
+
+def _assuming(body: ir.Block, condition: ir.Expr, truth: bool) -> ir.Block:
+    def choose(node: ir.Expr) -> ir.Expr:
+        chosen = isinstance(node, ir.Op) and node.kind == "select" and node.args[0] == condition
+        return node.args[2 - truth] if chosen else node  # type: ignore[union-attr]
+
+    def rule(stmt: ir.Stmt) -> ir.Block:
+        if isinstance(stmt, ir.If) and stmt.condition == condition:
+            return stmt.body if truth else stmt.otherwise
+        return (walk.map_own_exprs(stmt, lambda expr: walk.rewrite_expr(expr, choose)),)
+
+    return walk.rewrite(body, rule)
+
+
+def _unconditional_loads(expr: ir.Expr) -> list[ir.Load]:
+    if isinstance(expr, ir.Op):
+        args = expr.args[:1] if expr.kind == "select" else expr.args
+        return [load for arg in args for load in _unconditional_loads(arg)]
+    return [expr] if isinstance(expr, ir.Load) else []
