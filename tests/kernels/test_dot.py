@@ -23,6 +23,8 @@ def dot(**parameters):
         (Dot(3, 1200, e4m3, e5m2, scale_a="row", scale_b="tensor"), dot(lanes=128, unroll=1)),
         (Dot(3, 1023, e4m3, e4m3, unaligned=""), dot(lanes=2, unroll=8, threads=64)),
         (Dot(5, 333, f16, f16), dot(unroll=2)),
+        (Dot(17, 131, e4m3, e4m3), dot(lanes=4, unroll=2, threads=64, split_k=2)),
+        (Dot(5, 33, f16, f16), dot(unroll=2)),
         (Dot(5, 256, f32, f32, unaligned="b"), dot()),
         (Dot(2, 5003, f32, f32, scale_b="row", unaligned=""), dot(lanes=64, split_k=3)),
         (Dot(2, 40, f16, f16), dot(threads=64, split_k=7)),

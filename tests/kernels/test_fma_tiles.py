@@ -133,3 +133,10 @@ def test_c_may_be_the_output(place):
     memory.run(plan.steps, place, alpha=1.0, beta=3.0)
 
     assert (memory[operands["d"]] == 2 * 70 + 15).all()
+
+
+@everywhere
+@pytest.mark.parametrize(("count", "n"), [(7, 8), (30, 10), (131, 16)])
+def test_many_splits_of_few_outputs_are_added_by_several_threads(count, n, place):
+    config = Config.of("fma", rows=16, columns=32, depth=8, split_k=count)
+    check(Matmul(3, n, 8 * count, bias=True, activation="swiglu", **FLOATS), config, place)

@@ -12,7 +12,7 @@ from warploom.kernels.epilogue import Epilogue
 from warploom.kernels.indexing import Box
 from warploom.kernels.launching import LAUNCH_US, contiguous_if, launches_early, step, take_turn
 from warploom.kernels.plan import Plan, Strided
-from warploom.kernels.products import with_addends
+from warploom.kernels.products import ConvProduct
 from warploom.kernels.repack import repack, repack_us
 from warploom.kernels.settings import as_config, read_settings
 from warploom.kernels.vectors import move, vector_length, widen, zero_unless
@@ -152,7 +152,7 @@ class _Depthwise:
                     results = lang.alloc(d.dtype, width)
                     for j in lang.loops("unroll", j=width):
                         place = (image, line, first + i, channel + j)
-                        results[j] = self.epilogue(with_addends(given, sums[i, j], place))
+                        results[j] = ConvProduct().finish(given, self.epilogue, place, [sums[i, j]])
                         if not self.wide_store:
                             d[place] = results[j]
                     if self.wide_store:

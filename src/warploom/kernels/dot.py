@@ -13,7 +13,16 @@ from warploom.ir.dtypes import f32
 from warploom.kernels.launching import LAUNCH_US, contiguous_if, launches_early, step, take_turn
 from warploom.kernels.plan import Plan, Step, Strided
 from warploom.kernels.settings import as_config, read_settings
-from warploom.kernels.vectors import VECTOR_BYTES, combine, load_or_zero, move, vector_length, widen
+from warploom.kernels.vectors import (
+    VECTOR_BYTES,
+    can_skew,
+    combine,
+    load_or_zero,
+    move,
+    phase_of,
+    vector_length,
+    widen,
+)
 from warploom.lang import Array, Value
 from warploom.problems import Config, Dot, Gpu, Problem
 
@@ -73,7 +82,7 @@ def estimate(problem: Problem, config: Config, gpu: Gpu) -> float:
     # One SM draws at most about twice its share of the card's bandwidth.
     busiest = math.ceil(blocks / gpu.sms) / max(blocks, 1) * gpu.sms / 2
     streaming = problem.bytes_moved / gpu.bytes_per_us * max(1.0, busiest)
-    if problem.unaligned:
+    if _by_element(problem):
         streaming *= 1.2 if problem.a.size_bytes > 1 else 1.6
     elif lanes < 4 and _vectors(problem) > lanes:
         streaming *= 1.1
@@ -104,11 +113,18 @@ def _launch(
     gpu: Gpu,
 ) -> Step:
     length = min(map(vector_length, factors.values())) if len(factors) > 1 else 1
+    full = VECTOR_BYTES // factors["a"].dtype.size_bytes
+    phases = {(x.offset % full, x.strides[0] % full * (x.shape[0] > 1)) for x in factors.values()}
+    in_step = len(factors) > 1 and len(phases) == 1 and all(map(can_skew, factors.values()))
+    phase, length = (
+        (factors["a"].offset % full, full) if length < full and in_step else (None, length)
+    )
     turns = lang.ceil_div(factors["a"].shape[1] // length, settings.lanes * settings.unroll)
     return step(
         _Sums(settings.lanes, settings.unroll, settings.threads, length, launches_early(gpu)),
         **{name: contiguous_if(length > 1, factor) for name, factor in factors.items()},
         d=d,
+        phase=phase,
         turns=turns // d.shape[1],
         longer_splits=turns % d.shape[1],
         prefetching_blocks=settings.prefetch * gpu.sms * _THREADS_PER_SM // settings.threads,
@@ -121,6 +137,7 @@ class _Sums:
     """`d[i, split]` is the sum of `a[i] * b[i]`, or of `a[i]` alone, over that split's turns.
 
     A turn is `lanes * unroll` vectors of `length` elements, and the splits take them in rotation.
+    With a `phase`, rows start anywhere, but alike in both: vectors begin after each row's head.
     """
 
     name: ClassVar[str] = "dot"
@@ -140,16 +157,19 @@ class _Sums:
         isa.launch(blocks, splits, threads=self.threads, dependent=self.dependent)
         row = lang.let(isa.block_index() * rows_per_block + isa.thread_index() // lanes)
         lane, split = isa.thread_index() % lanes, isa.block_index("y")
+        head: Value | int = 0
+        if "phase" in given:
+            head = lang.let(-phase_of(factors[0], [row, 0], given["phase"]) % length)
         # A row that does not exist has no vectors.
-        vectors = lang.let(lang.select(row < rows, depth // length, 0))
+        vectors = lang.let(lang.select(row < rows, (depth - head) // length, 0))
 
         def runs(turn: Value | int) -> list[tuple[Value, list[Array]]]:
             """For each of this thread's vectors, whether it exists, and where in each factor."""
             first = lang.let((turn * splits + split) * (unroll * lanes) + lane)
-            places = (first + i * lanes for i in range(unroll))
+            starts = (head + (first + i * lanes) * length for i in range(unroll))
             return [
-                (at < vectors, [x[row, at * length : (at + 1) * length] for x in factors])
-                for at in places
+                (first + i * lanes < vectors, [x[row, at : at + length] for x in factors])
+                for i, at in enumerate(starts)
             ]
 
         if self.dependent:
@@ -183,9 +203,12 @@ class _Sums:
             for i in range(unroll):
                 for j, values in enumerate(zip(*(widen(x[i]) for x in held), strict=True)):
                     add(i + j, *values)
-        with lang.when((depth % length != 0) & (row < rows) & (split == 0)):
-            for rest in lang.loops(rest=lang.ceil_div(depth % length - lane, lanes)):
-                add(0, *(x[row, depth // length * length + rest * lanes + lane] for x in factors))
+        left_over = head + (depth - head) % length
+        with lang.when((lane < left_over) & (row < rows) & (split == 0)):
+            for rest in lang.loops(rest=lang.ceil_div(left_over - lane, lanes)):
+                number = rest * lanes + lane
+                k = lang.let(lang.select(number < head, number, number + vectors * length))
+                add(0, *(x[row, k] for x in factors))
 
         own = (sums[0] + sums[1]) + (sums[2] + sums[3])
         total = combine(own, operator.add, lanes, self.threads)
@@ -194,7 +217,14 @@ class _Sums:
 
 
 def _vectors(problem: Dot) -> int:
-    return problem.k if problem.unaligned else problem.k * problem.a.size_bytes // VECTOR_BYTES
+    return problem.k if _by_element(problem) else problem.k * problem.a.size_bytes // VECTOR_BYTES
+
+
+def _by_element(problem: Dot) -> bool:
+    """A guess at what the strides will allow. Packed rows of an odd length still take vectors."""
+    row_bytes = problem.k * problem.a.size_bytes
+    odd = problem.unaligned == "ab" and row_bytes % VECTOR_BYTES and row_bytes > 128
+    return bool(problem.unaligned and not odd)
 
 
 def _settings(config: Config) -> Settings:

@@ -1,11 +1,11 @@
 """A GEMM and a convolution as one thing: a batch of products, element by element.
 
 These say what each operator means on any strides. The kernels of `tiles` take their operands
-and store their results through them.
+and finish their results through them.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from warploom import lang
@@ -34,9 +34,13 @@ class MatmulProduct:
         return arguments
 
     def outputs(self, operands: Mapping[str, Strided]) -> dict[str, Argument]:
-        names = ("d", "c", "bias", *(() if self.block_scaled else ("scale_a", "scale_b")))
-        scalars = {"alpha": Scalar("alpha"), "beta": Scalar("beta") if "c" in operands else None}
-        return {**{name: operands.get(name) for name in names}, **scalars}
+        names = ("d", "c", *(() if self.block_scaled else ("scale_a", "scale_b")))
+        arguments: dict[str, Argument] = {name: operands.get(name) for name in names}
+        if bias := operands.get("bias"):
+            shape = (operands["d"].shape[0], *bias.shape)
+            arguments["bias"] = replace(bias, shape=shape, strides=(0, *bias.strides))
+        beta = Scalar("beta") if "c" in operands else None
+        return {**arguments, "alpha": Scalar("alpha"), "beta": beta}
 
     def element(
         self, given: Traced, factor: str, inside: Value, batch: Value, i: Value, k: Value
@@ -54,27 +58,29 @@ class MatmulProduct:
             return given["blocks_a"][batch, i, block]
         return given["blocks_b"][batch, block, i // SCALE_BLOCK]
 
-    def store(
-        self, given: Traced, epilogue: Epilogue, at: Sequence[Value], sums: Sequence[Value]
-    ) -> None:
-        """Finishes one output from its sum, or from its gate's and its value's."""
-        (batch, i, j), d = at, given["d"]
+    def place(self, given: Traced, batch: Value, i: Value, j: Value) -> tuple[Value, ...]:
+        """An output's indices in `d`."""
+        return batch, i, j
+
+    def finish(
+        self, given: Traced, epilogue: Epilogue, place: Sequence[Value], sums: Sequence[Value]
+    ) -> Value:
+        """One output, from its sum, or from its gate's and its value's."""
+        batch, i, j = place
 
         def linear(total: Value, column: Value) -> Value:
             if "scale_a" in given:
                 total *= given["scale_a"][batch, i, 0]
             if "scale_b" in given:
                 total *= given["scale_b"][batch, 0, column]
-            total *= given["alpha"]
+            total *= given.get("alpha", 1.0)
             if "c" in given:
-                total = lang.fma(given["beta"], given["c"][batch, i, column], total)
-            return total + given["bias"][column] if "bias" in given else total
+                total = lang.fma(given.get("beta", 1.0), given["c"][batch, i, column], total)
+            return total + given["bias"][batch, column] if "bias" in given else total
 
-        first = linear(sums[0], j)
         if epilogue.gated:
-            d[batch, i, j] = epilogue.swiglu(first, linear(sums[1], j + d.shape[2]))
-        else:
-            d[batch, i, j] = epilogue(first)
+            return epilogue.swiglu(linear(sums[0], j), linear(sums[1], j + given["d"].shape[2]))
+        return epilogue(linear(sums[0], j))
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,12 +117,16 @@ class ConvProduct:
             inside &= within(array, [0, *at[1:3]])
         return lang.select(inside, lang.cast(array[at], f32), 0)
 
-    def store(
-        self, given: Traced, epilogue: Epilogue, at: Sequence[Value], sums: Sequence[Value]
-    ) -> None:
-        group, i, j = at
-        place = (*self._pixel(given, i), group * given["n"] + j)
-        given["d"][place] = epilogue(with_addends(given, sums[0], place))
+    def place(self, given: Traced, group: Value, i: Value, j: Value) -> tuple[Value, ...]:
+        return *self._pixel(given, i), group * given["n"] + j
+
+    def finish(
+        self, given: Traced, epilogue: Epilogue, place: Sequence[Any], sums: Sequence[Value]
+    ) -> Value:
+        (total,) = sums
+        if "c" in given:
+            total += given["c"][*place]
+        return epilogue(total + given["bias"][place[-1]] if "bias" in given else total)
 
     @staticmethod
     def _pixel(given: Traced, i: Value) -> tuple[Value, Value, Value]:
@@ -130,13 +140,6 @@ class ConvProduct:
 
 
 Product = MatmulProduct | ConvProduct
-
-
-def with_addends(given: Traced, total: Value, place: Sequence[Any]) -> Value:
-    """A convolution's sum at [image, p, q, channel], with its residual and its bias."""
-    if "c" in given:
-        total += given["c"][*place]
-    return total + given["bias"][place[-1]] if "bias" in given else total
 
 
 def product_of(problem: Matmul | Conv2d) -> Product:

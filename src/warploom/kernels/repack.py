@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal
 
 from warploom import isa, lang
-from warploom.ir.dtypes import i32, u32, u64
+from warploom.ir.dtypes import u32, u64
 from warploom.kernels.indexing import Box, within
 from warploom.kernels.launching import (
     LAUNCH_US,
@@ -21,7 +21,14 @@ from warploom.kernels.launching import (
     take_turn,
 )
 from warploom.kernels.plan import Step, Strided
-from warploom.kernels.vectors import VECTOR_BYTES, load_or_zero, move, vector_length
+from warploom.kernels.vectors import (
+    VECTOR_BYTES,
+    can_skew,
+    load_or_zero,
+    move,
+    phase_of,
+    vector_length,
+)
 from warploom.lang import Array, Value
 from warploom.problems import Gpu
 from warploom.problems.values import MAX_SIZE
@@ -29,7 +36,6 @@ from warploom.problems.values import MAX_SIZE
 THREADS = 256
 _TILE_BYTES = 128  # a transposed tile's side: one line of the cache
 _LEAST_TRANSPOSED = 16  # below this side most of a tile is empty, and the cache gathers as well
-_LEAST_SKEWED_BYTES = 128  # shorter rows are mostly edge
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,13 +93,13 @@ class _Runs:
         src, dst, columns = copy.src, copy.dst, copy.dst.shape[-1]
         full = VECTOR_BYTES // dst.dtype.size_bytes
         length = min(vector_length(dst), 1 << (columns - 1).bit_length())
-        ragged = length < full and _can_skew(dst)
+        ragged = length < full and can_skew(dst)
         length = full if ragged else length
         reads: Literal["vector", "elements", "skewed"] = "elements"
         if src.dtype == dst.dtype and length > 1:
             if not ragged and vector_length(src, -1, copy.offset[-1]) >= length:
                 reads = "vector"
-            elif length == full and _can_skew(src):
+            elif length == full and can_skew(src):
                 reads = "skewed"
         extents = (*dst.shape[:-1], lang.ceil_div(columns + ragged * (length - 1), length))
         box, arguments = Box.of(extents)
@@ -119,7 +125,7 @@ class _Runs:
             exists, (*row, run) = self.box.point(arguments, block, THREADS * self.count, place)
             first = run * length
             if self.ragged:
-                first = lang.let(first - _phase(dst, [*row, 0], arguments["dst_phase"]))
+                first = lang.let(first - phase_of(dst, [*row, 0], arguments["dst_phase"]))
             source = _source([*row, first], arguments)
             window = lang.alloc(dst.dtype, length * (2 if self.reads == "skewed" else 1))
             skew = self._load(window, src, source, exists, arguments.get("src_phase"))
@@ -151,7 +157,7 @@ class _Runs:
         if self.reads == "elements":
             by_element()
             return None
-        skew = None if phase is None else lang.let(_phase(src, source, phase))
+        skew = None if phase is None else lang.let(phase_of(src, source, phase))
         start = first if skew is None else lang.let(first - skew)
         whole = lang.let(in_row & (start >= 0) & (start + span <= src.shape[-1]))
         with lang.when(whole):
@@ -290,20 +296,6 @@ def _offsets(copy: Copy) -> dict[str, Argument]:
 
 def _source(indices: Sequence[Value], arguments: Mapping[str, Any]) -> list[Value]:
     return [index - arguments.get(f"offset{axis}", 0) for axis, index in enumerate(indices)]
-
-
-def _can_skew(array: Strided) -> bool:
-    """Whether a kernel can find the 16-byte boundaries of each row, and gains by it."""
-    long = array.shape[-1] * array.dtype.size_bytes >= _LEAST_SKEWED_BYTES
-    return long and array.strides[-1] == 1 and array.alignment_bytes == VECTOR_BYTES
-
-
-def _phase(array: Array, indices: Sequence[Any], first_phase: Value) -> Value:
-    """How many elements past a 16-byte boundary this one lies."""
-    pairs = zip(indices, array.strides, strict=True)
-    # Only the lowest bits matter, and unsigned arithmetic may wrap.
-    position = sum((lang.cast(i, u32) * lang.cast(s, u32) for i, s in pairs), first_phase)
-    return lang.cast(position & (VECTOR_BYTES // array.dtype.size_bytes - 1), i32)
 
 
 def _shift_down(window: Array, count_bytes: Value) -> None:

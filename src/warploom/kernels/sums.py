@@ -6,13 +6,18 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from warploom import isa, lang
-from warploom.ir.dtypes import f32, i64
+from warploom.ir.dtypes import f32
 from warploom.kernels.epilogue import Epilogue
-from warploom.kernels.launching import Typed, launches_early, step, take_turn
+from warploom.kernels.indexing import Box
+from warploom.kernels.launching import Argument, contiguous_if, launches_early, step, take_turn
 from warploom.kernels.plan import Scalar, Step, Strided
+from warploom.kernels.products import MatmulProduct, Product
+from warploom.kernels.vectors import load_or_zero, move, vector_length
+from warploom.lang import Array, Value
 from warploom.problems import Gpu
 
 _THREADS = 256
+_IN_FLIGHT = 4  # slices that a thread loads before it adds any
 
 
 def finish(
@@ -23,64 +28,95 @@ def finish(
     beta: Scalar | None,
     gpu: Gpu,
 ) -> Step:
-    """`partials` is float32 [slice, batch, m, n]. A scalar that is None is 1.
+    """For a GEMM. `partials` is float32 [slice, batch, m, n]. A scalar that is None is 1.
 
     `operands` has d, and may have c, a bias of [batch, n], and scales as a Matmul has them.
     """
-    outputs, slices = math.prod(operands["d"].shape), partials.shape[0]
-    idle = gpu.sms * 1024 // outputs  # threads for each output
-    ways = max(ways for ways in (1, 4, 32) if ways == 1 or ways <= min(idle, slices // 2))
-    kernel = _Finish(epilogue, ways, launches_early(gpu))
-    count = Typed(outputs, i64)
-    return step(kernel, partials=partials, count=count, alpha=alpha, beta=beta, **operands)
+    terms = {**operands, "alpha": alpha, "beta": beta}
+    return add_slices(partials, MatmulProduct(False), epilogue, operands["d"], terms, gpu)
+
+
+def add_slices(
+    partials: Strided,
+    product: Product,
+    epilogue: Epilogue,
+    d: Strided,
+    terms: Mapping[str, Argument],
+    gpu: Gpu,
+) -> Step:
+    """`terms` are all else that the product needs to finish a sum."""
+    slices, batches, m, n = partials.shape
+    columns = n // 2 if epilogue.gated else n
+    length = vector_length(partials, -1, columns)
+    extents = (batches, m, columns // length)
+    spare = gpu.sms * 1024 // math.prod(extents)  # threads for each run of outputs
+    ways = next((w for w in (32, 8, 2) if w <= min(spare, slices // (_IN_FLIGHT - 1))), 1)
+    wide_store = length > 1 and vector_length(d) >= length
+    box, walk = Box.of(extents)
+    return step(
+        _AddSlices(product, epilogue, length, ways, wide_store, box, launches_early(gpu)),
+        partials=contiguous_if(length > 1, partials),
+        blocks=lang.ceil_div(math.prod(extents), _THREADS // ways),
+        **{**walk, **terms, "d": contiguous_if(wide_store, d)},
+    )
 
 
 @dataclass(frozen=True, slots=True)
-class _Finish:
-    """`ways` threads share an output, each adding every `ways`-th slice."""
+class _AddSlices:
+    """`ways` threads share a run of `length` outputs, each adding every `ways`-th slice."""
 
-    name: ClassVar[str] = "finish_sums"
+    name: ClassVar[str] = "add_slices"
 
+    product: Product
     epilogue: Epilogue
+    length: int
     ways: int
+    wide_store: bool
+    box: Box
     dependent: bool
 
-    def __call__(self, partials: lang.Array, count: Any, d: lang.Array, **terms: Any) -> None:
-        width, halves = _THREADS // self.ways, 1 + self.epilogue.gated
-        isa.launch(lang.ceil_div(count, width), threads=_THREADS, dependent=self.dependent)
+    def __call__(self, partials: Array, blocks: Value, **given: Any) -> None:
+        length, width, halves = self.length, _THREADS // self.ways, range(1 + self.epilogue.gated)
+        isa.launch(blocks, threads=_THREADS, dependent=self.dependent)
         place, way = isa.thread_index() % width, isa.thread_index() // width
-        flat = lang.let(lang.cast(isa.block_index(), i64) * width + place)
-        index = lang.let(lang.minimum(flat, count - 1))
-        row = lang.let(index // d.shape[2])
-        j, batch = lang.let(index % d.shape[2], "j"), lang.let(row // d.shape[1], "batch")
-        i = lang.let(row % d.shape[1])
-        columns = [j + half * d.shape[2] for half in range(halves)]
+        exists, (batch, i, run) = self.box.point(given, isa.block_index(), width, place)
         take_turn(self.dependent)
 
-        totals = lang.alloc(f32, halves)
-        for half, column in enumerate(columns):
-            totals[half] = 0.0
-            for turn in lang.loops(turn=lang.ceil_div(partials.shape[0] - way, self.ways)):
-                totals[half] += partials[turn * self.ways + way, batch, i, column]
+        totals = lang.alloc(f32, len(halves), length)
+        for half in halves:
+            first = (half * (partials.shape[3] // (2 * length)) + run) * length
+            self._add(totals[half], partials[:, batch, i, first : first + length], way, exists)
         if self.ways > 1:
-            shares = lang.alloc(f32, halves, self.ways, width, space="shared")
-            for half in range(halves):
-                shares[half, way, place] = totals[half]
+            shares = lang.alloc(f32, len(halves), self.ways, width, length, space="shared")
+            for half in halves:
+                move(shares[half, way, place], totals[half])
             isa.sync_threads()
             with lang.when(way == 0):
-                for half, other in lang.loops("unroll", half=halves, other=self.ways - 1):
-                    totals[half] += shares[half, other + 1, place]
-        with lang.when((way == 0) & (flat < count)):
-            sums = [_affine(totals[n], batch, i, column, terms) for n, column in enumerate(columns)]
-            d[batch, i, j] = self.epilogue.swiglu(*sums) if halves > 1 else self.epilogue(*sums)
+                for half, other, e in lang.loops(
+                    "unroll", half=len(halves), other=self.ways - 1, e=length
+                ):
+                    totals[half, e] += shares[half, other + 1, place, e]
 
+        with lang.when(exists & (way == 0)):
+            d, results = given["d"], lang.alloc(given["d"].dtype, length)
+            *row, first = self.product.place(given, batch, i, run * length)
+            for e in lang.loops("unroll", e=length):
+                sums = [totals[half, e] for half in halves]
+                results[e] = self.product.finish(given, self.epilogue, (*row, first + e), sums)
+            if self.wide_store:
+                move(d[*row, first : first + length], results)
+            else:
+                for e in lang.loops("unroll", e=length):
+                    d[*row, first + e] = results[e]
 
-def _affine(total: lang.Value, batch: Any, i: Any, j: Any, terms: Mapping[str, Any]) -> lang.Value:
-    total = total * terms.get("alpha", 1.0)
-    if "scale_a" in terms:
-        total = total * terms["scale_a"][batch, i, 0]
-    if "scale_b" in terms:
-        total = total * terms["scale_b"][batch, 0, j]
-    if "bias" in terms:
-        total = total + terms["bias"][batch, j]
-    return total + terms["c"][batch, i, j] * terms.get("beta", 1.0) if "c" in terms else total
+    def _add(self, totals: Array, slices: Array, way: Value, exists: Value) -> None:
+        count, length = slices.shape
+        for e in lang.loops("unroll", e=length):
+            totals[e] = 0
+        for turn in lang.loops(turn=lang.ceil_div(count, self.ways * _IN_FLIGHT)):
+            held = lang.alloc(f32, _IN_FLIGHT, length)
+            for load in lang.loops("unroll", load=_IN_FLIGHT):
+                number = (turn * _IN_FLIGHT + load) * self.ways + way
+                load_or_zero(held[load], slices[number], exists & (number < count))
+            for load, e in lang.loops("unroll", load=_IN_FLIGHT, e=length):
+                totals[e] += held[load, e]

@@ -7,7 +7,7 @@ memory. From there they are finished and stored in whole lines, whatever the out
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Protocol
+from typing import Any, Protocol
 
 from warploom import isa, lang
 from warploom.errors import Error
@@ -17,12 +17,11 @@ from warploom.kernels.indexing import Box
 from warploom.kernels.launching import LAUNCH_US, Argument, launches_early, step, take_turn
 from warploom.kernels.plan import Plan, Strided
 from warploom.kernels.products import Product, Traced, product_of, product_sizes, size_arguments
+from warploom.kernels.sums import add_slices
 from warploom.kernels.vectors import combine
 from warploom.lang import Array, Value
 from warploom.problems import Conv2d, Gpu, Matmul
 from warploom.problems.values import MAX_SIZE
-
-_ADDING_THREADS = 128
 
 
 class Shape(Protocol):
@@ -163,12 +162,9 @@ def tiles_plan(
 
     assert guard is None, "the kernel that adds the splits has no guard"
     partial = Strided.packed("partial", f32, splits, batches, m, n)
-    box, walk = Box.of((batches, m, n // halves))
-    blocks = lang.ceil_div(batches * m * (n // halves), _ADDING_THREADS)
-    add = _AddSplits(product, epilogue, box, dependent)
     steps = (
         step(kernel, **arguments, partial=partial),
-        step(add, partial=partial, blocks=blocks, **walk, **outputs),
+        add_slices(partial, product, epilogue, operands["d"], outputs, gpu),
     )
     return Plan(steps, {"partial": math.prod(partial.shape) * f32.size_bytes})
 
@@ -242,32 +238,8 @@ class _Tiles:
                             total
                         )
                 else:
-                    self.product.store(given, self.epilogue, (tile.batch, row, column), totals)
-
-
-@dataclass(frozen=True, slots=True)
-class _AddSplits:
-    """Each thread adds the partial sums of one output, in order, and finishes it."""
-
-    name: ClassVar[str] = "add_splits"
-
-    product: Product
-    epilogue: Epilogue
-    box: Box
-    dependent: bool
-
-    def __call__(self, partial: Array, blocks: Value, **given: Any) -> None:
-        isa.launch(blocks, threads=_ADDING_THREADS, dependent=self.dependent)
-        take_turn(self.dependent)
-        exists, at = self.box.point(given, isa.block_index(), _ADDING_THREADS, isa.thread_index())
-        (batch, i, j), halves = at, range(2 if self.epilogue.gated else 1)
-        with lang.when(exists):
-            sums = lang.alloc(f32, len(halves))
-            for half in halves:
-                sums[half] = 0
-                for split in lang.loops(split=partial.shape[0]):
-                    sums[half] += partial[split, batch, i, half * (given["n"] // 2) + j]
-            self.product.store(given, self.epilogue, at, [sums[half] for half in halves])
+                    place = self.product.place(given, tile.batch, row, column)
+                    given["d"][place] = self.product.finish(given, self.epilogue, place, totals)
 
 
 def _any_set(flags: Array, threads: int) -> Value:

@@ -1,15 +1,16 @@
 """A thread's short runs of elements, and sums over the threads of a block."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from warploom import isa, lang
-from warploom.ir.dtypes import DType, e4m3, e5m2, f16, f32, u32
+from warploom.ir.dtypes import DType, e4m3, e5m2, f16, f32, i32, u32
 from warploom.kernels.plan import Strided
 from warploom.lang import Array, Value
 
 VECTOR_BYTES = 16
+_LEAST_SKEWED_BYTES = 128  # shorter rows are mostly edge
 
 
 def vector_length(array: Strided, axis: int = -1, *multiples: int) -> int:
@@ -17,6 +18,20 @@ def vector_length(array: Strided, axis: int = -1, *multiples: int) -> int:
     size = array.dtype.size_bytes
     length = math.gcd(array.vector_bytes(axis) // size, *multiples)
     return length if length * size >= 4 else 1
+
+
+def can_skew(array: Strided) -> bool:
+    """Whether a kernel can find the 16-byte boundaries of each row, and gains by it."""
+    long = array.shape[-1] * array.dtype.size_bytes >= _LEAST_SKEWED_BYTES
+    return long and array.strides[-1] == 1 and array.alignment_bytes == VECTOR_BYTES
+
+
+def phase_of(array: Array, indices: Sequence[Any], first_phase: Value) -> Value:
+    """How many elements past a 16-byte boundary this one lies, given the array's first's."""
+    pairs = zip(indices, array.strides, strict=True)
+    # Only the lowest bits matter, and unsigned arithmetic may wrap.
+    position = sum((lang.cast(i, u32) * lang.cast(s, u32) for i, s in pairs), first_phase)
+    return lang.cast(position & (VECTOR_BYTES // array.dtype.size_bytes - 1), i32)
 
 
 def move(dst: Array, src: Array) -> None:
