@@ -15,15 +15,20 @@ from warploom import ir
 from warploom.errors import Error, ScheduleError
 from warploom.isa.declare import Instruction
 from warploom.schedule import (
+    auto,
     caches,
     layouts,
     loops,
     motion,
     padding,
     parallel,
+    pipelining,
+    policies,
     reductions,
+    subtotals,
     tensorize,
     tree,
+    unit_loops,
 )
 
 
@@ -46,7 +51,7 @@ class Schedule:
     Loops and buffers go by the names that `print(schedule)` shows.
     """
 
-    __slots__ = ("_proc", "_steps")
+    __slots__ = ("_marks", "_notes", "_proc", "_steps")
 
     def __init__(self, proc: ir.Proc) -> None:
         if not isinstance(proc, ir.Proc):
@@ -56,6 +61,8 @@ class Schedule:
             )
         self._proc = proc
         self._steps: tuple[Step, ...] = ()
+        self._marks: tuple[pipelining.Mark, ...] = ()
+        self._notes: tuple[str, ...] = ()
 
     @property
     def proc(self) -> ir.Proc:
@@ -66,8 +73,15 @@ class Schedule:
     def steps(self) -> tuple[Step, ...]:
         return self._steps
 
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """Where `auto` or `pipeline` fell short of the fastest path, and why."""
+        waiting = "multicast and persistent take effect in `pipeline`, which is still to come."
+        return (*self._notes, *[waiting] * bool(self._marks))
+
     def __str__(self) -> str:
         steps = "".join(f"# s = s.{step}\n" for step in self._steps)
+        steps += "".join(f"# Note: {line}\n" for n in self.notes for line in n.splitlines()[:1])
         return f"{self._proc}\n{steps}" if steps else str(self._proc)
 
     def __repr__(self) -> str:
@@ -105,6 +119,10 @@ class Schedule:
     def unroll(self, loop: str) -> Schedule:
         """Has the compiler unroll a loop of fixed extent."""
         return self._apply(loops.unroll, loop)
+
+    def squeeze(self, *names: str) -> Schedule:
+        """Replaces loops that run once with their bodies."""
+        return self._apply(unit_loops.squeeze, *names)
 
     def vectorize(self, loop: str) -> Schedule:
         """Makes the contiguous, aligned accesses of an innermost loop up to 16 bytes wide."""
@@ -172,6 +190,13 @@ class Schedule:
         """
         return self._apply(reductions.rfactor, loop, name=name)
 
+    def subtotal(self, buffer: str, at: str, *, name: str | None = None) -> Schedule:
+        """Sums each iteration of `at` from zero in a twin of a temporary, then adds the twin to it.
+
+        The twin is `name` or `{buffer}_subtotal`. FP8 products need one to keep their low bits.
+        """
+        return self._apply(subtotals.subtotal, buffer, at, name=name)
+
     def pad(self, loop: str) -> Schedule:
         """Has the statements in `loop` that write caches compute whole tiles, with no guards.
 
@@ -204,6 +229,83 @@ class Schedule:
         The operands are found from the nest, and `options` are passed on to the instruction.
         """
         return self._apply(tensorize.tensorize, loop, instruction, **options)
+
+    def multicast(self, buffer: str, across: str, blocks: int = 2) -> Schedule:
+        """Has `pipeline` load a shared tile once for `blocks` neighbouring iterations of `across`.
+
+        Those blocks form a cluster, and each loads a part of the tile for all of them.
+        """
+        step = Step("multicast", (buffer,), {"across": across, "blocks": blocks})
+        return self._marked(step, pipelining.Multicast(buffer, across, blocks))
+
+    def persistent(self, *names: str, group: int | None = None) -> Schedule:
+        """Has `pipeline` launch only the blocks that fit on the card, each taking tile after tile.
+
+        Tiles go in the order of these loops, the last fastest, inside any other block loops. With
+        `group`, the last two are walked `group` rows at a time, so that tiles share operands in L2.
+        """
+        step = Step("persistent", names, {} if group is None else {"group": group})
+        return self._marked(step, pipelining.Persistent(names, group))
+
+    def pipeline(
+        self,
+        loop: str,
+        buffers: Sequence[str],
+        depth: int,
+        roles: pipelining.Roles | None = None,
+        *,
+        stores: Sequence[str] = (),
+    ) -> Schedule:
+        """Loads the shared `buffers` of `loop` ahead of their use, in a ring of `depth` stages.
+
+        With `roles`, two names or a mapping of them to registers, the first role loads by TMA and
+        the second computes. With none, every thread does both, and loads by `cp.async`. The arrays
+        in `stores` leave through shared memory, in whole rows.
+
+        The result is explicit: it has its launch, and every barrier, fence and wait that it needs.
+        """
+        options = {"roles": roles, "stores": stores or None}
+        given = {name: value for name, value in options.items() if value is not None}
+        notes: list[str] = []
+
+        def pipeline(proc: ir.Proc, *args: Any, **options: Any) -> ir.Proc:
+            return pipelining.pipeline(proc, *args, **options, marks=self._marks, notes=notes)
+
+        result = self._apply(pipeline, loop, buffers, depth=depth, **given)
+        result._marks, result._notes = (), (*self._notes, *notes)
+        return result
+
+    def cache_policy(self, buffer: str, priority: str, fraction: float = 1.0) -> Schedule:
+        """Gives the instructions that move an array a priority of eviction from L2.
+
+        It is "evict_first", "evict_last" or "evict_normal", for `fraction` of the lines. This step
+        alone may follow `pipeline`. Measure it: a policy can lose as well as win.
+        """
+        step = Step(
+            "cache_policy", (buffer, priority), {} if fraction == 1 else {"fraction": fraction}
+        )
+        return self._then(step, policies.cache_policy(self._proc, buffer, priority, fraction))
+
+    def auto(self, target: str = "sm_90a") -> Schedule:
+        """Schedules plain loops for the target, by ordinary steps, which `print` shows.
+
+        Contractions and convolutions go to the tensor cores. Anything else is spread over threads
+        so that its accesses coalesce, and `notes` says why.
+        """
+        result, notes = auto.schedule(self, target)
+        result = copy.copy(result)
+        result._notes = (*notes, *result._notes)
+        return result
+
+    def _marked(self, step: Step, mark: pipelining.Mark) -> Schedule:
+        def check(proc: ir.Proc) -> ir.Proc:
+            pipelining.check_marks(proc, (*self._marks, mark))
+            return proc
+
+        check.__name__ = step.name
+        result = self._then(step, self._apply(check).proc)
+        result._marks = (*self._marks, mark)
+        return result
 
     def _apply(self, step: Callable[..., ir.Proc], /, *args: Any, **options: Any) -> Schedule:
         """Runs `step(proc, *args, **options)`, less the options that are None, and records it."""

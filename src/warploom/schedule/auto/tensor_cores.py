@@ -1,0 +1,220 @@
+"""The steps that take a contraction to wgmma and TMA, or on older chips to mma and cp.async."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from warploom import ir, isa
+from warploom.errors import ScheduleError
+from warploom.ir import walk
+from warploom.isa.targets import Target
+from warploom.schedule import tree
+from warploom.schedule.auto import contraction
+from warploom.schedule.auto.contraction import Contraction, Loops, contiguous_variables, extent
+from warploom.schedule.pipelining import nests, parts, specialised
+
+if TYPE_CHECKING:
+    from warploom.schedule.schedule import Schedule
+
+_SMS = 132
+_LARGE = 8192  # what a symbolic size is taken to be
+_SHORTEST_AXIS = 48  # a shorter loop wastes too much of a tile, and is fused with its like
+_STAGING_BYTES = 4096  # for each warp and each output
+_MAX_STAGES = {"wgmma": 6, "mma": 4}
+# Rows, columns, and the warpgroups or warps along each.
+_TILES = {
+    "wgmma": [(128, n, 2, 1) for n in (256, 128, 64, 32, 16)]
+    + [(256, 128, 2, 1), (256, 64, 2, 1)]
+    + [(64, n, 1, 1) for n in (256, 128, 64, 32, 16)],
+    "mma": [(128, 128, 2, 2), (128, 64, 2, 2), (64, 128, 2, 2), (64, 64, 2, 2), (64, 32, 2, 2)],
+}
+
+
+@dataclass(frozen=True, slots=True)
+class _Names:
+    """Of the loops and caches that the steps make, clear of the program's own."""
+
+    row: str
+    column: str
+    step: str
+    i: str
+    j: str
+    k: str
+    a: str
+    b: str
+
+
+def schedule(s: Schedule, target: Target) -> Schedule:
+    """Raises `ScheduleError`, with the reason, if the tensor cores cannot run the program."""
+    found = contraction.find(s.proc)
+    family = "wgmma" if target.chip == "sm_90a" else "mma"
+    if found.a.dtype.is_fp8 and target.capability < (8, 9):
+        raise ScheduleError(f"those of {target.chip} have no FP8.")
+    names = tree.Names(s.proc)
+    hints = ("io", "jo", "ko", "ii", "ji", "ki")
+    caches = (f"{operand.buffer.name}_shared" for operand in (found.a, found.b))
+    named = _Names(*map(names.fresh, (*hints, *caches)))
+
+    rows, columns = _axis(found.rows, found.a, found), _axis(found.columns, found.b, found)
+    outer = [
+        loop for loop in found.batch + found.rows + found.columns if loop not in rows + columns
+    ]
+    tile = _tile(family, found, extent(rows, _LARGE), extent(columns, _LARGE), extent(outer, 8))
+    s = _reordered(s, [loop.var.name for loop in (*outer, *rows, *columns, *found.depth)])
+    s = _cut(s, rows, tile[0], (named.row, named.i))
+    s = _cut(s, columns, tile[1], (named.column, named.j))
+    s, depth = _cut_depth(s, found, named, 128 if family == "wgmma" else 64)
+    s = s.reorder(named.column, named.i)
+
+    sums = found.sums.name
+    if found.sums in s.proc.params:
+        sums = names.fresh(f"{sums}_sums")
+        s = s.cache_write(
+            found.sums.name, "local", at=named.column, name=sums, by=(named.i, named.j)
+        )
+    around = [loop.var.name for loop in tree.loops_of(tree.find_loop(s.proc, named.k)[1])]
+    s = s.reorder(*around[around.index(named.j) + 1 :], named.i, named.j, named.k)
+    # Loads keep the order of memory, so a cache's last loop is the one that coalesces.
+    s = s.cache_read(found.a.buffer.name, "shared", named.step, name=named.a, by=(named.i, named.k))
+    s = s.cache_read(found.b.buffer.name, "shared", named.step, name=named.b, by=(named.k, named.j))
+    s = s.pad(named.column).set_space(sums, "fragment")
+    if found.a.dtype.is_fp8:  # tensor cores drop low bits of FP8 sums, so those are kept short
+        s = s.subtotal(sums, at=named.step)
+    if family == "wgmma":
+        s = _onto_wgmma(s, named, tile)
+    else:
+        s = _onto_mma(s, named, tile, 32 // found.a.dtype.size_bytes)
+    s = s.bind(named.row, "block.y").bind(named.column, "block.x")
+
+    warps = tile[2] * tile[3] * (4 if family == "wgmma" else 1)
+    changed = walk.written(s.proc.body)
+    stores = [param.name for param in s.proc.params if param in changed][:2]
+    stage_bytes = (tile[0] + tile[1]) * depth * found.a.dtype.size_bytes
+    room = target.shared_bytes - 1024 - len(stores) * warps * _STAGING_BYTES
+    stages = min(_MAX_STAGES[family], room // stage_bytes)
+    roles = None
+    if family == "wgmma":
+        s, roles = _clustered(s, named, tile), ("producer", "consumer")
+    try:
+        return s.pipeline(named.step, (named.a, named.b), stages, roles, stores=stores)
+    except ScheduleError:
+        return s.pipeline(named.step, (named.a, named.b), stages, roles)
+
+
+def _axis(loops: Loops, operand: ir.Load, found: Contraction) -> Loops:
+    """The loops to fuse into one side of the tile. Any others count tiles, as a batch does."""
+    near = contiguous_variables(operand) or set()
+    lead = max(
+        loops,
+        key=lambda loop: (
+            loop.var in near,
+            extent([loop], _LARGE) >= _SHORTEST_AXIS
+            and loop.var in contiguous_variables(found.result),
+            extent([loop], _LARGE),
+        ),
+    )
+    slides = any(
+        {loop.var for loop in loops} & used and {loop.var for loop in found.depth} & used
+        for used in map(walk.variables, operand.indices)
+    )
+    is_image = slides and len(operand.indices) == 4
+    if extent([lead], _LARGE) >= _SHORTEST_AXIS and not is_image:
+        return (lead,)
+    ordered = sorted(loops, key=lambda loop: _stride(loop.var, operand), reverse=True)
+    symbolic = [n for n, loop in enumerate(ordered) if not isinstance(loop.extent, ir.Const)]
+    return tuple(ordered[max(symbolic, default=0) :])  # only the outermost may be symbolic
+
+
+def _stride(var: ir.Var, element: ir.Load) -> tuple[float, int]:
+    """Orders loops by how far they step through an array."""
+    dims = [dim for dim, index in enumerate(element.indices) if var in walk.variables(index)]
+    if not dims:
+        return math.inf, 0
+    stride = element.buffer.element_strides[dims[0]]
+    return (stride.value if isinstance(stride, ir.Const) else math.inf), -dims[0]
+
+
+def _tile(family: str, found: Contraction, m: int, n: int, batch: int) -> tuple[int, ...]:
+    def cost(tile: tuple[int, ...]) -> float:
+        rows, columns = tile[:2]
+        waves = -(-max(1, batch * -(-m // rows) * -(-n // columns)) // _SMS)
+        return waves * (rows * columns + 32 * (rows + columns))  # its products, and its loads
+
+    # Promoted FP8 sums take twice the registers.
+    most = 128 * 128 if found.a.dtype.is_fp8 else 128 * 256
+    return min((tile for tile in _TILES[family] if tile[0] * tile[1] <= most), key=cost)
+
+
+def _reordered(s: Schedule, names: Sequence[str]) -> Schedule:
+    depths = [len(tree.find_loop(s.proc, name)[1]) for name in names]
+    return s if depths == sorted(depths) else s.reorder(*names)
+
+
+def _cut(s: Schedule, loops: Loops, size: int, into: tuple[str, str]) -> Schedule:
+    names = [loop.var.name for loop in loops]
+    if len(names) == 1:
+        return s.split(names[0], size, into=into)
+    fused = tree.Names(s.proc).fresh("_".join(names))
+    return s.fuse(*names, into=fused).split(fused, size, into=into)
+
+
+def _cut_depth(
+    s: Schedule, found: Contraction, named: _Names, most_bytes: int
+) -> tuple[Schedule, int]:
+    """Makes one loop over steps, and one over the depth of a step, which is also returned."""
+    size = found.a.dtype.size_bytes
+
+    def merit(loop: ir.For) -> tuple[bool, int, int]:
+        contiguous = sum(loop.var in contiguous_variables(x) for x in (found.a, found.b))
+        length = extent([loop], _LARGE)
+        return length * size >= 16, contiguous, length
+
+    *outer, lead = sorted(found.depth, key=merit)
+    outer.sort(key=lambda loop: (isinstance(loop.extent, ir.Const), found.depth.index(loop)))
+    inner: Loops = (lead,)
+    if not merit(lead)[0]:  # none is worth a tile of its own, and none is symbolic
+        inner, outer = (*outer, lead), []
+    s = _reordered(s, [loop.var.name for loop in (*outer, *inner)])
+    length = extent(inner, _LARGE) * size
+    sizes = [n for n in (128, 64, 32) if n <= most_bytes]
+    depth = min(sizes, key=lambda n: -(-length // n) * (n + 24)) // size
+    if not outer or not all(isinstance(loop.extent, ir.Const) for loop in (*outer[1:], lead)):
+        return _cut(s, inner, depth, (named.step, named.k)), depth
+    blocks = tree.Names(s.proc).fresh(f"{lead.var.name}o")
+    s = _cut(s, inner, depth, (blocks, named.k))
+    return s.fuse(*(loop.var.name for loop in outer), blocks, into=named.step), depth
+
+
+def _onto_wgmma(s: Schedule, named: _Names, tile: Sequence[int]) -> Schedule:
+    group = tree.Names(s.proc).fresh("group")
+    s = s.split(named.i, tile[0] // tile[2], into=(group, named.i))
+    return s.tensorize(named.i, isa.wgmma).bind(group, "warpgroup")
+
+
+def _onto_mma(s: Schedule, named: _Names, tile: Sequence[int], depth: int) -> Schedule:
+    names = tree.Names(s.proc)
+    down, across, warp, part = map(names.fresh, ("warp_row", "warp_column", "warp", "part"))
+    s = s.split(named.i, tile[0] // tile[2], into=(down, named.i))
+    s = s.split(named.j, tile[1] // tile[3], into=(across, named.j))
+    s = s.split(named.k, depth, into=(part, named.k))
+    s = s.reorder(down, across, part, named.i, named.j, named.k).fuse(down, across, into=warp)
+    for cache in (named.a, named.b):
+        held = names.fresh(cache.replace("_shared", "_held"))
+        s = s.cache_read(cache, "fragment", at=part, name=held)
+        s = s.tensorize(f"{held}_0", isa.ldmatrix)
+    return s.tensorize(named.i, isa.mma).unroll(part).bind(warp, "warp")
+
+
+def _clustered(s: Schedule, named: _Names, tile: Sequence[int]) -> Schedule:
+    """Pairs of blocks share the larger operand, if TMA loads it and few blocks would idle."""
+    cache, across = (named.b, named.row) if tile[1] >= tile[0] else (named.a, named.column)
+    count = extent([tree.find_loop(s.proc, across)[0]], _LARGE)
+    if (count % 2 == 0 or count > 16) and min(tile[:2]) >= 128:
+        taken = parts.take_apart(s.proc, named.step, (named.a, named.b))
+        load = specialised.find_tma(taken, tree.find_buffer(s.proc, cache))
+        if isinstance(load, ir.Call) and nests.is_call(load, "tma_load", "tma_load_im2col"):
+            s = s.multicast(cache, across=across)
+    return s.persistent(named.row, named.column, group=16 * 128 // tile[0])

@@ -1,0 +1,99 @@
+"""The side of a pipeline that computes: one tile's body, around the caller's pipelined loop."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+
+from warploom import ir, lang
+from warploom.ir import walk
+from warploom.ir.instr import UNIT_THREADS
+from warploom.lang.builder import current
+from warploom.schedule import tree
+from warploom.schedule.pipelining import nests, products
+from warploom.schedule.pipelining.parts import Parts
+from warploom.schedule.pipelining.stores import Output, Staging
+from warploom.schedule.pipelining.team import Team
+from warploom.schedule.pipelining.tiles import Tile
+
+
+def emit(block: ir.Block) -> None:
+    current().statements.extend(block)
+
+
+@contextlib.contextmanager
+def opened(loop: ir.For) -> Iterator[None]:
+    """Emits `loop`, with the body that is traced meanwhile."""
+    depth = current().open_block(loop.source)
+    yield
+    body = current().close_block(depth)
+    emit((walk.replace(loop, body=body),))
+
+
+class Compute:
+    def __init__(self, parts: Parts) -> None:
+        self.parts, self.team = parts, Team(parts)
+        self.body = products.without_zero_fills(self.team.spread(), self.team.facts)
+        self.notes: list[str] = []
+        self._stagings: list[Staging] = []
+
+    def allocate(self, stores: Sequence[ir.Buffer], tma: bool) -> None:
+        """Sets aside the shared memory through which `stores` are written."""
+        team = self.team
+        if stores and not any(nests.is_call(c, "wgmma", "mma") for c in nests.calls_in(self.body)):
+            nests.refuse("only the sums of isa.wgmma and isa.mma can be staged.")
+        for array in stores:
+            output = Output.find(self.body, array)
+            staging = Staging(output, team.threads // 32, team.kind, tma, team.facts)
+            if staging.usable:
+                self._stagings.append(staging)
+            else:
+                self.notes.append(
+                    f"`{array.name}` is stored an element at a time: the sums' columns are not "
+                    "aligned runs of 16 bytes in it."
+                )
+
+    def begin(self) -> None:
+        unit = ir.op("warp_index") // (UNIT_THREADS[self.team.kind] // 32) % self.team.count
+        emit((ir.Let(self.team.unit, unit),))
+        for staging in self._stagings:
+            staging.begin()
+
+    def tile(self, tile: Tile, pipelined: Callable[[ir.For], None]) -> None:
+        """`pipelined` emits the loop, whose loads are gone and whose products have no waits."""
+        path = {loop.var for loop in self.parts.path}
+
+        def statement(stmt: ir.Stmt) -> None:
+            staging = next((each for each in self._stagings if each.output.nest is stmt), None)
+            if isinstance(stmt, ir.For) and stmt.var == self.parts.loop.var:
+                pipelined(walk.replace(stmt, body=_guarded(stmt.body, tile)))
+            elif isinstance(stmt, ir.For) and stmt.var in path:
+                with opened(stmt):
+                    for inner in stmt.body:
+                        statement(inner)
+            elif staging is not None:
+                with lang.when(tile.exists):
+                    staging.store(spare=stmt is self.body[-1])
+            else:
+                emit(products.completed(_guarded((stmt,), tile)))
+
+        for stmt in self.body:
+            statement(stmt)
+
+    def finish(self) -> None:
+        for staging in self._stagings:
+            staging.finish()
+
+
+def _guarded(block: ir.Block, tile: Tile) -> ir.Block:
+    """Keeps a block that overhangs the last tile away from global memory."""
+
+    def rule(stmt: ir.Stmt) -> ir.Block:
+        is_leaf = isinstance(stmt, ir.Elements | ir.Call)
+        if is_leaf and any(buffer.space == "global" for buffer in nests.buffers_in((stmt,))):
+            return (ir.If(tile.exists, (stmt,), source=stmt.source),)
+        if isinstance(stmt, ir.Let) and {x.buffer.space for x in tree.loads(stmt.value)} == {
+            "global"
+        }:
+            return (walk.replace(stmt, value=tree.zero_unless(tile.exists, stmt.value)),)
+        return (stmt,)
+
+    return block if tile.exists == tree.TRUE else walk.rewrite(block, rule)

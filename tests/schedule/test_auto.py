@@ -1,0 +1,330 @@
+import numpy as np
+import pytest
+from contractions import (
+    DEVICES,
+    assert_exact,
+    convolution,
+    convolved,
+    einsum,
+    instructions,
+    integers,
+    matmul,
+    product,
+    run,
+    unset,
+    wide,
+)
+
+import warploom as wl
+from warploom import isa
+
+on_each_device = pytest.mark.parametrize("device", DEVICES)
+
+
+def auto(device, kernel, *args, target="sm_90a", **options):
+    scheduled = wl.Schedule(kernel.trace(*args, **options)).auto(target)
+    run(device, scheduled.proc, *args, target=target)
+    return scheduled
+
+
+@on_each_device
+@pytest.mark.parametrize("orders", ["CCC", "CFC", "FCC", "FFF"])
+def test_every_layout_of_a_product_goes_by_tma(device, orders):
+    a, b = integers(136, 72, order=orders[0]), integers(72, 200, order=orders[1])
+    d = unset(136, 200, order=orders[2])
+
+    s = auto(device, matmul, a, b, d)
+
+    assert_exact(d, wide(a) @ wide(b))
+    assert {"wgmma", "tma_load", "stmatrix", "tma_store"} <= instructions(s)
+    assert not s.notes
+
+
+@on_each_device
+@pytest.mark.parametrize("m, n, k", [(65, 33, 17), (1, 8, 8), (7, 1, 40), (64, 64, 24)])
+def test_sizes_that_tma_cannot_follow_still_use_tensor_cores(device, m, n, k):
+    a, b, d = integers(m, k), integers(k, n), unset(m, n, dtype=wl.f32)
+
+    s = auto(device, matmul, a, b, d)
+
+    assert_exact(d, wide(a) @ wide(b))
+    assert "wgmma" in instructions(s)
+    assert any("threads load `a_shared`" in note for note in s.notes) == (k == 17)
+
+
+@on_each_device
+def test_one_kernel_serves_symbolic_sizes(device):
+    types = (wl.tensor(wl.f16, *sizes) for sizes in ("MK", "KN", "MN"))
+    s = wl.Schedule(matmul.trace(*types)).auto()
+
+    for m, n, k in (130, 264, 72), (1, 5, 0), (300, 8, 8):
+        a, b, d = (
+            integers(m, k, dtype=wl.f16),
+            integers(k, n, dtype=wl.f16),
+            unset(m, n, dtype=wl.f16),
+        )
+        run(device, s.proc, a, b, d)
+        assert_exact(d, wide(a) @ wide(b))
+
+
+@on_each_device
+@pytest.mark.parametrize(
+    "spec, sizes, by_tma",
+    [
+        ("gik,gkj->gij", {"g": 3, "i": 70, "j": 24, "k": 40}, True),
+        ("gihk,gjhk->ghij", {"g": 2, "h": 2, "i": 50, "j": 56, "k": 16}, True),
+        ("gsk,jk->gsj", {"g": 2, "s": 60, "j": 16, "k": 32}, True),
+        ("ilk,ljk->ji", {"i": 56, "j": 20, "k": 24, "l": 3}, True),
+        ("gkh,jkl->hjgl", {"g": 5, "h": 6, "j": 3, "l": 7, "k": 9}, False),
+        ("ikl,lkj->ij", {"i": 20, "j": 16, "k": 3, "l": 5}, False),
+    ],
+)
+def test_any_order_of_batch_and_summed_axes(device, spec, sizes, by_tma):
+    left, right, out = ([sizes[x] for x in part] for part in spec.replace("->", ",").split(","))
+    a, b, d = integers(*left), integers(*right, seed=1), unset(*out)
+
+    s = auto(device, einsum, a, b, d, spec=spec)
+
+    assert_exact(d, np.einsum(spec, wide(a), wide(b)))
+    assert "wgmma" in instructions(s)
+    assert any("threads load" in note for note in s.notes) != by_tma
+
+
+@on_each_device
+@pytest.mark.parametrize(
+    "image, taps, options",
+    [
+        ((3, 7, 7, 64), (3, 3), {"padding": 1}),
+        ((1, 9, 8, 24), (3, 2), {"padding": 2, "dilation": 2}),
+        ((2, 11, 9, 16), (3, 3), {"padding": 1, "stride": 2}),
+        ((2, 8, 8, 32), (1, 1), {"stride": 2}),
+        ((5, 3, 3, 16), (3, 3), {}),
+    ],
+)
+def test_a_channels_last_convolution_loads_by_im2col(device, image, taps, options):
+    x, w = integers(*image, dtype=wl.f16), integers(40, *taps, image[3], dtype=wl.f16)
+    expected = convolved(x, w, **options)
+    d = unset(*expected.shape, dtype=wl.f16)
+
+    s = auto(device, convolution, x, w, d, **options)
+
+    assert_exact(d, expected)
+    assert "wgmma" in instructions(s)
+    assert not s.notes
+    assert "tma_load_im2col" in instructions(s) or expected.shape[1:3] == (1, 1)
+
+
+@on_each_device
+def test_a_channels_first_convolution_is_gathered(device):
+    x, w = (integers(*shape).transpose(0, 2, 3, 1) for shape in ((2, 3, 6, 7), (10, 3, 3, 3)))
+    d = unset(2, 10, 6, 7).transpose(0, 2, 3, 1)
+
+    s = auto(device, convolution, x, w, d, padding=1)
+
+    assert_exact(d, convolved(x, w, padding=1))
+    assert "wgmma" in instructions(s)
+
+
+@wl.kernel
+def in_place(a, b, bias, c):
+    for i, j in wl.loops(i=a.shape[0], j=b.shape[1]):
+        c[i, j] = bias[j]
+        for k in wl.loops(k=a.shape[1]):
+            c[i, j] += product(a[i, k], b[k, j])
+        c[i, j] = wl.maximum(c[i, j], 0)
+
+
+@wl.kernel
+def with_tail(a, b, bias, c):
+    for j, i in wl.loops(j=b.shape[1], i=a.shape[0]):
+        acc = wl.alloc(wl.f32)
+        acc[()] = 0
+        for k in wl.loops(k=a.shape[1]):
+            acc[()] += product(b[k, j], a[i, k])
+        biased = wl.let(acc[()] + bias[j])
+        c[i, j] = wl.select(biased > 0, biased, 0)
+
+
+@wl.kernel
+def in_stages(a, b, bias, c):
+    (m, depth), n = a.shape, b.shape[1]
+    copy, sums = wl.alloc(wl.bf16, m, depth), wl.alloc(wl.f32, m, n)
+    for i, k in wl.loops(i=m, k=depth):
+        copy[i, k] = a[i, k]
+    for i, j in wl.loops(i=m, j=n):
+        sums[i, j] = 0
+    for i, k, j in wl.loops(i=m, k=depth, j=n):
+        sums[i, j] += product(copy[i, k], b[k, j])
+    for i, j in wl.loops(i=m, j=n):
+        c[i, j] = wl.maximum(sums[i, j] + bias[j], 0)
+
+
+@wl.kernel
+def in_passes(a, b, bias, c):
+    for i, j in wl.loops(i=a.shape[0], j=b.shape[1]):
+        c[i, j] = bias[j]
+    for k, i, j in wl.loops(k=a.shape[1], i=a.shape[0], j=b.shape[1]):
+        c[i, j] += product(a[i, k], b[k, j])
+    for i, j in wl.loops(i=a.shape[0], j=b.shape[1]):
+        c[i, j] = wl.maximum(c[i, j], 0)
+
+
+@on_each_device
+@pytest.mark.parametrize("kernel", [in_place, with_tail, in_stages, in_passes])
+def test_each_way_to_write_a_bias_and_an_activation(device, kernel):
+    a, b, bias = integers(70, 40), integers(40, 24), integers(24, dtype=wl.f32)
+    c = unset(70, 24, dtype=wl.f32)
+
+    s = auto(device, kernel, a, b, bias, c)
+
+    assert_exact(c, np.maximum(wide(a) @ wide(b) + bias, 0))
+    assert {"wgmma", "tma_store"} <= instructions(s)
+
+
+@on_each_device
+def test_a_product_that_adds_to_its_output_and_reads_one_array_twice(device):
+    @wl.kernel
+    def gram(a, c):
+        for i, k, j in wl.loops(i=a.shape[0], k=a.shape[1], j=a.shape[0]):
+            c[i, j] += product(a[i, k], a[j, k])
+
+    a, c = integers(72, 48), integers(72, 72, dtype=wl.f32)
+    expected = c + wide(a) @ wide(a).T
+
+    s = auto(device, gram, a, c)
+
+    assert_exact(c, expected)
+    assert "wgmma" in instructions(s)
+
+
+@on_each_device
+@pytest.mark.parametrize("order", "CF")
+def test_fp8_sums_are_promoted_after_each_step(device, order):
+    a, b = integers(70, 272, dtype=wl.e4m3), integers(272, 48, dtype=wl.e5m2, order=order)
+    d = unset(70, 48, dtype=wl.f32)
+
+    s = auto(device, matmul, a, b, d)
+
+    assert_exact(d, wide(a) @ wide(b))
+    assert "wgmma" in instructions(s)
+    assert "subtotal" in [step.name for step in s.steps]
+
+
+@on_each_device
+@pytest.mark.parametrize("orders, k", [("CCC", 200), ("FFC", 72), ("CFF", 17)])
+def test_older_chips_get_mma_and_cp_async(device, orders, k):
+    a, b = integers(72, k, order=orders[0]), integers(k, 104, order=orders[1])
+    d = unset(72, 104, order=orders[2])
+
+    s = auto(device, matmul, a, b, d, target="sm_80")
+
+    assert_exact(d, wide(a) @ wide(b))
+    assert {"mma", "ldmatrix"} <= instructions(s)
+    assert ("cp_async" in instructions(s)) == (k != 17)
+
+
+@on_each_device
+def test_older_chips_pad_a_convolution_with_cp_async(device):
+    x, w, d = integers(2, 5, 6, 16), integers(24, 3, 3, 16), unset(2, 5, 6, 24)
+
+    s = auto(device, convolution, x, w, d, padding=1, target="sm_80")
+
+    assert_exact(d, convolved(x, w, padding=1))
+    assert "cp_async" in instructions(s)
+    assert not s.notes
+
+
+def test_its_printed_steps_make_the_same_program():
+    proc = convolution.trace(integers(2, 6, 6, 32), integers(16, 3, 3, 32), unset(2, 4, 4, 16))
+    automatic = wl.Schedule(proc).auto()
+    lines = [line[2:] for line in str(automatic).splitlines() if line.startswith("# s = ")]
+
+    scope = {"s": wl.Schedule(proc), "isa": isa}
+    exec("\n".join(lines), scope)
+
+    assert str(scope["s"].proc) == str(automatic.proc)
+
+
+@on_each_device
+def test_float32_keeps_its_accuracy_on_plain_threads(device):
+    a, b = integers(9, 12, dtype=wl.f32), integers(12, 40, dtype=wl.f32)
+    d = unset(9, 40, dtype=wl.f32)
+
+    s = auto(device, matmul, a, b, d)
+
+    assert_exact(d, wide(a) @ wide(b))
+    assert "f32 by f32" in s.notes[0]
+    assert [step.name for step in s.steps] == ["fuse", "split", "bind", "bind"]
+
+
+@on_each_device
+def test_threads_run_along_the_contiguous_axis(device):
+    @wl.kernel
+    def scale(x, y):
+        for j, i in wl.loops(j=x.shape[1], i=x.shape[0]):
+            y[i, j] = x[i, j] * 2
+
+    x, y = integers(3, 300), unset(3, 300)
+    s = wl.Schedule(scale.trace(wl.tensor(wl.bf16, "M", "N"), wl.tensor(wl.bf16, "M", "N"))).auto()
+
+    run(device, s.proc, x, y)
+
+    assert_exact(y, wide(x) * 2)
+    assert "y[i, block * 256 + thread]" in str(s)
+
+
+@on_each_device
+def test_a_block_shares_each_row_of_a_reduction(device):
+    @wl.kernel
+    def centre(x, y):
+        for i in wl.loops(i=x.shape[0]):
+            most = wl.alloc(wl.f32)
+            most[()] = -np.inf
+            for j in wl.loops(j=x.shape[1]):
+                most[()] = wl.maximum(most[()], x[i, j])
+            for j in wl.loops(j=x.shape[1]):
+                y[i, j] = x[i, j] - most[()]
+
+    x, y = integers(3, 150, dtype=wl.f32) * np.float32([[1], [2], [3]]), unset(3, 150, dtype=wl.f32)
+
+    s = auto(device, centre, x, y)
+
+    assert_exact(y, x - x.max(axis=1, keepdims=True))
+    assert "rfactor" in [step.name for step in s.steps]
+
+
+def test_a_recurrence_stays_serial_and_says_so():
+    @wl.kernel
+    def running_sum(x):
+        for i in wl.loops(i=x.shape[0] - 1):
+            x[i + 1] += x[i]
+
+    x = integers(40, dtype=wl.f32)
+    expected = np.cumsum(x)
+
+    s = auto("simulator", running_sum, x)
+
+    assert_exact(x, expected)
+    assert "one thread" in s.notes[-1]
+    assert "# Note: this does not run on tensor cores" in str(s)
+
+
+def test_sums_that_round_at_each_term_stay_off_tensor_cores():
+    @wl.kernel
+    def narrow(a, b, c):
+        for i, j, k in wl.loops(i=8, j=8, k=300):
+            c[i, j] += a[i, k] * b[k, j]
+
+    a, b, c = (np.ones(shape, wl.bf16.numpy) for shape in ((8, 300), (300, 8), (8, 8)))
+
+    s = auto("simulator", narrow, a, b, c)
+
+    assert_exact(c, np.full((8, 8), 256))  # bf16 cannot count past 256
+    assert "rounds to bf16" in s.notes[0]
+
+
+def test_it_refuses_a_program_that_is_bound_already():
+    s = wl.Schedule(matmul.trace(integers(8, 8), integers(8, 8), unset(8, 8))).bind("i", "block.x")
+
+    with pytest.raises(wl.ScheduleError, match="plain loops"):
+        s.auto()
