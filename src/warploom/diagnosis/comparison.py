@@ -99,7 +99,6 @@ def _figures(one: Explanation) -> Iterator[tuple[str, str]]:
         yield "FLOPs", amount(facts.flops, "")
         yield "warp instructions", amount(facts.instructions, "")
         yield "waves", figure(facts.waves)
-    yield "hot instructions", figure(facts.hot.instructions)
     yield "mean global load", "TMA" if model.arriving_bytes else f"{figure(facts.load_bytes)} B"
     if facts.conversions_per_element is not None:
         yield "conversions an element", figure(facts.conversions_per_element)

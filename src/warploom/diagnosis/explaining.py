@@ -64,7 +64,7 @@ def explain(
         return Comparison(*(explain(one, **launch, **same) for one in (kernel, *arguments)))
     if isinstance(kernel, Explanation) and not arguments:
         return kernel
-    if keywords and kernel not in _OPERATORS:
+    if keywords and not _is_operator(kernel):
         raise Error(f"wl.explain has no option `{next(iter(keywords))}` for this kind of kernel.")
     setting = _setting(gpu, measure, [*arguments, *keywords.values()])
     if isinstance(kernel, str | os.PathLike):
@@ -86,7 +86,7 @@ def _our_subjects(
     target: str | None,
     setting: _Setting,
 ) -> list[Subject]:
-    if isinstance(kernel, Problem) or any(kernel is operator for operator in _OPERATORS):
+    if isinstance(kernel, Problem) or _is_operator(kernel):
         gpu = setting.card_for(parse_target(target).chip if target else H100.target)
         if isinstance(kernel, Problem):
             return programs.problem_subjects(kernel, gpu)
@@ -158,6 +158,10 @@ def _target(target: str | None, setting: _Setting, whole: bool) -> str:
     if target is None:
         return (setting.gpu or H100).target
     return target if whole else parse_target(target).chip
+
+
+def _is_operator(value: Any) -> bool:
+    return any(value is operator for operator in _OPERATORS)
 
 
 def _is_schedule(value: Any) -> bool:

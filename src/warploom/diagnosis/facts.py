@@ -61,7 +61,7 @@ class Facts:
 
 def gather(model: Model) -> Facts:
     work, total = model.work, model.work.total
-    runs, lanes, loads = total["runs"], total["lanes"], model.is_global & ~model.writes
+    runs, lanes, loads = total["runs"], total["lanes"], model.is_load
     read, written = model.moved_bytes()
     flops = lanes / WARP_THREADS * model.flops
     conversions = float(lanes @ model.converts)
@@ -109,15 +109,14 @@ def worst(model: Model, weights: np.ndarray) -> str:
 
 def _elements_loaded(model: Model, loads: np.ndarray) -> float | None:
     """SASS does not say how large an element is. An argument's type may."""
-    arguments, work = model.subject.arguments, model.work
-    if arguments is None or model.arriving_bytes:
+    work = model.work
+    if model.subject.arguments is None or model.arriving_bytes:
         return None
     loaded = work.total["lanes"] * model.width_bytes * loads
     elements = 0.0
     for region in work.regions:
-        dtype = getattr(arguments[region.parameter or 0], "dtype", None) if arguments else None
-        if dtype is not None and region.parameter is not None:
-            elements += loaded[region.instructions].sum() / dtype.size_bytes
+        if memory := model.subject.memory(region.parameter):
+            elements += loaded[region.instructions].sum() / memory.dtype.size_bytes
             loaded[region.instructions] = 0
     return None if loaded.sum() > SECTOR_BYTES + 0.05 * elements else float(elements)
 
@@ -140,12 +139,12 @@ def _hot_code(model: Model) -> HotCode:
 
     opcodes, kinds = collections.Counter[str](), collections.Counter[str]()
     widths, places = collections.Counter[int](), collections.Counter[str]()
-    for index in np.flatnonzero(inside):
+    for index in np.flatnonzero(inside).tolist():
         step, count = work.steps[index], runs[index] / passes
         opcodes[step.instruction.opcode] += count
         is_idle = not work.total["lanes"][index]  # its guard is never true
         kinds["other" if is_idle else step.cost.kind] += count
-        if not is_idle and model.is_global[index] and not model.writes[index]:
+        if not is_idle and model.is_load[index]:
             widths[step.cost.width_bytes] += count
         if step.instruction.place:
             places[step.instruction.place] += heat[index]

@@ -189,7 +189,7 @@ def plain_name(symbol: str) -> str:
 
 
 def _entry(module: Module, name: str | None) -> Entry:
-    if name in module.entries:
+    if name is not None and name in module.entries:
         return module.entries[name]
     found = [symbol for symbol in module.entries if name in (None, plain_name(symbol))]
     if len(found) == 1:

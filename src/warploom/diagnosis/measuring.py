@@ -64,11 +64,11 @@ def time_us(subject: Subject, device: int) -> float:
 def refuse_overruns(subject: Subject, regions: Sequence[Region]) -> None:
     """A launch that leaves its arrays would cost this process its GPU."""
     for region in regions:
-        if region.parameter is None or subject.arguments is None:
+        if region.parameter is None:
             continue
-        memory = subject.arguments[region.parameter]
-        if not isinstance(memory, Memory):
-            continue
+        memory = subject.memory(region.parameter)
+        if memory is None:
+            raise Error("the launch would touch an address that lies in none of its arrays.")
         start, end = (edge - memory.offset_bytes for edge in (region.start, region.end))
         if start < -_SLACK_BYTES or end > memory.span_bytes + _SLACK_BYTES:
             raise Error(

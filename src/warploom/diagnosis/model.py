@@ -27,6 +27,7 @@ _SHARPNESS = 4  # of the smooth maximum: two equal floors give 1.19 times either
 _LINK_BYTES = 64  # a cycle, between one SM and L2
 _L2_BYTES = 21  # a cycle for each SM, when all ask at once
 _GLOBAL_ACCESS_CYCLES = 2  # the least that one holds the load-store pipe
+_MISS_CYCLES = 3.7  # a line that misses in L1, however little of it is wanted
 _BLOCK_START_CYCLES = 300  # from the end of one block to the start of the next in its place
 _DISPATCH_CYCLES = 1.2  # between one block of the grid and the next
 
@@ -75,6 +76,10 @@ class Model:
         self.is_asynchronous = self.has_wgmma or bool(runs[work.of_kind("bulk copy")].any())
         expects = work.each(lambda step: step.expected_bytes is not None)
         self.arriving_bytes = SECTOR_BYTES * float(work.total["sectors"] @ expects)
+        self.is_load = self.is_global & ~self.writes
+        asked = SECTOR_BYTES * float(work.total["sectors"] @ self.is_load)
+        loaded = self.moved_bytes()[0] - (subject.bulk_bytes or (0, 0))[0]
+        self._missing = min(loaded / asked, 1) if asked else 1  # the share that no cache holds
 
         self.mean_blocks = work.blocks / limits.gpu.sms
         self.busiest_blocks = max(math.ceil(self.mean_blocks), work.skew)
@@ -127,7 +132,7 @@ class Model:
         link = max(read, self.arriving_bytes, stored) / _LINK_BYTES * per_sm
         floors["l2"] = max((read + stored) / (_L2_BYTES * gpu.sms * mhz), link)
 
-        floors["latency"] = self._waiting_cycles(mended, kept, read) / mhz
+        floors["latency"] = self._waiting_cycles(mended, kept) / mhz
         floors["dispatch"] = self.work.blocks * self._fewer_threads(mended) * _DISPATCH_CYCLES / mhz
         return Estimate({name: float(us) for name, us in floors.items()}, self.limits.launch_us)
 
@@ -157,16 +162,15 @@ class Model:
         if "narrow loads" in mended:
             filled = total["lanes"] * self.width_bytes / LINE_BYTES
             passes = passes - self.is_global * np.maximum(total["least_passes"] - filled, 0)
+        passes = passes * np.where(self.is_load, 1 + (_MISS_CYCLES - 1) * self._missing, 1)
         least = total["runs"] * kept * ~self.is_shared * _GLOBAL_ACCESS_CYCLES
         return np.maximum(passes, least) * (kept > 0) * (passes > 0)
 
-    def _waiting_cycles(self, mended: Collection[str], kept: np.ndarray, read: float) -> float:
+    def _waiting_cycles(self, mended: Collection[str], kept: np.ndarray) -> float:
         """The time of one warp alone on its SM, once for each round of resident blocks."""
         work = self.work
-        asked = SECTOR_BYTES * work.total["sectors"][self.is_global & ~self.writes].sum()
-        missing = min(read / asked, 1) if asked else 1
         hit = CACHED_LATENCY / GLOBAL_LATENCY
-        waited = work.path["waited"] * np.where(self.is_global, hit + (1 - hit) * missing, 1)
+        waited = work.path["waited"] * np.where(self.is_global, hit + (1 - hit) * self._missing, 1)
         if self.spills_past_l1():
             waited = waited * np.where(self.is_local, CACHED_LATENCY / 35, 1)
         path = float((work.path["runs"] * self.stalls + waited) @ kept)

@@ -96,7 +96,7 @@ def _overwritten(instruction: Instruction) -> list[str]:
     opcode, operands = instruction.opcode, list(instruction.operands)
     if opcode in _WRITE_NOTHING:
         return []
-    names = []
+    names: list[str] = []
     while operands and is_predicate(operands[0]) and len(names) < 2:
         names.append(operands.pop(0))
     gaps = [name + GAP for name in names]

@@ -67,6 +67,11 @@ class Subject:
     bulk_bytes: tuple[int, int] | None = None
     shared_buffers: Mapping[str, range] = field(default_factory=dict)
 
+    def memory(self, parameter: int | None) -> Memory | None:
+        """The array that this parameter of the entry function is given, if there is one."""
+        argument = dict(enumerate(self.arguments or ())).get(parameter)  # type: ignore[arg-type]
+        return argument if isinstance(argument, Memory) else None
+
     @property
     def memories(self) -> list[Memory]:
         return [argument for argument in self.arguments or () if isinstance(argument, Memory)]
@@ -82,7 +87,9 @@ def as_memory(value: Any, name: str) -> Memory:
         return value
     if not isinstance(value, lang.Tensor):
         array = arrays.describe(value, name)
-        memory = Memory(array.dtype, array.shape, array.strides, array, array.address % 256)
+        # A host array stands for one on the card, where an allocation would be better aligned.
+        offset = array.address % (16 if array.device is None else 256)
+        memory = Memory(array.dtype, array.shape, array.strides, array, offset)
     else:
         sizes = [*value.shape, *(value.strides or ())]
         if symbols := [size for size in sizes if isinstance(size, str)]:

@@ -66,6 +66,8 @@ class Work:
 
 @dataclass(frozen=True, slots=True)
 class Region:
+    """What some instructions touch of one array. A `__device__` variable has no `parameter`."""
+
     parameter: int | None
     written: bool
     instructions: list[int]
@@ -104,7 +106,7 @@ def survey(subject: Subject, limits: Limits) -> Work:
         shared_bytes=shared,
         occupancy=fit,
         skew=skew,
-        regions=_regions(steps, traces, len(entry.parameters)),
+        regions=_regions(steps, traces),
         shared_addresses={k: v for trace in traces for k, v in trace.shared_addresses.items()},
         loops={loop for trace in traces for loop in trace.loops},
         assumed_loops={loop for trace in traces for loop in trace.assumed_loops},
@@ -127,7 +129,7 @@ class _Sampler:
         slots = subject.entry.parameters
         array = Memory(u8, (), ())
         self._fill_bank([array if slot.size_bytes == 8 else None for slot in slots])
-        used = {region.parameter for region in _regions(steps, [self.trace(0, 0)], len(slots))}
+        used = {region.parameter for region in _regions(steps, [self.trace(0, 0)])}
         self._fill_bank([array if number in used else None for number in range(len(slots))])
         self.traces.clear()
 
@@ -228,7 +230,7 @@ def _columns(counts: np.ndarray) -> dict[str, np.ndarray]:
     return dict(zip(COLUMNS, counts.T, strict=True))
 
 
-def _regions(steps: Sequence[Step], traces: Iterable[Trace], parameters: int) -> list[Region]:
+def _regions(steps: Sequence[Step], traces: Iterable[Trace]) -> list[Region]:
     spans: dict[int, list[int]] = collections.defaultdict(list)
     for trace in traces:
         for index, span in trace.spans.items():
@@ -241,6 +243,6 @@ def _regions(steps: Sequence[Step], traces: Iterable[Trace], parameters: int) ->
     regions = []
     for (region, written), indices in members.items():
         ends = [end - (region << REGION_BITS) for index in indices for end in spans[index]]
-        parameter = region - 1 if 0 < region <= parameters else None
+        parameter = None if region >= _FIRST_GLOBAL_REGION else region - 1
         regions.append(Region(parameter, written, indices, min(ends), max(ends)))
     return regions
