@@ -61,11 +61,13 @@ class Facts:
     definitions: dict[Var, Expr] = field(default_factory=dict)
     threads: int = 1024
     cluster: int = 16
+    # An unrolled program repeats its index arithmetic, so a whole program's facts keep answers.
+    _answers: dict[Op, Expr] | None = field(default=None, repr=False, compare=False)
 
     @staticmethod
     def of(proc: Proc) -> "Facts":
         """Names are bound once, so these facts hold wherever a name is in scope."""
-        facts = Facts(dict.fromkeys(proc.sizes, (0, math.inf)))
+        facts = Facts(dict.fromkeys(proc.sizes, (0, math.inf)), _answers={})
         if proc.grid:
             facts.threads, facts.cluster = proc.grid.threads, proc.grid.cluster
         for stmt in statements(proc.body):
@@ -83,6 +85,8 @@ class Facts:
 
     def add_loop(self, var: Var, extent: Expr) -> None:
         self.ranges[var] = (0, max(0, self.bounds(extent)[1] - 1))
+        if self._answers:
+            self._answers.clear()
 
     def expand(self, expr: Expr) -> Expr:
         """`expr` with every defined variable written out."""
@@ -166,7 +170,11 @@ class Facts:
         if isinstance(expr, Op) and expr.args:
             expr = with_args(expr, tuple(map(self.simplify, expr.args)))
         if isinstance(expr, Op) and expr.args and expr.args[0].dtype.kind == "int":
-            return self._simplify_op(expr)
+            if self._answers is None:
+                return self._simplify_op(expr)
+            if (answer := self._answers.get(expr)) is None:
+                answer = self._answers[expr] = self._simplify_op(expr)
+            return answer
         if expr.dtype.kind == "int" and (known := self.bounds(expr))[0] == known[1]:
             return const(known[0], expr.dtype)
         return expr
