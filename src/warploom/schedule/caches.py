@@ -109,6 +109,12 @@ class _Stage:
         else:
             writers = {id(a.owner) for a in inside if a.writes and isinstance(a.owner, ir.Call)}
             self.uses = [a for a in inside if not a.writes and id(a.owner) not in writers]
+        if not self.writes and isinstance(self.by, tuple | list):
+            others = {v for v in tree.bound_variables(self.block) if v.name not in self.by}
+            picked = [
+                a for a in self.uses if not any(others & walk.variables(i) for i in a.indices)
+            ]
+            self.uses = picked or self.uses
         if not self.uses:
             refuse(
                 f"{self.what}: nothing there {'writes' if self.writes else 'only reads'} it",
@@ -223,9 +229,18 @@ class _Stage:
 
     def installed(self, before: ir.Block, after: ir.Block) -> ir.Proc:
         dims = self.box.moving if self.by is None else ()
-        work = tree.reindexed(
-            self.region, self.buffer.name, self.cache, self.cell, dims, self.writes
-        )
+        if self.by is None or self.writes:
+            work = tree.reindexed(
+                self.region, self.buffer.name, self.cache, self.cell, dims, self.writes
+            )
+        else:  # the reads that other loops pick stay as they are
+            read, cached = (
+                ir.Load(self.buffer, self.uses[0].indices),
+                ir.Load(self.cache, self.cell(())),
+            )
+            work = walk.map_exprs(
+                self.region, lambda e: walk.rewrite_expr(e, lambda x: cached if x == read else x)
+            )
         staged = (ir.Alloc(self.cache, source=self.source), *before, *work, *after)
         block = (*self.block[: self.start], *staged, *self.block[self.stop :])
         return tree.with_block(self.proc, self.path, self.block, block)

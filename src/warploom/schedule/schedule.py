@@ -145,7 +145,8 @@ class Schedule:
         copy are named `into`, or `{name}_0`, `{name}_1` and so on.
 
         With `by`, the cache has one dimension for each of those loops instead, and holds the
-        element that each iteration reads: it gathers strided, dilated and im2col reads.
+        element that each iteration reads: it gathers strided, dilated and im2col reads. Reads that
+        other loops index are left as they are.
         """
         return self._apply(caches.cache_read, buffer, space, at=at, name=name, into=into, by=by)
 

@@ -82,7 +82,8 @@ def box_of(
     element: ir.Load, along: list[ir.Var], shape: tuple[ir.Expr, ...], facts: ir.Facts
 ) -> ir.View | None:
     """The box that `element` sweeps as the variables run over `shape`, if TMA can move it."""
-    array, origin, dims = element.buffer, [], {}
+    array, origin = element.buffer, []
+    dims: dict[ir.Var, int] = {}
     for dim, index in enumerate(element.indices):
         parts = nests.steps_of(index, along)
         if parts is None or list(parts[1].values()) not in ([], [1]) or set(parts[1]) & set(dims):

@@ -111,7 +111,7 @@ class _Pixels:
         def value(node: ir.Expr) -> Any:
             if isinstance(node, ir.Op) and node.kind in _MEANINGS:
                 return _MEANINGS[node.kind](*map(value, node.args))
-            return node.value if isinstance(node, ir.Const) else places.get(node, 0)  # type: ignore[call-overload]
+            return places.get(node, 0) if isinstance(node, ir.Var) else getattr(node, "value", 0)
 
         return np.broadcast_to(value(expr), pixels.shape)
 

@@ -51,10 +51,11 @@ def _overwriting(
     place = next((n for n, s in enumerate(block) if sums in nests.buffers_in((s,))), None)
     if place is None:
         return None
-    stmt, changed = block[place], None
+    stmt = block[place]
+    changed: ir.Stmt | None = None
     if isinstance(stmt, ir.For) and facts.bounds(stmt.extent)[0] >= 1:
         body = _overwriting(stmt.body, sums, later | ir.op("lt", 0, stmt.var), facts)
-        changed = body and walk.replace(stmt, body=body)
+        changed = walk.replace(stmt, body=body) if body else None
     elif isinstance(stmt, ir.Call) and nests.is_call(stmt, "wgmma"):
         named = nests.operands(stmt)
         whole = sorted(named["d"].extents) == sorted(n for n in sums.extents if n > 1)

@@ -110,7 +110,7 @@ class TileWalk:
         counts = (ir.ceil_div(x.extent, self.sizes.get(x.var.name, 1)) for x in self.loops)
         self._counts = [facts.simplify(ir.op("max", count, 0)) for count in counts]
         self._walked = False
-        self._total: Any = math.prod(self._counts, start=ir.Const(1))  # type: ignore[arg-type]
+        self._total: Any = math.prod(self._counts, start=ir.Const(1))
 
     def launch(self, threads: int, dependent: bool) -> None:
         lang.launch(
@@ -167,7 +167,9 @@ class TileWalk:
             *outer, rows, columns = (ir.op("max", count, 1) for count in self._counts)
             *places, within = digits(index, [*outer, rows * columns])
             group = max(1, self.order.group // self.sizes.get(self.loops[-2].var.name, 1))
-            pair = isa.grouped_tile(*map(lang.Value, (within, rows, columns)), group)
+            pair = isa.grouped_tile(
+                lang.Value(within), lang.Value(rows), lang.Value(columns), group
+            )
             places += [value.expr for value in pair]
         else:
             places = digits(index, [ir.op("max", count, 1) for count in self._counts])
