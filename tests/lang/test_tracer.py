@@ -230,6 +230,23 @@ def branches_on_when(x):
         x[0, 0] = 0
 
 
+def squares(x, count=20, step=lambda value: value):
+    value = x[0, 0]
+    for _ in range(count):
+        value = step(value * value + 1)
+    x[0, 1] = value
+
+
+def test_long_computations_compile_up_to_the_limits_and_past_them_with_let():
+    def deepest(x):
+        x[0, 0] = sum(x[n % 8, 1] for n in range(149))
+
+    for body in deepest, lambda x: squares(x, 500, wl.let):
+        proc = wl.kernel(body).trace(X)
+        assert str(proc).count("+") in (148, 149, 500)
+        assert wl.compile(proc).cubin
+
+
 def put(x, index, value=0):
     x[index] = value
 
@@ -284,6 +301,12 @@ FAULTS = [
     (lambda x: wl.printf("%s", 1), "has another"),
     (lambda x: wl.printf("%d %d", 1), "2 conversions for 1 values"),
     (lambda x: wl.printf("%d", x[0, 0]), "cannot print a f32"),
+    (lambda x: wl.printf(f"{x[0, 0]}"), "f-string"),
+    (lambda x: 2 ** x[0, 0], "fixed power"),
+    (lambda x: list(wl.loops(i=2**31)), "fewer than"),
+    (lambda x: wl.alloc(wl.f32, (4, 8)), "one by one"),
+    (lambda x: sum(x[0, 0] for _ in range(150)), "150 deep"),
+    (squares, "wl.let"),
     (breaks, "left by `break`"),
     (returns_early, "left by `break`"),
     (returns_from_a_branch, "left by `break`, `continue` or `return`"),

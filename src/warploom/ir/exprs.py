@@ -21,6 +21,7 @@ from warploom.ir.dtypes import DType, boolean, f32, i32, i64, mbarrier, u32, u64
 from warploom.ir.layout import Layout
 
 Space = Literal["global", "shared", "local", "fragment"]
+_NARROW_FLOATS = (ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2)
 
 
 def _binary(kind: str, flipped: bool = False) -> Callable[[Any, Operand], Expr]:
@@ -178,11 +179,11 @@ def as_expr(value: Any, like: DType | None = None) -> Expr:
         return value  # type: ignore[return-value]
     if isinstance(value, bool | np.bool_):
         return Const(bool(value), boolean)
-    if isinstance(value, float | np.floating):
-        return const(value, like if like and like.is_float else f32)
+    if isinstance(value, float | np.floating) or type(value) in _NARROW_FLOATS:
+        return const(float(value), like if like and like.is_float else f32)
     if not isinstance(value, int | np.integer):
         raise Error(f"a kernel computes with numbers, and this is a {type(value).__name__}.")
-    if like and like.is_float:
+    if like and like.is_float and abs(int(value)) < 2**1000:
         return const(value, like)
     for dtype in (like if like and like.is_integer else i32, i32, i64, u64):
         if (result := const(value, dtype)).value == value:

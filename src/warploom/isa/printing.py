@@ -22,6 +22,8 @@ def printf(format: str, *values: Any) -> Selection:
     """
     if not isinstance(format, str) or "\0" in format:
         raise Error("printf's format is a fixed string with no NUL in it.")
+    if "<traced " in format:
+        raise Error('an f-string cannot hold a traced value. Write wl.printf("%d", value).')
     found = [match for match in CONVERSION.finditer(format) if match[0] != "%%"]
     if any(match[3] is None for match in found):
         raise Error(f"printf knows %d, %u, %x, %f, %e, %g and %%, and {format!r} has another.")

@@ -1,6 +1,7 @@
 """The statements of the language: loops, branches, buffers, roles and the launch."""
 
 import dataclasses
+import numbers
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
@@ -22,6 +23,8 @@ def loops(kind: ir.LoopKind = "serial", /, **extents: Any) -> Iterator[Any]:
     if kind not in LOOP_KINDS or not extents:
         raise Error(f"name each loop, as in wl.loops(i=8). A kind is one of {LOOP_KINDS}.")
     builder, source = current(), here()
+    if any(isinstance(n, numbers.Integral) and int(n) >= 2**31 for n in extents.values()):
+        raise Error("a loop runs fewer than 2**31 times. Nest two loops.")
     counts = [ir.cast(index_expr(n, "a loop's extent"), i32) for n in extents.values()]
     indices = [ir.Var(builder.name(name)) for name in extents]
     depth, check = builder.open_block(source), watch_loop(sys._getframe(1))
@@ -131,10 +134,12 @@ def launch(
     builder = current()
     if builder.grid is not None:
         raise Error("isa.launch is called once in a kernel.")
-    if not all(isinstance(count, int) for count in (threads, cluster, blocks_per_sm)):
+    if not all(isinstance(count, numbers.Integral) for count in (threads, cluster, blocks_per_sm)):
         raise Error("threads, cluster and blocks_per_sm are fixed integers.")
     extents = tuple(index_expr(extent, "a grid's size") for extent in blocks)
-    builder.grid = ir.Grid(extents, threads, cluster, persistent, dependent, blocks_per_sm)
+    builder.grid = ir.Grid(
+        extents, int(threads), int(cluster), bool(persistent), bool(dependent), int(blocks_per_sm)
+    )
 
 
 def alloc(
@@ -154,6 +159,8 @@ def alloc(
     """
     if space not in ("local", "shared", "fragment"):
         raise Error(f"a buffer's space is 'local', 'shared' or 'fragment', not {space!r}.")
+    if any(isinstance(extent, tuple | list) for extent in shape):
+        raise Error("give the sizes one by one, as in wl.alloc(wl.f32, 4, 8).")
     if not isinstance(layout, ir.Layout | None):
         raise Error(f"a buffer's layout is an isa.Layout, not {layout!r}.")
     if over is not None and not (isinstance(over, Array) and _starts_its_buffer(over.view)):

@@ -12,12 +12,12 @@ from warploom.lang.values import Value, apply, unwrap
 
 def cast(value: Any, dtype: Any) -> Value:
     """Converts by value. FP8 saturates at its largest finite value, and keeps NaN."""
-    return Value(ir.cast(unwrap(value), as_dtype(dtype)))
+    return Value(ir.cast(unwrap(value), as_dtype(dtype)), [value])
 
 
 def bitcast(value: Any, dtype: Any) -> Value:
     """The same bits, as another type of the same width."""
-    return Value(exprs.bitcast(ir.as_expr(unwrap(value)), as_dtype(dtype)))
+    return Value(exprs.bitcast(ir.as_expr(unwrap(value)), as_dtype(dtype)), [value])
 
 
 def select(condition: Any, yes: Any, no: Any) -> Value:
@@ -28,7 +28,8 @@ def select(condition: Any, yes: Any, no: Any) -> Value:
         builder = current()
         read = [var for side in chosen.expr.args[1:] for var in variables(side) & builder.snapshots]
         if read:
-            return Value(builder.snapshot(chosen.expr, min(var.name for var in read).split()[0]))
+            name = min(var.name for var in read).split()[0]
+            return Value(builder.snapshot(chosen.expr, name), [condition, yes, no])
     return chosen
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
 import numpy as np
@@ -25,6 +25,9 @@ from warploom.ir import (
 )
 from warploom.ir.dtypes import i32, i64
 from warploom.lang.builder import current, here
+
+# An expression is a tree, so a value that is used twice is written out twice.
+MAX_SIZE, MAX_DEPTH = 10_000, 150
 
 _REFLECTED = {
     "add": "radd",
@@ -62,7 +65,7 @@ def wrap(expr: Expr) -> Any:
 
 
 def apply(kind: str, *operands: Any) -> Value:
-    return Value(op(kind, *map(unwrap, operands)))
+    return Value(op(kind, *map(unwrap, operands)), operands)
 
 
 def index_expr(value: Any, what: str = "an index") -> Expr:
@@ -83,10 +86,18 @@ def _scalar(value: Any) -> Any:
 class Value:
     """A number that is known only when the kernel runs. `&`, `|` and `~` combine conditions."""
 
-    __slots__ = ("expr",)
+    __slots__ = ("_depth", "_size", "expr")
 
-    def __init__(self, expr: Expr) -> None:
+    def __init__(self, expr: Expr, made_from: Iterable[Any] = ()) -> None:
+        parts = [part for part in made_from if isinstance(part, Value)]
         self.expr = expr
+        self._size: int = 1 + sum(part._size for part in parts)
+        self._depth: int = 1 + max((part._depth for part in parts), default=0)
+        if self._size > MAX_SIZE or self._depth > MAX_DEPTH:
+            raise Error(
+                f"written out, this value is more than {MAX_SIZE} operations, or {MAX_DEPTH} deep. "
+                "Compute its steps once each with `step = wl.let(...)`, or use wl.loops."
+            )
 
     @property
     def dtype(self) -> DType:
@@ -119,6 +130,12 @@ class Value:
     def __neg__(self) -> Value:
         return apply("neg", self)
 
+    def __pos__(self) -> Value:
+        return self
+
+    def __divmod__(self, divisor: Any) -> tuple[Value, Value]:
+        return self // divisor, self % divisor
+
     def __invert__(self) -> Value:
         return apply("not", self)
 
@@ -129,6 +146,9 @@ class Value:
         if not isinstance(exponent, int) or not 1 <= exponent <= 8:
             raise Error("`**` takes a fixed power from 1 to 8. Use wl.sqrt, wl.exp and wl.log.")
         return self if exponent == 1 else self ** (exponent - 1) * self
+
+    def __rpow__(self, base: Any) -> NoReturn:
+        raise Error("`**` takes a fixed power. Use wl.exp, or `1 << n` for a power of two.")
 
     def __bool__(self) -> NoReturn:
         raise Error(
@@ -149,6 +169,9 @@ class Value:
             "wl.sqrt, wl.tanh, wl.erf, wl.select, wl.minimum and wl.maximum."
         )
 
+    def __round__(self, digits: int | None = None) -> NoReturn:
+        self.__float__()
+
 
 class Array:
     """A buffer or a box of one. Slices are views; an element, with no `...`, is a number."""
@@ -168,6 +191,10 @@ class Array:
     @property
     def shape(self) -> tuple[Any, ...]:
         return tuple(map(wrap, self.view.shape))
+
+    @property
+    def ndim(self) -> int:
+        return len(self.view.dims)
 
     @property
     def strides(self) -> tuple[Any, ...]:
