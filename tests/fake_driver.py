@@ -245,6 +245,8 @@ class FakeDriver:
 
     def _encode_im2col(self, out, dtype, rank, address, shape, strides, lower, upper, *rest):
         channels, pixels, steps, _, swizzle, _, _ = rest
+        if not (rank >= 3 and 1 <= channels <= 256 and 1 <= pixels <= 1024):
+            return INVALID_VALUE
         box = (channels, pixels), tuple(_read(f"{rank - 2}i", at) for at in (lower, upper))
         return self._encode(out, dtype, rank, address, shape, strides, steps, swizzle, *box)
 
@@ -252,8 +254,12 @@ class FakeDriver:
         if self.current_device is None:
             return INVALID_CONTEXT
         shape, strides = _read(f"{rank}Q", shape), _read(f"{rank - 1}Q", strides)
+        name = cu.CUtensorMapDataType(dtype).name.removeprefix("CU_TENSOR_MAP_DATA_TYPE_")
+        line_bytes = box[0] * int(re.sub(r"\D", "", name)) // 8
         if (
             not address
+            or line_bytes % 16
+            or (swizzle and line_bytes > 16 << swizzle)
             or address % 16
             or out % 64
             or not 1 <= rank <= 5
@@ -261,7 +267,6 @@ class FakeDriver:
             or any(stride % 16 or stride >= 1 << 40 for stride in strides)
         ):
             return INVALID_VALUE
-        name = cu.CUtensorMapDataType(dtype).name.removeprefix("CU_TENSOR_MAP_DATA_TYPE_")
         modes = _read(f"{rank}I", steps), (0, 32, 64, 128)[swizzle], corners
         number = next(self._numbers)
         self.maps[number] = TensorMap(name, address, shape, strides, box, *modes)
