@@ -3,14 +3,70 @@
 import pytest
 import torch
 
-from warploom import dispatch
-from warploom.problems import H100
+from warploom import dispatch, kernels, ops
+from warploom.kernels import Plan, Recipe, Scalar, Step
+from warploom.ops import programs
+from warploom.problems import H100, Matmul
+from warploom.runtime.arrays import host_view
+from warploom.tuning.reference import reference
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 _MARGIN = 64
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    """On "cpu", the operators run in the simulator."""
+    return request.param
+
+
+@pytest.fixture
+def problems():
+    """The problem of each call that the test makes, once for each time that it is solved."""
+    seen = []
+
+    def watch(problem, times):
+        seen.extend([problem] * times)
+
+    ops.watchers.append(watch)
+    yield seen
+    ops.watchers.remove(watch)
+
+
+@pytest.fixture(scope="module")
+def reference_for_kernels():
+    """For tests of what surrounds the kernels: on the host, float64 arithmetic replaces them."""
+
+    def plan(problem, config, operands, gpu):
+        scalars = [Scalar("alpha"), Scalar("beta")] if isinstance(problem, Matmul) else []
+        return Plan((Step(Recipe(None, (problem, *operands)), (*operands.values(), *scalars)),))
+
+    def simulated(step):
+        problem, *roles = step.recipe.arguments
+
+        def launch(stream, *values):
+            views = {}
+            for role, operand, address in zip(roles, step.arguments, values, strict=False):
+                assert address % operand.alignment_bytes == 0
+                views[role] = host_view(address, operand.dtype, operand.shape, operand.strides)
+            scalars = dict(zip(("alpha", "beta"), values[len(roles) :], strict=False))
+            views["d"][...] = reference(problem, views, **scalars).values
+
+        return launch
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(kernels, "plan", plan)
+        patch.setattr(programs, "_simulated", simulated)
+        ops.forget()
+        yield
+    ops.forget()
 
 
 def gpu_of(device):

@@ -10,42 +10,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import warploom as wl
-from warploom import kernels, ops
+from warploom import ops
 from warploom.ir.dtypes import bf16, e4m3, f32
-from warploom.kernels import Plan, Recipe, Scalar, Step
-from warploom.ops import calls, programs
+from warploom.ops import calls
 from warploom.problems import Conv2d, Dot, Matmul
-from warploom.runtime.arrays import host_view
 from warploom.tuning.calls import public_call
 from warploom.tuning.operands import host_operands
-from warploom.tuning.reference import reference
 
-
-@pytest.fixture(autouse=True, scope="module")
-def reference_for_kernels():
-    def plan(problem, config, operands, gpu):
-        scalars = [Scalar("alpha"), Scalar("beta")] if isinstance(problem, Matmul) else []
-        return Plan((Step(Recipe(None, (problem, *operands)), (*operands.values(), *scalars)),))
-
-    def simulated(step):
-        problem, *roles = step.recipe.arguments
-
-        def launch(stream, *values):
-            views = {}
-            for role, operand, address in zip(roles, step.arguments, values, strict=False):
-                assert address % operand.alignment_bytes == 0
-                views[role] = host_view(address, operand.dtype, operand.shape, operand.strides)
-            scalars = dict(zip(("alpha", "beta"), values[len(roles) :], strict=False))
-            views["d"][...] = reference(problem, views, **scalars).values
-
-        return launch
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(kernels, "plan", plan)
-        patch.setattr(programs, "_simulated", simulated)
-        ops.forget()
-        yield
-    ops.forget()
+pytestmark = pytest.mark.usefixtures("reference_for_kernels")
 
 
 @st.composite

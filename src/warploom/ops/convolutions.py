@@ -1,7 +1,7 @@
 """From the arguments of conv2d to a request."""
 
 import numbers
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -68,7 +68,7 @@ def conv_request(
     )
 
     dtype, images, filters = usual_output(x.dtype), problem.batch, problem.out_channels
-    if _was_made_channels_last(x) or _was_made_channels_last(w):
+    if any(is_channels_last(arrays[role].shape, arrays[role].strides) for role in "xw"):
         fresh = Strided.packed("d", dtype, images, *problem.out_size, filters).permuted(0, 3, 1, 2)
     else:
         fresh = Strided.packed("d", dtype, images, filters, *problem.out_size)
@@ -127,7 +127,7 @@ def _check_shapes(x: Array, weight: Array, bias: Array | None, groups: Any) -> N
         )
 
 
-def _was_made_channels_last(images: Strided) -> bool:
+def is_channels_last(shape: Sequence[int], strides: Sequence[int]) -> bool:
     """As PyTorch judges it: where sizes of 1 make both layouts true, the strides still tell."""
-    (_, height, width, channels), (_, _, across, deep) = images.shape, images.strides
-    return deep == 1 and across >= channels and height * width * channels > 1
+    (channels, height, width), (deep, _, across) = shape[-3:], strides[-3:]
+    return bool(deep == 1 and across >= channels and height * width * channels > 1)

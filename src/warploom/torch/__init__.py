@@ -1,0 +1,13 @@
+"""Warploom inside PyTorch: differentiable operators, whole models, and their workloads."""
+
+import importlib.util
+
+if importlib.util.find_spec("torch") is None:
+    raise ImportError("warploom.torch needs PyTorch: pip install 'warploom[torch]'.")
+
+from warploom.torch.compiling import compile
+from warploom.torch.functional import conv2d, dot, linear, matmul
+from warploom.torch.layers import accelerate, restore
+from warploom.torch.recording import record
+
+__all__ = ["accelerate", "compile", "conv2d", "dot", "linear", "matmul", "record", "restore"]

@@ -1,0 +1,87 @@
+"""PyTorch's own products, read as calls of ours. The recorder and the Inductor pass share this."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+aten = torch.ops.aten
+
+Arguments = dict[str, Any]
+Call = tuple[str, Arguments]  # the name of one of our operators, and its keywords
+
+_PLAIN = (aten.mm.default, aten.bmm.default, aten.mv.default)
+_ADDING = (aten.addmm.default, aten.baddbmm.default, aten.addmv.default)
+_SERVED_TYPES = (
+    torch.bfloat16, torch.float16, torch.float32, torch.float8_e4m3fn, torch.float8_e5m2,
+)  # fmt: skip
+
+
+def named(op: Any, args: tuple[Any, ...], kwargs: Arguments) -> Arguments:
+    """A call's arguments by their names in the schema, in its order, with defaults filled in."""
+    entries = op._schema.arguments
+    given = dict(zip((entry.name for entry in entries), args, strict=False)) | kwargs
+    return {entry.name: given.get(entry.name, entry.default_value) for entry in entries}
+
+
+def translate(
+    op: Any, args: tuple[Any, ...], kwargs: Arguments, tensor: Callable[[Any], Any] = lambda x: x
+) -> Call | None:
+    """None if the call is no product that we have. `tensor` gives an argument's tensor."""
+    if op in _PLAIN:
+        return "matmul", {"a": args[0], "b": args[1]}
+    if op in _ADDING:
+        given = named(op, args, kwargs)
+        addend, a, b, beta, alpha = given.values()
+        if not all(isinstance(number, int | float) for number in (alpha, beta)):
+            return None
+        call = {"a": a, "b": b, "alpha": float(alpha)}
+        if beta == 1 and tensor(addend).ndim == 1 and tensor(b).ndim > 1:
+            return "matmul", call | {"bias": addend}
+        return "matmul", call | ({"c": addend, "beta": float(beta)} if beta else {})
+    if op is aten.dot.default:
+        return "dot", {"x": args[0], "y": args[1], "out_dtype": tensor(args[0]).dtype}
+    if op is aten.convolution.default:
+        x, weight, bias, stride, padding, dilation, transposed, _, groups = args
+        numbers = [*stride, *padding, *dilation, groups]
+        if transposed or tensor(weight).ndim != 4 or not all(type(n) is int for n in numbers):
+            return None
+        steps = {"stride": stride, "padding": padding, "dilation": dilation}
+        geometry = {name: [values[0], values[-1]] for name, values in steps.items()}
+        return "conv2d", {"x": x, "weight": weight, "bias": bias, "groups": groups} | geometry
+    if op is aten._scaled_mm.default:
+        given = named(op, args, kwargs)
+        scales = {name: given[name] for name in ("scale_a", "scale_b")}
+        if given["scale_result"] is not None or not _are_simple(*map(tensor, scales.values())):
+            return None
+        return "matmul", scales | {
+            "a": given["self"],
+            "b": given["mat2"],
+            "bias": given["bias"],
+            "fast_accumulate": given["use_fast_accum"],
+            "out_dtype": given["out_dtype"] or tensor(given["self"]).dtype,
+        }
+    return None
+
+
+def why_not(operand: torch.Tensor, convolution: bool) -> str | None:
+    """Why products of operands like this one are better left to PyTorch, if they are."""
+    if operand.dtype not in _SERVED_TYPES:
+        return f"{operand.dtype} is not supported"
+    if not operand.is_cuda:
+        return None if operand.is_cpu or operand.is_meta else f"it is on {operand.device}"
+    if torch.cuda.get_device_capability(operand.device) != (9, 0):
+        return f"{operand.device} is not a Hopper GPU"
+    setting = torch.backends.cudnn.conv if convolution else torch.backends.cuda.matmul
+    if operand.dtype == torch.float32 and setting.fp32_precision == "tf32":
+        return "PyTorch is allowed TF32 here, which is faster than our full float32"
+    return None
+
+
+def _are_simple(scale_a: torch.Tensor, scale_b: torch.Tensor) -> bool:
+    """For each tensor, or each row and column. Block scales have other conventions there."""
+    return all(
+        scale.dtype == torch.float32
+        and (scale.numel() == 1 or (scale.ndim == 2 and scale.shape[axis] == 1))
+        for scale, axis in [(scale_a, 1), (scale_b, 0)]
+    ) and (scale_a.numel() == 1) == (scale_b.numel() == 1)

@@ -1,0 +1,42 @@
+"""The pass over Inductor's ATen graphs: route products to us, then fold what follows into them.
+
+It runs after autograd has made the forward and backward graphs, which are functional. A value
+that the backward graph needs is an output of the forward one, and so is never folded away.
+"""
+
+from typing import Any
+
+import torch
+from torch._inductor.custom_graph_pass import CustomGraphPass
+
+from warploom.runtime.cache import SOURCE_HASH
+from warploom.torch.inductor.editing import Editor
+from warploom.torch.inductor.folding import fold
+from warploom.torch.inductor.routing import route
+from warploom.torch.inductor.stacking import fold_gated_pairs, stack_siblings
+
+
+class WarploomPass(CustomGraphPass):
+    """`earlier` is whatever the user had on Inductor's hook, and runs first."""
+
+    def __init__(self, constant_weights: bool = False, earlier: Any = None) -> None:
+        self.constant_weights = constant_weights
+        self.earlier = (
+            [*earlier] if isinstance(earlier, list | tuple) else [earlier] * bool(earlier)
+        )
+
+    def __call__(self, graph: torch.fx.Graph) -> None:
+        for each in self.earlier:
+            each(graph)
+        editor = Editor(graph)
+        route(editor, self.constant_weights)
+        fold_gated_pairs(editor)
+        fold(editor)
+        stack_siblings(editor)
+        graph.lint()
+
+    def uuid(self) -> Any:
+        """Keys Inductor's cache. None turns that off, as a pass with no key of its own must."""
+        keys = [each.uuid() if isinstance(each, CustomGraphPass) else None for each in self.earlier]
+        precision = torch.backends.cudnn.conv.fp32_precision
+        return None if None in keys else repr((SOURCE_HASH, self.constant_weights, precision, keys))

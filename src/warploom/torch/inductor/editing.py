@@ -1,0 +1,117 @@
+"""Reading and changing a graph whose nodes each carry a fake tensor."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._guards import detect_fake_mode
+from torch.fx import Graph, Node, map_arg
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from warploom.torch import library
+from warploom.torch.aten import Arguments, named
+
+aten = torch.ops.aten
+
+RESHAPES = (aten.reshape.default, aten.view.default, aten._unsafe_view.default)
+CONVERSIONS = (torch.ops.prims.convert_element_type.default,)
+PRODUCTS = (library.MATMUL, library.CONV2D)
+_BY_STRIDES = (aten.as_strided.default, aten.as_strided_scatter.default, aten.as_strided_.default)
+
+
+class Editor:
+    """`free_layouts` says that no node depends on the strides of another's result."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.free_layouts = not any(node.target in _BY_STRIDES for node in graph.nodes)
+        self._mode = detect_fake_mode([node.meta.get("val") for node in graph.nodes])
+        # A symbolic size can stand in a shape only as a node. Inputs come before every use.
+        self._sizes = {
+            size.node.expr: node
+            for node in graph.find_nodes(op="placeholder")
+            if isinstance(size := node.meta.get("val"), torch.SymInt)
+        }
+
+    def products(self) -> list[Node]:
+        return [node for node in self.graph.nodes if node.target in PRODUCTS]
+
+    def add(self, before: Node, op: Any, *args: Any, **kwargs: Any) -> Node:
+        ours = getattr(op, "namespace", None) == "warploom"
+        if ours:
+            args, kwargs = tuple(named(op, args, kwargs).values()), {}
+        with self.graph.inserting_before(before):
+            node = self.graph.call_function(op, args, kwargs)
+        fakes = map_arg((args, kwargs), value)
+        with self._mode, enable_python_dispatcher():
+            node.meta["val"] = op(*fakes[0], **fakes[1])
+        if ours:  # Inductor then lays the operands out with just these strides
+            node.meta["eager_input_vals"] = fakes
+        node.meta |= {key: before.meta[key] for key in ("stack_trace",) if key in before.meta}
+        return node
+
+    def spell(self, shape: Sequence[Any]) -> list[Any] | None:
+        """The shape as an argument of reshape, if it can be written."""
+        sizes = [
+            size if type(size) is int else self._sizes.get(size.node.expr, -1) for size in shape
+        ]
+        unknown = sum(type(size) is int and size == -1 for size in sizes)
+        return sizes if unknown <= 1 and not (unknown and 0 in sizes) else None
+
+    def reshaped(self, before: Node, node: Node, shape: Sequence[Any]) -> Node:
+        if same_shape(value(node).shape, shape):
+            return node
+        return self.add(before, aten.reshape.default, node, self.spell(shape))
+
+    def replace(self, old: Node, new: Node) -> None:
+        """Put `new`, reshaped, in the place of `old`, and erase what only `old` needed."""
+        old.replace_all_uses_with(self.reshaped(old, new, value(old).shape))
+        unused = [old]
+        while unused:
+            node = unused.pop()
+            if not (node.users or node._erased or node.op != "call_function" or node.is_impure()):
+                unused += node.all_input_nodes
+                self.graph.erase_node(node)
+
+
+def value(node: Node) -> Any:
+    return node.meta["val"]
+
+
+def arguments(node: Node) -> Arguments:
+    return named(node.target, node.args, node.kwargs)
+
+
+def same_shape(first: Sequence[Any], second: Sequence[Any]) -> bool:
+    """Whether the shapes are equal for every size. Asking adds no guard."""
+    pairs = zip(first, second, strict=False)
+    return len(first) == len(second) and all(statically_known_true(a == b) for a, b in pairs)
+
+
+def keeps_values(node: Node) -> bool:
+    """Whether the node only reshapes, or converts between float32 and a 16-bit float."""
+    if node.target in CONVERSIONS:
+        types = {value(node).dtype, value(node.args[0]).dtype}
+        return types - {torch.float32} in ({torch.bfloat16}, {torch.float16})
+    return node.target in RESHAPES
+
+
+def onward(node: Node) -> Iterator[Node]:
+    """The node, then each sole user for as long as those keep its values."""
+    yield node
+    while len(node.users) == 1 and keeps_values(node := next(iter(node.users))):
+        yield node
+
+
+def sole_user(node: Node) -> tuple[Node, Node | None]:
+    """The last node that holds this one's values, and the only node that reads it, if one does."""
+    *_, last = onward(node)
+    return last, next(iter(last.users)) if len(last.users) == 1 else None
+
+
+def source(node: Node) -> Node:
+    """The inverse of `onward`: where the values come from, if nothing else reads them."""
+    while keeps_values(node) and len(node.args[0].users) == 1:
+        node = node.args[0]
+    return node

@@ -1,0 +1,188 @@
+"""Swapping a model's Linear and Conv2d layers for ours, in place."""
+
+import contextlib
+from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from warploom.errors import Error
+from warploom.torch import aten, functional
+from warploom.torch.stacks import unstack_weights
+from warploom.tuning import timing
+
+Tensor = torch.Tensor
+
+_TYPES = (torch.bfloat16, torch.float16, torch.float32)
+_PLAIN_TYPES = (torch.Tensor, nn.Parameter)
+_SLOWER = 1.02  # a smaller loss is within the noise of so short a measurement
+
+
+class WarploomLinear(nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        weight = self.weight
+        if _suits(input, weight):
+            return functional.linear(input, weight, self.bias)
+        return nn.Linear.forward(self, input)
+
+
+class WarploomConv2d(nn.Conv2d):
+    def forward(self, input: Tensor) -> Tensor:
+        weight = self.weight
+        if _suits(input, weight):
+            geometry = self.stride, self.padding, self.dilation, self.groups
+            return functional.conv2d(input, weight, self.bias, *geometry)
+        return nn.Conv2d.forward(self, input)
+
+
+_OURS = {nn.Linear: WarploomLinear, nn.Conv2d: WarploomConv2d}
+_THEIRS = {ours: theirs for theirs, ours in _OURS.items()}
+
+
+@dataclass
+class Report:
+    """The names of the layers that now run on Warploom, and why each other one does not."""
+
+    taken: list[str] = field(default_factory=list)
+    left: dict[str, str] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        lines = [f"Warploom took {len(self.taken)} of {len(self.taken) + len(self.left)} layers."]
+        lines += [f"  took {name or 'the model'}" for name in self.taken]
+        lines += [f"  left {name or 'the model'}: {why}" for name, why in self.left.items()]
+        return "\n".join(lines)
+
+
+def accelerate(model: nn.Module, *example: Any, **keywords: Any) -> Report:
+    """Run the model's Linear and Conv2d layers on Warploom. `restore` undoes it.
+
+    Only each layer's class changes, so its parameters, hooks and `state_dict` keys stay. Given
+    example arguments, the model is called on them once, each layer is timed on the inputs that it
+    got, and those that are slower on our kernels are left to PyTorch.
+    """
+    if not isinstance(model, nn.Module):
+        raise Error(f"accelerate takes a torch.nn.Module, not a {type(model).__name__}.")
+    layers = {
+        name: layer
+        for name, layer in model.named_modules()
+        if isinstance(layer, nn.Linear | nn.Conv2d)
+    }
+    left = {name: why for name, layer in layers.items() if (why := _why_not(layer))}
+    if example or keywords:
+        candidates = {name: layer for name, layer in layers.items() if name not in left}
+        left |= _losers(candidates, _inputs(model, candidates, example, keywords))
+    for name, layer in layers.items():
+        theirs = _THEIRS.get(type(layer), type(layer))
+        layer.__class__ = theirs if name in left else _OURS[theirs]
+    return Report([name for name in layers if name not in left], left)
+
+
+def restore(model: nn.Module) -> None:
+    """Undo what `accelerate` and `compile` did to the model."""
+    for layer in model.modules():
+        if type(layer) in _THEIRS:
+            layer.__class__ = _THEIRS[type(layer)]
+    unstack_weights(model)
+
+
+def _suits(x: Tensor, weight: Tensor) -> bool:
+    """A layer may get what we cannot serve at any time: its model may be cast, or sharded."""
+    return (
+        weight.dtype in _TYPES
+        and x.dtype in _TYPES
+        and (x.is_cuda or x.is_cpu)
+        and x.layout is torch.strided
+        and not x.is_nested
+        and (torch.compiler.is_compiling() or {type(x), type(weight)}.issubset(_PLAIN_TYPES))
+    )
+
+
+def _why_not(layer: nn.Module) -> str | None:
+    if type(layer) not in (*_OURS, *_THEIRS):
+        return f"its class, {type(layer).__name__}, may compute something else"
+    if "forward" in vars(layer):
+        return "its forward method has been replaced"
+    if type(layer.weight) not in _PLAIN_TYPES:
+        return f"its weight is a {type(layer.weight).__name__}"
+    if getattr(layer, "padding_mode", "zeros") != "zeros":
+        return f"padding_mode={layer.padding_mode!r} is not supported"
+    if layer.weight.dtype.itemsize == 1:
+        return "an FP8 layer needs scales: call warploom.torch.linear"
+    reason = aten.why_not(layer.weight, isinstance(layer, nn.Conv2d))
+    # Under autocast a float32 layer multiplies 16-bit copies, so TF32 does not come into it.
+    return None if reason and "TF32" in reason and torch.is_autocast_enabled() else reason
+
+
+def _inputs(
+    model: nn.Module, layers: Mapping[str, nn.Module], example: Any, keywords: Any
+) -> dict[str, tuple[Hashable, Tensor]]:
+    """Each layer's kind and first input. Layers of one kind share the tensor, to save memory."""
+    kinds: dict[Hashable, Tensor] = {}
+    found: dict[str, tuple[Hashable, Tensor]] = {}
+
+    def note(name: str, layer: nn.Module, args: Any, kwargs: Any) -> None:
+        x, weight = (args[0] if args else kwargs["input"]), layer.weight
+        if name not in found and not x.is_nested:
+            kind = layer.extra_repr(), weight.dtype, weight.stride(), x.shape, x.stride(), x.device
+            found[name] = kind, kinds.setdefault(kind, x)
+
+    with contextlib.ExitStack() as stack, torch.no_grad(), _evaluating(model):
+        for name, layer in layers.items():
+            stack.enter_context(
+                layer.register_forward_pre_hook(partial(note, name), with_kwargs=True)
+            )
+        model(*example, **keywords)
+    return found
+
+
+@contextlib.contextmanager
+def _evaluating(model: nn.Module) -> Iterator[None]:
+    """So that the example moves no running statistics."""
+    training = [module for module in model.modules() if module.training]
+    try:
+        for module in training:
+            module.training = False
+        yield
+    finally:
+        for module in training:
+            module.training = True
+
+
+def _losers(
+    layers: Mapping[str, nn.Module], inputs: Mapping[str, tuple[Hashable, Tensor]]
+) -> dict[str, str]:
+    verdicts: dict[Hashable, str | None] = {}
+    losers = {}
+    for name, (kind, x) in inputs.items():
+        if kind not in verdicts:
+            verdicts[kind] = _verdict(layers[name], x)
+        if why := verdicts[kind]:
+            losers[name] = why
+    return losers
+
+
+def _verdict(layer: nn.Module, x: Tensor) -> str | None:
+    theirs = _THEIRS.get(type(layer), type(layer))
+    try:
+        with torch.no_grad():
+            times = _time(
+                {kind: partial(kind.forward, layer, x) for kind in (_OURS[theirs], theirs)}, x
+            )
+    except Error as error:
+        return str(error)
+    if times and times[0] > _SLOWER * times[1]:
+        return f"it measured {times[0]:.1f} us, and PyTorch's {times[1]:.1f} us"
+    return None
+
+
+def _time(calls: Mapping[type, timing.Call], x: Tensor) -> list[float]:
+    """The GPU's time for each call, ours first. The simulator's says nothing, so ours only runs."""
+    if not x.is_cuda:
+        next(iter(calls.values()))()
+        return []
+    with torch.cuda.device(x.device):
+        timings = timing.race({kind: [call] for kind, call in calls.items()}, span_us=500.0)
+    return [each.median_us for each in timings.values()]

@@ -1,0 +1,195 @@
+"""The operators as `torch.ops.warploom.*`: their schemas, kernels, shapes and autocast rules."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from warploom import ops
+from warploom.ops.convolutions import is_channels_last, pair
+from warploom.ops.epilogues import Formula
+from warploom.torch import gradients
+from warploom.torch.stacks import stacked_linear
+
+Tensor = torch.Tensor
+
+_ENDING = (
+    "str? activation=None, str? epilogue=None, bool constant_weights=False, "
+    "ScalarType? out_dtype=None"
+)
+_TERMS = (
+    "Tensor? bias=None, Tensor? c=None, Tensor? scale_a=None, Tensor? scale_b=None, "
+    f"float alpha=1.0, float beta=0.0, bool fast_accumulate=False, {_ENDING}"
+)
+_SCHEMAS = {
+    "matmul": f"Tensor a, Tensor b, {_TERMS}",
+    "linear": f"Tensor x, Tensor weight, {_TERMS}",
+    "conv2d": (
+        "Tensor x, Tensor weight, Tensor? bias=None, int[2] stride=1, int[2] padding=0, "
+        f"int[2] dilation=1, int groups=1, Tensor? residual=None, {_ENDING}"
+    ),
+    "dot": (
+        "Tensor x, Tensor y, Tensor? scale_x=None, Tensor? scale_y=None, ScalarType? out_dtype=None"
+    ),
+    "stacked_linear": (
+        "Tensor x, Tensor[] weights, Tensor[] biases, bool swiglu, bool constant_weights"
+    ),
+}
+_FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+_AUTOCAST_KEYS = {"cuda": "AutocastCUDA", "cpu": "AutocastCPU"}
+_AUTOCAST_OPERANDS = ("a", "b", "x", "y", "weight")  # addends are read in whatever type they have
+
+_library = torch.library.Library("warploom", "DEF")
+
+
+def _product(
+    function: Callable[..., Tensor],
+    a: Tensor,
+    b: Tensor,
+    bias: Tensor | None = None,
+    c: Tensor | None = None,
+    scale_a: Tensor | None = None,
+    scale_b: Tensor | None = None,
+    alpha: float = 1.0,
+    beta: float = 0.0,
+    fast_accumulate: bool = False,
+    activation: str | None = None,
+    epilogue: str | None = None,
+    constant_weights: bool = False,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    return function(
+        a, b, bias=bias, c=c, scale_a=scale_a, scale_b=scale_b, alpha=alpha, beta=beta,
+        fast_accumulate=fast_accumulate, activation=activation,
+        epilogue=epilogue and Formula(epilogue), constant_weights=constant_weights,
+        out_dtype=out_dtype,
+    )  # fmt: skip
+
+
+def _conv2d(
+    function: Callable[..., Tensor],
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sequence[int] = (1, 1),
+    padding: Sequence[int] = (0, 0),
+    dilation: Sequence[int] = (1, 1),
+    groups: int = 1,
+    residual: Tensor | None = None,
+    activation: str | None = None,
+    epilogue: str | None = None,
+    constant_weights: bool = False,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    return function(
+        x, weight, bias, stride, padding, dilation, groups, residual=residual,
+        activation=activation, epilogue=epilogue and Formula(epilogue),
+        constant_weights=constant_weights, out_dtype=out_dtype,
+    )  # fmt: skip
+
+
+def _dot(
+    function: Callable[..., Tensor],
+    x: Tensor,
+    y: Tensor,
+    scale_x: Tensor | None = None,
+    scale_y: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    return function(x, y, scale_x=scale_x, scale_y=scale_y, out_dtype=out_dtype)
+
+
+def _fake_matmul(a: Tensor, b: Tensor, *, activation: Any, out_dtype: Any, **_: Any) -> Tensor:
+    depth = b.shape[-2] if b.ndim > 1 else b.shape[0]
+    torch._check(a.shape[-1] == depth, lambda: f"cannot multiply {a.shape} by {b.shape}.")
+    shape = [*torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), *a.shape[-2:-1]]
+    if b.ndim > 1:
+        shape.append(b.shape[-1] // 2 if activation == "swiglu" else b.shape[-1])
+    return a.new_empty(shape, dtype=out_dtype or _usual_output(a))
+
+
+def _fake_linear(x: Tensor, weight: Tensor, **options: Any) -> Tensor:
+    return _fake_matmul(x, weight.t(), **options)
+
+
+def _fake_conv2d(
+    x: Tensor, weight: Tensor, bias: Any, *geometry: Any, out_dtype: Any, **_: Any
+) -> Tensor:
+    steps = (pair("the geometry", value) for value in geometry[:3])
+    sizes = [
+        (size + 2 * padding - dilation * (taps - 1) - 1) // stride + 1
+        for size, taps, stride, padding, dilation in zip(
+            x.shape[-2:], weight.shape[2:], *steps, strict=True
+        )
+    ]
+    leading, dtype = x.shape[:-3], out_dtype or _usual_output(x)
+    if any(is_channels_last(each.shape, each.stride()) for each in (x, weight)):
+        (height, width), filters = sizes, weight.shape[0]
+        strides = (height * width * filters, 1, width * filters, filters)[-x.ndim :]
+        return x.new_empty_strided((*leading, filters, *sizes), strides, dtype=dtype)
+    return x.new_empty((*leading, weight.shape[0], *sizes), dtype=dtype)
+
+
+def _fake_dot(x: Tensor, y: Tensor, *, out_dtype: Any, **_: Any) -> Tensor:
+    torch._check(x.shape[-1] == y.shape[-1], lambda: f"no dot of {x.shape} and {y.shape}.")
+    rows = torch.broadcast_shapes(x.shape[:-1], y.shape[:-1])
+    return x.new_empty(rows, dtype=out_dtype or torch.float32)
+
+
+def _fake_stacked_linear(
+    x: Tensor, weights: list[Tensor], biases: list[Tensor], swiglu: bool, constant_weights: bool
+) -> Tensor:
+    columns = weights[0].shape[0] if swiglu else sum(weight.shape[0] for weight in weights)
+    return x.new_empty((*x.shape[:-1], columns))
+
+
+def _usual_output(x: Tensor) -> torch.dtype:
+    return torch.bfloat16 if x.dtype in _FP8 else x.dtype
+
+
+def _autocast(op: Any, device_type: str, *arguments: Any) -> Tensor:
+    dtype = torch.get_autocast_dtype(device_type)
+
+    def lowered(name: str, value: Any) -> Any:
+        eligible = name in _AUTOCAST_OPERANDS and value.dtype.itemsize in (2, 4)
+        return value.to(dtype) if eligible and value.is_floating_point() else value
+
+    key = getattr(torch._C.DispatchKey, _AUTOCAST_KEYS[device_type])
+    with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(key)):
+        return op(*map(lowered, (entry.name for entry in op._schema.arguments), arguments))
+
+
+def _register(name: str, kernel: Callable[..., Tensor], fake: Callable[..., Tensor]) -> Any:
+    _library.define(f"{name}({_SCHEMAS[name]}) -> Tensor", tags=[torch.Tag.pt2_compliant_tag])
+    _library.impl(name, kernel, "CompositeExplicitAutograd")
+    op = getattr(torch.ops.warploom, name).default
+    torch.library.register_fake(op, fake, lib=_library)
+    return op
+
+
+def _register_public(name: str, adapter: Callable[..., Tensor], fake: Callable[..., Tensor]) -> Any:
+    function = getattr(ops, name)
+
+    def kernel(*arguments: Any) -> Tensor:
+        # Below autograd a tensor may still ask for a gradient, and the operator would come back.
+        if not torch.is_grad_enabled():
+            return adapter(function, *arguments)
+        with torch.no_grad():
+            return adapter(function, *arguments)
+
+    op = _register(name, kernel, partial(adapter, fake))
+    torch.library.register_autograd(
+        op, partial(gradients.backward, op), setup_context=partial(gradients.save, op), lib=_library
+    )
+    for device_type, key in _AUTOCAST_KEYS.items():
+        _library.impl(name, partial(_autocast, op, device_type), key)
+    return op
+
+
+MATMUL = _register_public("matmul", _product, _fake_matmul)
+LINEAR = _register_public("linear", _product, _fake_linear)
+CONV2D = _register_public("conv2d", _conv2d, _fake_conv2d)
+DOT = _register_public("dot", _dot, _fake_dot)
+# Only the Inductor pass calls this one, after autograd and autocast have had their turn.
+STACKED_LINEAR = _register("stacked_linear", stacked_linear, _fake_stacked_linear)

@@ -1,0 +1,96 @@
+"""Whole models through Inductor."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from exact import BF16
+from torch import nn
+
+import warploom.torch as wt
+from warploom.torch.stacks import stack_weights
+
+
+class Mlp(nn.Module):
+    def __init__(self, width=64):
+        super().__init__()
+        self.gate, self.up = (nn.Linear(width, 2 * width, bias=False) for _ in range(2))
+        self.down = nn.Linear(2 * width, width)
+
+    def forward(self, x):
+        return x + self.down(F.silu(self.gate(x)) * self.up(x))
+
+
+def assert_near(result, expected):
+    torch.testing.assert_close(result, expected, rtol=0.03, atol=0.03)
+
+
+@pytest.fixture(autouse=True)
+def uncached():
+    with torch.compiler.config.patch(force_disable_caches=True):
+        yield
+
+
+@torch.no_grad()
+def test_one_compilation_serves_every_token_count(device, problems):
+    model = Mlp().to(device, BF16)
+    compiled = wt.compile(model, fullgraph=True, dynamic=True, constant_weights=True)
+    for tokens, stance in (3, "default"), (7, "fail_on_recompile"):
+        x = torch.randn(2, tokens, 64, device=device, dtype=BF16)
+        with torch.compiler.set_stance(stance), wt.record() as recording:
+            result = compiled(x)
+        assert_near(result, model(x))
+        assert [(p.m, p.n, p.activation, p.bias, p.residual) for p in recording.counts] == [
+            (2 * tokens, 256, "swiglu", False, False),
+            (2 * tokens, 64, None, True, True),
+        ]
+
+
+def test_stacking_keeps_values_and_views_and_is_undone():
+    model, viewed = Mlp(), Mlp()
+    flat, before = viewed.up.weight.detach().view(-1), copy.deepcopy(model.state_dict())
+
+    stack_weights(nn.ModuleList([model, viewed]))
+
+    assert model.gate.weight.data_ptr() + model.gate.weight.nbytes == model.up.weight.data_ptr()
+    assert viewed.up.weight.data_ptr() == flat.data_ptr()
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    wt.restore(model)
+    assert all(p.untyped_storage().nbytes() == p.nbytes for p in model.parameters())
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_cuda_graphs_replay_with_new_inputs(problems):
+    model = nn.Sequential(Mlp(256), nn.LayerNorm(256), Mlp(256)).to("cuda", BF16)
+    compiled = wt.compile(model, fullgraph=True, mode="reduce-overhead")
+    for _ in range(5):
+        problems.clear()
+        x = torch.randn(16, 256, device="cuda", dtype=BF16)
+        assert_near(compiled(x), model(x))
+    assert not problems, "the last call should have been a replay"
+
+
+@pytest.mark.gpu
+def test_a_training_step_has_pytorchs_gradients(problems):
+    model = nn.Sequential(Mlp(), nn.Linear(64, 203), nn.GELU()).cuda()
+    x, gradients = torch.randn(4, 32, 64, device="cuda"), []
+    for function in model, wt.compile(model, fullgraph=True):
+        with torch.autocast("cuda", BF16):
+            loss = function(x).float().square().mean()
+        gradients.append(torch.autograd.grad(loss, list(model.parameters())))
+    assert len(problems) >= 9
+    for ours, theirs in zip(*gradients, strict=True):
+        assert (ours - theirs).norm() < 0.02 * theirs.norm()
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_freezing_folds_batch_norm_into_our_convolution(problems):
+    model = nn.Sequential(nn.Conv2d(32, 64, 3), nn.BatchNorm2d(64), nn.ReLU(), nn.MaxPool2d(2))
+    model[1].running_mean.normal_()
+    model.eval().to("cuda", BF16)
+    x = torch.randn(2, 32, 18, 18, device="cuda", dtype=BF16)
+    assert_near(wt.compile(model, options={"freezing": True})(x), model(x))
+    assert [(p.bias, p.activation, p.channels_last) for p in problems] == [(True, "relu", True)]

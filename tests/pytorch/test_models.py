@@ -1,0 +1,142 @@
+"""accelerate, restore and record."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from exact import BF16
+from torch import nn
+
+import warploom as wl
+import warploom.torch as wt
+from warploom import workloads
+from warploom.ir.dtypes import f32
+from warploom.problems import Conv2d, Matmul
+from warploom.torch import layers
+
+
+class Doubled(nn.Linear):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+def network():
+    model = nn.Sequential(
+        nn.Conv2d(2, 4, 3, padding="same"),
+        nn.BatchNorm2d(4),
+        nn.Conv2d(4, 2, 3, padding=1, padding_mode="reflect"),
+        nn.Flatten(),
+        nn.Linear(8, 8),
+        Doubled(8, 8),
+        nn.Linear(8, 8, bias=False),
+    )
+    model[6].weight = model[4].weight
+    return model
+
+
+@torch.backends.cudnn.flags(allow_tf32=False)
+def test_accelerate_changes_only_the_kernels_and_can_be_undone(device, problems):
+    model, x, hooked = network().to(device), torch.randn(3, 2, 2, 2, device=device), []
+    plain, parameters = copy.deepcopy(model), list(model.parameters())
+    model[4].register_forward_hook(lambda *_: hooked.append(True))
+
+    report = wt.accelerate(model)
+
+    assert report.taken == ["0", "4", "6"]
+    assert "reflect" in report.left["2"] and "Doubled" in report.left["5"]
+    assert str(report).startswith("Warploom took 3 of 5 layers.")
+    assert list(model.state_dict()) == list(plain.state_dict())
+    assert all(now is before for now, before in zip(model.parameters(), parameters, strict=True))
+    results = [each(x) for each in (model, plain)]
+    assert len(problems) == 3 and hooked
+    for result in results:
+        result.square().sum().backward()
+    torch.testing.assert_close(*results)
+    for ours, theirs in zip(parameters, plain.parameters(), strict=True):
+        torch.testing.assert_close(ours.grad, theirs.grad, rtol=1e-4, atol=1e-4)
+
+    wt.restore(model)
+    assert list(map(type, model)) == list(map(type, plain))
+
+
+def test_a_swapped_layer_survives_pickling_and_a_cast_that_we_cannot_serve(problems):
+    layer, x = nn.Linear(8, 8), torch.randn(3, 8)
+    wt.accelerate(layer)
+    loaded = pickle.loads(pickle.dumps(layer))
+    torch.testing.assert_close(loaded(x), layer.double()(x.double()).float())
+    assert len(problems) == 1
+    assert wt.accelerate(layer).left == {"": "torch.float64 is not supported"}
+    assert type(layer) is nn.Linear
+
+
+def test_layers_that_measure_slower_or_are_refused_are_left(monkeypatch):
+    def time(calls, x):
+        if x.ndim == 4:
+            raise wl.Error("no kernel serves it.")
+        return [3.0, 2.0] if x.shape[-1] == 8 else [2.0, 3.0]
+
+    monkeypatch.setattr(layers, "_time", time)
+    model = nn.Sequential(*network()[:4], nn.Linear(8, 4), nn.Linear(4, 4))
+    before = copy.deepcopy(model.state_dict())
+
+    report = wt.accelerate(model, torch.randn(3, 2, 2, 2))
+
+    assert report.taken == ["5"]
+    assert report.left["4"] == "it measured 3.0 us, and PyTorch's 2.0 us"
+    assert report.left["0"] == "no kernel serves it."
+    assert model[1].training and not model[4]._forward_pre_hooks
+    torch.testing.assert_close(model.state_dict(), before)
+
+
+def test_an_example_gives_every_layer_a_verdict(device):
+    model = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 64)).to(device, BF16)
+    report = wt.accelerate(model, torch.randn(8, 64, device=device, dtype=BF16))
+    assert [*report.taken, *report.left] == ["0", "1"]
+    assert all(why.startswith("it measured") for why in report.left.values())
+
+
+def test_an_accelerated_model_compiles_with_no_graph_break(problems):
+    model, x = (
+        nn.Sequential(*network()[:1], nn.Flatten(), nn.Linear(16, 8)),
+        torch.randn(3, 2, 2, 2),
+    )
+    expected = model(x)
+    wt.accelerate(model)
+    result = torch.compile(model, fullgraph=True, backend="aot_eager")(x)
+    torch.testing.assert_close(result, expected)
+    assert len(problems) == 2
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("where", ["cpu", "meta"])
+def test_record_writes_a_workload_with_counts(tmp_path, mode, where):
+    layer = nn.Linear(16, 16)
+    model = nn.Sequential(nn.Conv2d(8, 16, 3, bias=False), nn.Flatten(), layer, layer)
+    model.to(where, BF16, memory_format=torch.channels_last)
+    x = torch.zeros(4, 8, 3, 3, device=where, dtype=BF16).to(memory_format=torch.channels_last)
+
+    with mode(), wt.record(tmp_path / "model.csv") as recording:
+        model(x)
+
+    expected = {Conv2d(4, (3, 3), 8, 16, (3, 3)): 1, Matmul(4, 16, 16, bias=True): 2}
+    assert recording.counts == expected
+    saved = workloads.read(tmp_path / "model.csv").entries
+    assert {entry.problem: entry.count for entry in saved} == expected
+
+
+def test_record_sees_backward_products_our_own_calls_and_what_it_must_skip():
+    x, weight = torch.randn(4, 8), torch.randn(12, 8, requires_grad=True)
+    with wt.record() as recording:
+        (x @ weight.T).mul(2).sum().backward()
+        wt.linear(x, weight.detach(), activation="relu")
+        x.double() @ x.double().T
+    x @ weight.T
+
+    types = {"a": f32, "b": f32, "out": f32}
+    assert recording.counts == {
+        Matmul(4, 12, 8, **types): 1,
+        Matmul(12, 8, 4, trans_a=True, trans_b=False, **types): 1,
+        Matmul(4, 12, 8, activation="relu", **types): 1,
+    }
+    assert "skipped: aten.mm: the element type float64" in str(recording)

@@ -1,0 +1,172 @@
+"""The custom operators, whose kernels run in the simulator on the CPU."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from exact import BF16, E4M3, F32, assert_exact, integers, product
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import warploom as wl
+import warploom.torch as wt
+
+OPS = torch.ops.warploom
+ACTIVATIONS = {
+    None: lambda x: x,
+    "relu": F.relu,
+    "gelu": F.gelu,
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "silu": F.silu,
+    "swiglu": lambda x: F.silu(x.chunk(2, -1)[0]) * x.chunk(2, -1)[1],
+}
+
+
+def leaves(device, *shapes):
+    return [torch.randn(shape, device=device).requires_grad_() for shape in shapes]
+
+
+def assert_same_gradients(ours, theirs, inputs):
+    wide = [x.detach().cpu().double().requires_grad_() for x in inputs]
+    result, expected = ours(*inputs), theirs(*wide)
+    grad = torch.randn(expected.shape)
+    found = [result, *torch.autograd.grad(result, inputs, grad.to(result.device))]
+    wanted = [expected, *torch.autograd.grad(expected, wide, grad.double())]
+    torch.testing.assert_close([x.cpu().double() for x in found], wanted, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "name, shapes, options",
+    [
+        ("matmul", [(2, 3, 4), (4, 5), (5,), (3, 5)], {"alpha": 2.0, "beta": 0.5}),
+        ("linear", [(3, 4), (6, 4), (6,)], {"activation": "swiglu"}),
+        ("conv2d", [(1, 2, 4, 4), (3, 2, 3, 3), (3,)], {"activation": "relu"}),
+        ("dot", [(3, 4), (4,)], {}),
+    ],
+    ids=["matmul", "linear", "conv2d", "dot"],
+)
+def test_opcheck_passes(device, name, shapes, options):
+    torch.library.opcheck(getattr(OPS, name).default, leaves(device, *shapes), options)
+
+
+@pytest.mark.parametrize("swiglu", [False, True])
+@pytest.mark.parametrize("adjacent", [False, True])
+def test_stacked_layers_are_right_wherever_their_weights_lie(device, swiglu, adjacent, problems):
+    x, weights, biases = (torch.randn(shape, device=device) for shape in [(3, 4), (16, 4), (16,)])
+    expected = ACTIVATIONS["swiglu" if swiglu else None](F.linear(x, weights, biases))
+    parts = [[p if adjacent else p.clone() for p in each.chunk(2)] for each in (weights, biases)]
+
+    torch.testing.assert_close(OPS.stacked_linear(x, *parts, swiglu, False), expected)
+
+    assert len(problems) == (1 if adjacent else 2)
+    checks = ("test_schema", "test_faketensor")
+    torch.library.opcheck(OPS.stacked_linear, (x, *parts, swiglu, False), test_utils=checks)
+
+
+@pytest.mark.parametrize(
+    "a, b",
+    [((3, 4), (4, 5)), ((2, 3, 4), (4, 5)), ((2, 1, 3, 4), (2, 4, 5)), ((4,), (2, 4, 5)),
+     ((2, 3, 4), (4,)), ((4,), (4,)), ((4,), (4, 5))],
+    ids=str,
+)  # fmt: skip
+def test_matmuls_gradients_follow_broadcasting(device, a, b):
+    assert_same_gradients(wt.matmul, torch.matmul, leaves(device, a, b))
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_linears_gradients_pass_through_its_epilogue(device, activation):
+    beta = 0.0 if activation == "swiglu" else -0.5
+
+    def ours(x, weight, bias):
+        options = {"alpha": 2, "beta": beta, "c": bias, "activation": activation}
+        return wt.linear(x, weight, bias, **options)
+
+    def theirs(x, weight, bias):
+        return ACTIVATIONS[activation](2 * F.linear(x, weight) + (1 + beta) * bias)
+
+    assert_same_gradients(ours, theirs, leaves(device, (2, 3, 4), (6, 4), (6,)))
+
+
+def test_dots_gradients_follow_broadcasting(device):
+    assert_same_gradients(wt.dot, torch.linalg.vecdot, leaves(device, (2, 3, 4), (3, 4)))
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize("batch", [(), (2,)])
+def test_conv2ds_gradients_match(device, batch):
+    def ours(x, weight, bias, residual):
+        return wt.conv2d(x, weight, bias, padding="same", residual=residual, activation="silu")
+
+    def theirs(x, weight, bias, residual):
+        return F.silu(F.conv2d(x, weight, bias, padding="same") + residual)
+
+    inputs = leaves(device, (*batch, 2, 4, 4), (3, 2, 2, 3), (3,), (3, 4, 4))
+    with torch.backends.cudnn.flags(allow_tf32=False):
+        assert_same_gradients(ours, theirs, inputs)
+
+
+def test_gradients_of_gradients_match(device):
+    def penalty(linear, dot, x, weight):
+        y = linear(x, weight)
+        return torch.autograd.grad(dot(y, y).sum(), x, create_graph=True)[0]
+
+    assert_same_gradients(
+        lambda *x: penalty(lambda *y: wt.linear(*y, activation="silu"), wt.dot, *x),
+        lambda *x: penalty(lambda *y: F.silu(F.linear(*y)), torch.linalg.vecdot, *x),
+        leaves(device, (3, 4), (6, 4)),
+    )
+
+
+def test_the_plain_operators_track_gradients_on_our_kernels(device, problems):
+    x, weight = leaves(device, (3, 4), (6, 4))
+    with torch.no_grad():
+        assert wl.linear(x, weight).grad_fn is None
+    wl.linear(x, weight).sum().backward()
+
+    assert [(p.m, p.n, p.k) for p in problems[1:]] == [(3, 6, 4), (3, 4, 6), (6, 4, 3)]
+    torch.testing.assert_close(weight.grad, x.sum(0).expand(6, 4))
+    with pytest.raises(wl.Error, match="a call with `out` has no gradient"):
+        wl.linear(x, weight, out=torch.empty(3, 6, device=device))
+
+
+@pytest.mark.parametrize(
+    "options, cause",
+    [({"epilogue": abs}, "an `epilogue`"), ({"scale_a": torch.ones(1)}, "scales in arrays")],
+)
+def test_a_gradient_that_we_lack_is_refused(options, cause):
+    result = wt.matmul(*leaves("cpu", (3, 4), (4, 5)), **options)
+    with pytest.raises(wl.Error, match=f"no gradient for a call with {cause}"):
+        result.sum().backward()
+
+
+def test_autocast_lowers_the_factors_and_returns_float32_gradients(device):
+    x, weight, bias = (integers(device, *s, dtype=F32) for s in [(3, 8), (8, 8), (8,)])
+    weight.requires_grad_()
+    with torch.autocast(device, BF16):
+        result = wt.linear(x, weight, bias)
+        assert wl.linear(x, weight).dtype == F32
+        assert wt.linear(x.to(E4M3), x.to(E4M3), scale_a=bias[0]).dtype == BF16
+    result.sum().backward()
+    assert result.dtype == BF16 and weight.grad.dtype == F32
+    assert_exact(result, product(x, weight.T) + bias)
+    assert_exact(weight.grad, x.double().sum(0).expand(8, 8))
+
+
+def test_a_traced_call_is_an_operator_and_an_eager_one_skips_the_dispatcher():
+    x = torch.randn(3, 4)
+    graph = make_fx(lambda x: wt.linear(x, x))(x).graph
+    assert OPS.linear.default in [node.target for node in graph.nodes]
+    with torch.profiler.profile() as profile:
+        wt.linear(x, x)
+    assert "warploom::linear" not in [event.name for event in profile.events()]
+
+
+def test_calls_compile_with_no_graph_break(device):
+    slope = 2.0
+
+    def block(x, weight, image, taps):
+        y = wt.linear(x, weight, scale_a=0.5, epilogue=lambda y: wl.maximum(y, slope * y))
+        return wt.dot(y, y, scale_x=2.0, out_dtype=wl.bf16), wt.conv2d(image, taps, padding="same")
+
+    inputs = [integers(device, *s, dtype=F32) for s in [(3, 4), (6, 4), (1, 2, 4, 4), (3, 2, 3, 3)]]
+    compiled = torch.compile(block, fullgraph=True, backend="aot_eager")
+    for slope in 2.0, 3.0:  # noqa: B007
+        torch.testing.assert_close(compiled(*inputs), block(*inputs), rtol=0, atol=0)

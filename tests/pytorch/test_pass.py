@@ -1,0 +1,143 @@
+"""What the pass makes of Inductor's graphs. No code is generated: the graph itself is run."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from exact import BF16, E4M3
+from torch._inductor.decomposition import select_decomp_table
+from torch._inductor.fx_passes.post_grad import view_to_reshape
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from warploom.torch.inductor import WarploomPass, routing
+
+pytestmark = pytest.mark.usefixtures("reference_for_kernels")
+
+X, W, BIAS, RESULT = (2, 3, 8), (16, 8), (16,), (2, 3, 16)
+IMAGE, TAPS, FEATURES = (2, 4, 5, 5), (8, 4, 3, 3), (2, 8, 3, 3)
+
+
+def rewritten(function, *shapes):
+    """The operations that are left but for views, after checking that the result is the same."""
+    inputs = [torch.randn(shape).to(BF16) for shape in shapes]
+    module = make_fx(function, select_decomp_table(), tracing_mode="fake")(*inputs)
+    view_to_reshape(module)
+    module.graph.eliminate_dead_code()
+    WarploomPass()(module.graph)
+    module.recompile()
+    torch.testing.assert_close(module(*inputs), function(*inputs), rtol=0.03, atol=0.2)
+    names = [getattr(node.target, "_opname", None) for node in module.graph.nodes]
+    return [name for name in names if name not in (None, "permute", "reshape", "slice", "expand")]
+
+
+def spelled_gelu(x):
+    return 0.5 * x * (1.0 + torch.tanh(math.sqrt(2.0 / math.pi) * (x + 0.044715 * x.pow(3.0))))
+
+
+@pytest.mark.parametrize(
+    "name, function",
+    [
+        ("relu", F.relu),
+        ("gelu", F.gelu),
+        ("gelu_tanh", lambda x: F.gelu(x, approximate="tanh")),
+        ("gelu_tanh", spelled_gelu),
+        ("silu", F.silu),
+        ("silu", lambda x: x.sigmoid() * x),
+    ],
+)
+def test_bias_residual_and_activation_fold_into_one_product(name, function, problems):
+    def block(x, weight, bias, residual):
+        return function(residual + (F.linear(x, weight) + bias))
+
+    assert rewritten(block, X, W, BIAS, RESULT) == ["matmul"]
+    assert [(p.m, p.bias, p.residual, p.activation) for p in problems] == [(6, True, True, name)]
+
+
+@pytest.mark.parametrize(
+    "after",
+    [
+        lambda y: (F.gelu(y), y),
+        lambda y: y * torch.sigmoid(1.702 * y),
+        lambda y: (y * (step := y.sigmoid()), step),
+        lambda y: y.reshape(-1, 1) * y.reshape(1, -1).sigmoid(),
+        lambda y: y.to(E4M3).to(BF16).relu().clamp(max=0.25),
+        lambda y: y + y,
+        lambda y: y.clamp_min(0.5),
+        lambda y: F.silu(y[..., 8:]) * y[..., :8],
+        lambda y: F.silu(y[:1]) * y[1:],
+    ],
+    ids=["kept", "other", "part kept", "outer", "fp8", "twice", "clamp", "reversed", "rows"],
+)
+def test_what_only_looks_like_an_epilogue_is_left(after, problems):
+    assert rewritten(lambda x, weight: after(F.linear(x, weight)), X, W)[0] == "matmul"
+    assert [(p.residual, p.activation) for p in problems] == [(False, None)]
+
+
+@pytest.mark.parametrize("addend", [(3, 16), (2, 3, 1), (4, *RESULT)], ids=str)
+def test_an_addend_that_broadcasts_is_left(addend):
+    assert rewritten(lambda x, w, c: F.linear(x, w) + c, X, W, addend) == ["matmul", "add"]
+
+
+def test_an_addend_after_the_activation_stays_after_it():
+    assert rewritten(lambda x, w, c: F.linear(x, w).relu() + c, X, W, RESULT) == ["matmul", "add"]
+
+
+@pytest.mark.parametrize(
+    "halves", [lambda y: y.chunk(2, -1), lambda y: (y[..., :8], y[..., 8:])], ids=["chunk", "slice"]
+)
+def test_swiglu_over_one_weight_is_one_product(halves, problems):
+    def block(x, weight, bias):
+        gate, value = halves(F.linear(x, weight, bias))
+        return value * F.silu(gate)
+
+    assert rewritten(block, X, W, BIAS) == ["matmul"]
+    assert [p.activation for p in problems] == ["swiglu"]
+
+
+def test_layers_on_one_input_are_stacked():
+    def gated(x, gate, up):
+        return F.silu(F.linear(x, gate)) * F.linear(x, up)
+
+    def projections(x, query, key, value):
+        return [F.linear(x, weight) for weight in (query, key, value)]
+
+    assert rewritten(gated, X, W, W) == ["stacked_linear"]
+    assert rewritten(projections, X, W, (8, 8), (8, 8)) == ["stacked_linear"]
+
+
+def test_a_residual_block_becomes_two_convolutions(problems):
+    def block(x, taps, bias, shortcut):
+        return (F.conv2d(x, taps, bias) + F.conv2d(x, shortcut, stride=2)).relu()
+
+    left = rewritten(block, IMAGE, TAPS, (8,), (8, 4, 1, 1))
+    assert [name for name in left if name != "clone"] == ["conv2d"] * 2
+    assert [(p.residual, p.activation) for p in problems] == [(False, None), (True, "relu")]
+    assert all(p.channels_last for p in problems)
+
+
+def test_batched_scaled_and_weighted_products_are_routed():
+    def block(a, b, c):
+        one = torch.ones(())
+        narrow = torch._scaled_mm(a[0].to(E4M3), b[0].to(E4M3).T, one, 2 * one, out_dtype=BF16)
+        return torch.baddbmm(c, a, b.mT, beta=0.5, alpha=2), narrow
+
+    assert rewritten(block, (2, 16, 16), (2, 16, 16), (16, 16)).count("matmul") == 2
+
+
+def test_what_we_cannot_serve_stays_with_pytorch():
+    def block(x, weight, image, taps):
+        return x[0].double() @ weight.double().T, F.conv_transpose2d(image, taps)
+
+    left = rewritten(block, X, W, FEATURES, TAPS)
+    assert "mm" in left and "convolution" in left
+
+
+def test_a_large_computed_operand_is_given_aligned_rows(monkeypatch, problems):
+    def block(grad, weight, x):
+        grad = grad * 0.5
+        return grad @ weight, grad.T @ x
+
+    monkeypatch.setattr(routing, "_LEAST_PADDED_BYTES", 0)
+    assert rewritten(block, (8, 13), (13, 8), (8, 8)).count("constant_pad_nd") == 1
+    assert [p.unaligned for p in problems] == ["", ""]
