@@ -1,0 +1,229 @@
+"""The instructions that order, signal and print: what each `Instr.effect` does."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from warploom import ir
+from warploom.errors import SimulationError
+from warploom.isa.printing import CONVERSION
+from warploom.sim.clocks import DONE, FENCED, INITIALISED, PREVIOUS_KERNEL, SEEN, Clock
+from warploom.sim.gates import Gate, Wait
+from warploom.sim.history import Access
+from warploom.sim.host import POISON
+from warploom.sim.instructions import DataCall, Handler, Signature, require_whole, together
+from warploom.sim.lanes import WARP, Lanes, entry
+from warploom.sim.machine import Block
+from warploom.sim.memory import GlobalArray
+from warploom.sim.plan import Plan
+from warploom.sim.reports import Site, fault, party
+from warploom.sim.tiles import Issue
+
+_HINTS = ("prefetch", "prefetch_tensor_maps", "applypriority", "let_next_kernel_start")
+
+
+class _Flag(NamedTuple):
+    """The last flag_set of a word. `was_empty` says that nothing had initialised the word."""
+
+    clock: Clock
+    write: Access
+    value: int
+    was_empty: bool
+
+
+def handler_of(site: Site, call: ir.Call, plan: Plan) -> Handler | None:
+    """None for a call that changes nothing."""
+    instr = site.instr
+    assert instr is not None
+    if instr.effect in _HINTS:
+        return None
+    signature: Any
+    if instr.effect is None and instr.meaning:
+        handler = signature = DataCall(site, call, plan)
+    elif instr.effect and instr.effect in vars(_Effects):
+        signature = _Effects(site, call, plan)
+        handler = getattr(signature, instr.effect)
+    else:
+        message = f"{instr.name} has no meaning, and no effect that the simulator knows."
+        raise SimulationError(ir.located(message, site.source))
+    return together(site, signature.unit, handler)
+
+
+class _Effects(Signature):
+    """A method for each effect, under its name."""
+
+    def sync_warp(self, block: Block, lanes: Lanes) -> None:
+        for warp in lanes.units(WARP):
+            block.knowledge.assign(warp, block.knowledge.known(warp))
+        block.time.tick()
+
+    def sync_threads(self, block: Block, lanes: Lanes) -> Iterator[Wait]:
+        gate = self._gate(block, 0)
+        threads = len(block.everyone.units(WARP)) * WARP
+        return gate.wait(self.site, lanes, gate.arrive(self.site, lanes, threads))
+
+    def _gate(self, block: Block, number: int) -> Gate:
+        if number not in block.gates:
+            block.gates[number] = Gate(block, number)
+        return block.gates[number]
+
+    def _arrivals(self, block: Block, lanes: Lanes, *numbers: Any) -> list[tuple[Gate, Lanes, Any]]:
+        arrivals = []
+        for part, (number, threads) in lanes.split(*numbers):
+            if not (1 <= number <= 15 and threads > 0 and threads % WARP == 0):
+                message = f"out of bounds: there is no named barrier {number} of {threads} threads."
+                raise fault(message, party(self.site, block, part))
+            require_whole(self.site, block, part, WARP)
+            gate = self._gate(block, number)
+            arrivals.append((gate, part, gate.arrive(self.site, part, threads)))
+        return arrivals
+
+    def barrier_arrive(self, block: Block, lanes: Lanes, *numbers: Any) -> None:
+        self._arrivals(block, lanes, *numbers)
+
+    def barrier_sync(self, block: Block, lanes: Lanes, *numbers: Any) -> Iterator[Wait]:
+        for gate, part, current in self._arrivals(block, lanes, *numbers):
+            yield from gate.wait(self.site, part, current)
+
+    def cluster_arrive(self, block: Block, lanes: Lanes) -> None:
+        block.cluster.gate.arrive(self.site, block, lanes, "relaxed" in self.instr.options)
+
+    def cluster_wait(self, block: Block, lanes: Lanes) -> Iterator[Wait]:
+        return block.cluster.gate.wait(self.site, block, lanes)
+
+    def mbarrier_init(self, block: Block, lanes: Lanes, *numbers: Any) -> None:
+        for part, number, _, (count,) in self.barriers(
+            "barrier", block, lanes, numbers, numbers[-1]
+        ):
+            self.barrier("barrier", block, number).init(self.site, part, count)
+
+    def mbarrier_arrive(self, block: Block, lanes: Lanes, *numbers: Any) -> None:
+        expected = numbers[self.scalars["expect_bytes"]] if "expect_bytes" in self.scalars else 0
+        for part, number, rank, _ in self.barriers("barrier", block, lanes, numbers):
+            (each,) = lanes.pick(part, expected)
+            total = int(each.sum()) if each.__class__ is np.ndarray else each * part.count
+            barrier = self.barrier("barrier", block.peer(self.site, part, rank), number)
+            barrier.arrive(self.site, block, part, total, self._cluster_scope)
+
+    def mbarrier_wait(self, block: Block, lanes: Lanes, *numbers: Any) -> Iterator[Wait]:
+        for part, number, _, (parity,) in self.barriers(
+            "barrier", block, lanes, numbers, numbers[-1]
+        ):
+            barrier = self.barrier("barrier", block, number)
+            yield from barrier.wait(self.site, part, parity, self._cluster_scope)
+
+    @property
+    def _cluster_scope(self) -> bool:
+        return self.instr.options.get("scope") == "cluster"
+
+    def fence_mbarrier_init(self, block: Block, lanes: Lanes) -> None:
+        block.knowledge.fence(lanes, INITIALISED)
+
+    def fence_proxy_async(self, block: Block, lanes: Lanes) -> None:
+        block.knowledge.fence(lanes, FENCED[str(self.instr.options.get("space", "shared"))])
+
+    def wait_for_previous_kernel(self, block: Block, lanes: Lanes) -> None:
+        ended = Clock.zero(block.agents).with_time((DONE, SEEN), PREVIOUS_KERNEL, 1)
+        block.knowledge.acquire(lanes, ended)
+
+    def wgmma_fence(self, block: Block, lanes: Lanes) -> None:
+        block.unfenced &= ~lanes.bits
+        for file in block.files.values():
+            if file.watched:
+                file.fence(lanes)
+
+    def wgmma_commit(self, block: Block, lanes: Lanes) -> None:
+        block.queues["wgmma"].commit(lanes)
+
+    def wgmma_wait(self, block: Block, lanes: Lanes) -> None:
+        self._wait(block, lanes, "wgmma")
+
+    def cp_async_commit(self, block: Block, lanes: Lanes) -> None:
+        block.queues["cp_async"].commit(lanes)
+
+    def cp_async_wait(self, block: Block, lanes: Lanes) -> None:
+        self._wait(block, lanes, "cp_async")
+
+    def bulk_commit(self, block: Block, lanes: Lanes) -> None:
+        block.queues["bulk_read"].commit(lanes)
+        block.queues["bulk"].commit(lanes)
+
+    def bulk_wait(self, block: Block, lanes: Lanes) -> None:
+        self._wait(block, lanes, "bulk_read")
+        if not self.instr.options["read"]:
+            self._wait(block, lanes, "bulk")
+
+    def _wait(self, block: Block, lanes: Lanes, kind: str) -> None:
+        pending: Any = self.instr.options["pending"]
+        block.queues[kind].wait(lanes, pending)
+
+    def _flags(
+        self, block: Block, lanes: Lanes, numbers: Any
+    ) -> Iterator[tuple[Lanes, GlobalArray, int, int, int]]:
+        """The threads that agree on a flag and a value: the array, cell, address and value."""
+        array = block.machine.memory.arrays[self.operands["flag"].name]
+        cells = array.locate(self.site, block, lanes, numbers[:-1])
+        for part, (cell, value) in lanes.split(cells, numbers[-1]):
+            yield part, array, cell, array.address + (cell - array.first) * 4, value
+
+    def flag_set(self, block: Block, lanes: Lanes, *numbers: Any) -> None:
+        for part, array, cell, address, value in self._flags(block, lanes, numbers):
+            was_empty = bool(array.history and array.history.is_unwritten(cell * array.width))
+            write = Access(self.site, block, part, part.first)
+            array.note_write(write, np.array([cell]), np.array([value], np.int32))
+            array.data[cell] = value
+            clock = block.knowledge.release(part)
+            block.machine.flags[address] = _Flag(clock, write, value, was_empty)
+
+    def flag_wait(self, block: Block, lanes: Lanes, *numbers: Any) -> Iterator[Wait]:
+        for flag in self._flags(block, lanes, numbers):
+            yield from self._spin(block, *flag)
+
+    def _spin(
+        self, block: Block, lanes: Lanes, array: GlobalArray, cell: int, address: int, value: int
+    ) -> Iterator[Wait]:
+        name = array.element(cell * array.width)
+
+        def explain() -> str:
+            return f"{name} to be {value}, and it is {array.data[cell]}"
+
+        def signals(instr: ir.Instr, _: ir.Call) -> bool:
+            return instr.effect == "flag_set"
+
+        if array.data[cell] != value:
+            yield Wait(self.site, block, lanes, lambda: array.data[cell] == value, explain, signals)
+        read, flag = Access(self.site, block, lanes, lanes.each), block.machine.flags.get(address)
+        if flag and flag.value == value:
+            setter, home = flag.write, flag.write.block.cluster.number
+            agent = setter.agents(setter.threads)
+            if (
+                flag.was_empty
+                and read.unaware(lanes.each, home, agent, setter.time, SEEN) is not None
+            ):
+                raise fault(
+                    f"uninitialised read of {name}: until it is set, it may hold any value.",
+                    party(self.site, block, lanes),
+                    advice="Clear the flags in an earlier launch.",
+                )
+            block.knowledge.acquire(lanes, flag.clock.moved(home, block.cluster.number))
+        array.note_read(read, np.full(lanes.count, cell))
+
+    def discard(self, block: Block, lanes: Lanes, *numbers: Any) -> None:
+        issue = Issue(self.site, block, lanes, 1)
+        tile = self.tile(next(iter(self.operands)), issue, numbers, block)
+        dtype = tile.array.data.dtype
+        poison = np.full(issue.count * np.prod(tile.shape) * dtype.itemsize, POISON, np.uint8)
+        tile.write(poison.view(dtype), None)
+
+    def printf(self, block: Block, lanes: Lanes, *numbers: Any) -> None:
+        text = CONVERSION.sub(_without_length, str(self.instr.options["format"]))
+        for lane in range(lanes.count):
+            values = (entry(n, lane) if n.__class__ is np.ndarray else n for n in numbers)
+            block.machine.printed.append(text % tuple(values))
+
+
+def _without_length(conversion: Any) -> str:
+    return f"%{conversion[1]}{conversion[3]}" if conversion[3] else conversion[0]

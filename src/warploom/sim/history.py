@@ -1,0 +1,409 @@
+"""Who last wrote each cell of a memory, who has read it since, and whether they were in order.
+
+The checks ask the clocks, never the order in which the simulator happened to run things, so a
+race is found whichever side came first.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol
+
+import numpy as np
+
+from warploom import ir
+from warploom.sim.clocks import DONE, FENCED, NEVER, SEEN
+from warploom.sim.lanes import WARP, WARPGROUP, Lanes, spans
+from warploom.sim.reports import Site, fault, party
+
+if TYPE_CHECKING:  # a block holds memories, whose histories name blocks
+    from warploom.sim.machine import Block
+
+_AGENT_BITS = 20
+_AGENT_MASK = (1 << _AGENT_BITS) - 1
+_WAITS = {
+    "wgmma_group": "wgmma_commit and a wgmma_wait that covers its group",
+    "bulk_group": "bulk_commit and a bulk_wait that covers its group, in the thread that issued it",
+    "cp_async_group": "cp_async_commit and a cp_async_wait that covers its group",
+}
+
+
+class Named(Protocol):
+    """The array through which cells are reached."""
+
+    buffer: ir.Buffer
+
+    def element(self, cell: int) -> str: ...
+
+
+class Access:
+    """One statement's reads, or its writes, of some cells.
+
+    `threads` gives each cell's thread, or the first of the `unit` threads that touch it together.
+    It happens at `time`, on the clock of those threads or else of the mbarrier `barrier`. While
+    only some threads have seen an asynchronous one end, `ended` has the time for each thread.
+    """
+
+    __slots__ = ("barrier", "block", "ended", "lanes", "number", "site", "threads", "time", "unit")
+
+    def __init__(self, site: Site, block: Block, lanes: Lanes, threads: Any, unit: int = 1) -> None:
+        self.site, self.block, self.lanes = site, block, lanes
+        self.threads, self.unit, self.time = threads, unit, block.time.now
+        self.barrier = self.number = 0
+        self.ended: np.ndarray | None = None
+
+    def agents(self, threads: Any) -> Any:
+        return self.barrier or self.block.agents.unit(self.block.rank, threads, self.unit)
+
+    def times(self, threads: Any) -> Any:
+        return self.time if self.ended is None else self.ended[threads]
+
+    def end(self, lanes: Lanes) -> None:
+        """`lanes` have seen their part of an asynchronous access complete."""
+        if self.ended is None and not self.lanes.bits & ~lanes.bits:
+            self.time = self.block.time.now
+            if self.number:
+                self.block.machine.writes.times[self.number] = self.time
+            return
+        if self.ended is None:
+            self.ended = np.full(lanes.total, NEVER)
+        self.ended[lanes.rows] = self.block.time.now
+
+    def described(self, thread: int, label: str = "") -> str:
+        units = {1: "thread", WARP: "warp", WARPGROUP: "warpgroup"}
+        who = spans([thread // self.unit], units[self.unit])
+        return party(self.site, self.block, who, label)
+
+    def unaware(
+        self, threads: Any, cluster: int, agents: Any, times: Any, sense: int, own: bool = True
+    ) -> Any:
+        """For each cell, whether its thread fails to know of that agent's time. None if all do."""
+        block, late = self.block, None
+        at_home = cluster == block.cluster.number
+        parts = block.knowledge.parts(self.lanes)
+        for bits, clock in parts:
+            known = clock.times if at_home else clock.others.get(cluster)
+            behind = np.less(0 if known is None else known[sense][agents], times)
+            if np.count_nonzero(behind):
+                if len(parts) > 1:
+                    behind = behind & self.lanes.of(bits).rounded(self.unit).mask[threads]
+                late = behind if late is None else late | behind
+        if late is not None and own and at_home:
+            for size in (size for size in (1, WARP, WARPGROUP) if size >= self.unit):
+                other = agents != block.agents.unit(block.rank, threads, size)
+                late = late & (other | (times == NEVER))
+                if not np.count_nonzero(late):
+                    return None
+        return late if late is not None and np.count_nonzero(late) else None
+
+
+class Writes:
+    """Every write of a run, by number from 1."""
+
+    def __init__(self) -> None:
+        self.accesses: list[Any] = [None]
+        self.times = np.zeros(1024, np.int64)
+        self.clusters = np.zeros(1024, np.int64)
+
+    def add(self, access: Access) -> int:
+        access.number = number = len(self.accesses)
+        if number == len(self.times):
+            self.times, self.clusters = np.tile(self.times, 2), np.tile(self.clusters, 2)
+        self.accesses.append(access)
+        self.times[number] = NEVER if _discards(access) else access.time
+        self.clusters[number] = access.block.cluster.number
+        return number
+
+
+class History:
+    """Of `size` cells. `initial` says which hold data at the start: all, none, or a mask."""
+
+    def __init__(self, size: int, space: str, initial: bool | np.ndarray, writes: Writes) -> None:
+        self._space, self._initial, self._writes = space, initial, writes
+        self._stamps = np.zeros(size, np.int64)  # a write's number and its agent; 0 for none
+        self._reads: list[tuple[Access, Any]] = []
+        # The first and last read of each cell since its write, counting from 1. Reads enter here
+        # only when a write follows, since a block's barrier lets most be forgotten before that.
+        self._first, self._last = np.zeros(size, np.int32), np.zeros(size, np.int32)
+        self._indexed = 0
+        self._settled = self._plain = True
+
+    def settle(self, forget_reads: bool) -> None:
+        """All the threads of the block that owns this memory have met at a barrier."""
+        self._settled = self._plain
+        if forget_reads:
+            recent = self._reads[self._indexed :]
+            self._reads[self._indexed :] = [read for read in recent if read[0].time == NEVER]
+
+    def holds_data(self) -> np.ndarray:
+        numbers = self._stamps >> _AGENT_BITS
+        dropped = np.array([False, *map(_discards, self._writes.accesses[1:])])
+        return np.where(numbers, ~dropped[numbers], self._initial)
+
+    def is_unwritten(self, cell: int) -> bool:
+        initial = self._initial if isinstance(self._initial, bool) else self._initial[cell]
+        return not (self._stamps[cell] or initial)
+
+    def read(self, access: Access, cells: Any, array: Named, own: bool) -> None:
+        """`cells` is an array, or one cell for one thread. `own` memory is the reader's block's."""
+        if cells.__class__ is int:
+            if self._is_private(access, cells, writing=False):
+                self._reads.append((access, cells))
+                return
+            cells = np.array([cells])
+        stamps = self._stamps.take(cells)
+        written = np.count_nonzero(stamps)
+        if written < len(cells) and self._initial is not True:
+            empty = stamps == 0
+            if self._initial is not False:
+                empty &= ~self._initial[cells]
+            if empty.any():
+                _report_empty(access, int(empty.argmax()), cells, array)
+        if written and not (self._settled and own and not access.site.in_async_proxy):
+            self._check_writes(access, cells, stamps, array, writing=False)
+        self._reads.append((access, cells))
+
+    def write(self, access: Access, cells: Any, values: Any, array: Named, own: bool) -> None:
+        self._settled = False
+        self._plain &= own and access.site.completion == "immediate"
+        stamp = (access.number or self._writes.add(access)) << _AGENT_BITS
+        stamp = stamp + access.agents(access.threads)
+        if cells.__class__ is int:
+            if self._is_private(access, cells, writing=True):
+                self._stamps[cells] = stamp
+                return
+            cells = np.array([cells])
+        stamps = self._stamps.take(cells)
+        if np.count_nonzero(stamps):
+            self._check_writes(access, cells, stamps, array, writing=True)
+        if self._reads:
+            self._check_reads(access, cells, array)
+        self._stamps[cells] = stamp
+        if stamp.__class__ is np.ndarray and np.count_nonzero(self._stamps.take(cells) != stamp):
+            self._check_collisions(access, cells, values, array)
+
+    def _is_private(self, access: Access, cell: int, writing: bool) -> bool:
+        """The quick answer for a thread that works alone on a cell."""
+        if access.site.instr is not None or access.lanes.count > 1:
+            return False
+        if stamp := int(self._stamps[cell]):
+            earlier = self._writes.accesses[stamp >> _AGENT_BITS]
+            if not _same_thread(earlier, access):
+                return False
+        elif not writing:
+            return self._initial is True
+        while writing and len(self._reads) > self._indexed:
+            reader, read = self._reads[-1]
+            if read.__class__ is not int or read != cell or not _same_thread(reader, access):
+                self._index_reads()
+                break
+            self._reads.pop()
+        return not (writing and self._last[cell])
+
+    def _check_writes(
+        self,
+        access: Access,
+        cells: np.ndarray,
+        stamps: np.ndarray,
+        array: Named,
+        writing: bool,
+    ) -> None:
+        writes, home = self._writes, access.block.cluster.number
+        if stamps[0] == stamps[-1] and not np.count_nonzero(stamps != stamps[0]):
+            self._check_write(access, access.threads, cells, stamps[:1], array, writing)
+            return
+        numbers = stamps >> _AGENT_BITS
+        local = self._space == "shared" or not ((writes.clusters[numbers] != home) * numbers).any()
+        if local and not access.site.in_async_proxy:  # one look mostly shows that all is well
+            agents, times = stamps & _AGENT_MASK, writes.times[numbers]
+            if access.unaware(access.threads, home, agents, times, SEEN) is None:
+                return
+        for number in np.flatnonzero(np.bincount(numbers - numbers.min())) + numbers.min():
+            if number:
+                chosen = numbers == number
+                threads = _at(access.threads, chosen)
+                self._check_write(access, threads, cells[chosen], stamps[chosen], array, writing)
+
+    def _check_write(
+        self,
+        access: Access,
+        threads: Any,
+        cells: np.ndarray,
+        stamps: np.ndarray,
+        array: Named,
+        writing: bool,
+    ) -> None:
+        """Against one earlier write."""
+        earlier: Access = self._writes.accesses[stamps[0] >> _AGENT_BITS]
+        if _discards(earlier) and not writing:
+            _report_empty(access, 0, cells, array, earlier, threads)
+        agents = stamps & _AGENT_MASK
+        first = earlier.block.agents.unit(earlier.block.rank, 0)
+        times = earlier.time if earlier.ended is None else earlier.ended[agents - first]
+        crosses = access.site.in_async_proxy and not earlier.site.in_async_proxy
+        senses = [DONE if crosses and writing else SEEN, *[FENCED[self._space]] * crosses]
+        cluster = earlier.block.cluster.number
+        for sense in senses:
+            late = access.unaware(threads, cluster, agents, times, sense, own=sense <= SEEN)
+            if late is None:
+                continue
+            place = int(np.argmax(late))
+            agent, time, thread = (_at(x, place) for x in (agents, times, threads))
+            team = earlier.block.agents.threads_of(agent)
+            sides = (earlier, team[0] if team else earlier.lanes.first), (access, thread)
+            if sense > SEEN:
+                _report_proxy(array.element(cells[place]), self._space, *sides)
+            weak = access.unaware(thread, cluster, agent, time, DONE) is None
+            _report_race(array.element(cells[place]), *sides, "write", writing, weak)
+
+    def _index_reads(self) -> None:
+        for number, (_, cells) in enumerate(self._reads[self._indexed :], self._indexed + 1):
+            first = self._first[cells]
+            self._first[cells] = first + (first == 0) * number
+            self._last[cells] = number
+        self._indexed = len(self._reads)
+
+    def _readers(self, cells: np.ndarray) -> Iterator[tuple[Access, Any]]:
+        self._index_reads()
+        last = self._last.take(cells)
+        if np.count_nonzero(last):
+            first = self._first.take(cells)
+            numbers: Any = range(first[last > 0].min(), last.max() + 1)
+            if len(numbers) > 8 and (first == last).all():
+                numbers = np.unique(last[last > 0])
+            self._last[cells] = np.arange(-1, -1 - len(cells), -1)  # each cell's place, for now
+            yield from (self._reads[number - 1] for number in numbers)
+            self._first[cells] = self._last[cells] = 0
+
+    def _check_reads(self, access: Access, cells: np.ndarray, array: Named) -> None:
+        for earlier, read in self._readers(cells):
+            marks = self._last.take(read).reshape(-1)
+            shared = marks < 0
+            if not np.count_nonzero(shared):
+                continue
+            places, readers = ~marks[shared], _at(earlier.threads, shared)
+            threads, cluster = _at(access.threads, places), earlier.block.cluster.number
+            agents, times = earlier.agents(readers), earlier.times(readers)
+            late = access.unaware(threads, cluster, agents, times, DONE)
+            if late is not None:
+                place = int(np.argmax(late))
+                sides = (earlier, _at(readers, place)), (access, _at(threads, place))
+                _report_race(array.element(cells[places[place]]), *sides, "read", True)
+
+    def _check_collisions(
+        self, access: Access, cells: np.ndarray, values: Any, array: Named
+    ) -> None:
+        """Lanes of one warp may store the same value to one cell. It is then the warp's."""
+        order = np.argsort(cells, kind="stable")
+        cells, threads = cells[order], access.threads[order]
+        bits = np.broadcast_to(values, order.shape)[order].view(f"u{values.dtype.itemsize}")
+        same = (cells[1:] == cells[:-1]) & (threads[1:] != threads[:-1])
+        harmful = (threads[1:] // WARP != threads[:-1] // WARP) | (bits[1:] != bits[:-1])
+        clash = same & (harmful | (access.time == NEVER))
+        if clash.any():
+            place = int(clash.argmax())
+            sides = (access, threads[place]), (access, threads[place + 1])
+            _report_race(array.element(cells[place]), *sides, "write", True)
+        warps = access.block.agents.unit(access.block.rank, threads[1:][same], WARP)
+        self._stamps[cells[1:][same]] = (access.number << _AGENT_BITS) + warps
+
+
+Side = tuple[Access, int]
+
+
+def _at(values: Any, index: Any) -> Any:
+    """Indexes what may be one value for all cells."""
+    if values.__class__ is not np.ndarray:
+        return values
+    return values[0] if len(values) == 1 and np.ndim(index) == 0 else values[index]
+
+
+def _discards(access: Access) -> bool:
+    return access.site.instr is not None and access.site.instr.effect == "discard"
+
+
+def _same_thread(earlier: Access, access: Access) -> bool:
+    return (
+        earlier.block is access.block
+        and earlier.lanes is access.lanes
+        and earlier.site.instr is None
+    )
+
+
+def _report_empty(
+    access: Access,
+    place: int,
+    cells: np.ndarray,
+    array: Named,
+    discard: Access | None = None,
+    threads: Any = None,
+) -> NoReturn:
+    reader = access.described(_at(access.threads if threads is None else threads, place))
+    if discard:
+        cause = party(discard.site, discard.block, discard.lanes, "dropped")
+        raise fault(
+            f"uninitialised read of {array.element(cells[place])}: it was discarded.", reader, cause
+        )
+    raise fault(
+        f"uninitialised read of {array.element(cells[place])}: no write is ordered before it.",
+        reader,
+        *access.block.machine.plan.writers(array.buffer),
+        advice="Write it first. If other threads or a copy are to write it, this is a race: wait "
+        "for them at a barrier.",
+    )
+
+
+def _report_proxy(what: str, space: str, first: Side, second: Side) -> NoReturn:
+    option = "" if space == "shared" else "'global'"
+    raise fault(
+        f"missing proxy fence: threads wrote {what}, and {second[0].site.what} reaches it through "
+        "the async proxy, which may not see that write.",
+        first[0].described(first[1], "write"),
+        second[0].described(second[1], "later"),
+        advice=f"Call isa.fence_proxy_async({option}) after the write, and before the barrier that "
+        "follows it.",
+    )
+
+
+def _report_race(
+    what: str, first: Side, second: Side, kind: str, writing: bool, weak: bool = False
+) -> NoReturn:
+    later = "write" if writing else "read"
+    raise fault(
+        f"race on {what}: nothing orders a {kind} and {'another' if kind == later else 'a'} "
+        f"{later}.",
+        first[0].described(first[1], kind),
+        second[0].described(second[1], later),
+        advice=_remedy(first, second, weak),
+    )
+
+
+def _remedy(first: Side, second: Side, weak: bool) -> str:
+    (earlier, one), (later, other) = first, second
+    name = earlier.site.what
+    if earlier is later:
+        return "Let one thread write each element."
+    if earlier.barrier:
+        barrier = earlier.block.cluster.barrier_names[earlier.barrier]
+        return (
+            f"{name} completes on {barrier}. Wait for that phase first, or for a thread that has."
+        )
+    if earlier.times(one) == NEVER:
+        return f"{name} may still be running. It ends with {_WAITS[earlier.site.completion]}."
+    if weak:
+        return (
+            "They are in order, but the write is not published: arrive and wait with "
+            "scope='cluster', or use a cluster_sync that is not relaxed."
+        )
+    if earlier.block.cluster is not later.block.cluster:
+        return "Blocks of different clusters are ordered only by isa.flag_set and isa.flag_wait."
+    if earlier.block is not later.block:
+        return "Put isa.cluster_sync between them, or an mbarrier that the first block arrives on."
+    if earlier.site.role != later.site.role and earlier.site.role and later.site.role:
+        return (
+            f"Role {earlier.site.role!r} must arrive on an mbarrier after its access has ended, "
+            f"and role {later.site.role!r} wait for that phase before its own."
+        )
+    if earlier.unit <= WARP and one // WARP == other // WARP:
+        return "Put isa.sync_warp between them."
+    return "Put isa.sync_threads, a named barrier or an mbarrier between them."

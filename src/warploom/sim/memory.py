@@ -1,0 +1,223 @@
+"""Global and shared arrays: their data, and the checks of every access to it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from warploom import ir
+from warploom.errors import SimulationError
+from warploom.lower.layouts import size_bytes
+from warploom.sim import host
+from warploom.sim.history import Access, History, Writes
+from warploom.sim.lanes import Lanes, entry
+from warploom.sim.plan import Plan, Table, check_bounds
+from warploom.sim.reports import Site, element
+
+if TYPE_CHECKING:  # a block holds its arrays
+    from warploom.sim.machine import Block
+
+
+class Region:
+    """Bytes that one or more arrays share. Its history has a cell for each `grain` bytes."""
+
+    def __init__(self, data: np.ndarray, grain: int, history: History | None) -> None:
+        self.data, self.grain, self.history = data, grain, history
+
+
+class Array:
+    """A buffer's cells are the indices of its elements in `data`."""
+
+    shape: tuple[int, ...]
+
+    def __init__(self, buffer: ir.Buffer, region: Region, owner: Block | None) -> None:
+        self.buffer, self.history, self.owner = buffer, region.history, owner
+        size = buffer.dtype.size_bytes
+        self.data = region.data[: len(region.data) // size * size].view(buffer.dtype.numpy)
+        self.width = size // region.grain
+
+    def locate(self, site: Site, block: Block, lanes: Lanes, indices: Sequence[Any]) -> Any:
+        raise NotImplementedError
+
+    def element(self, cell: int) -> str:
+        """Names the element at a cell of the history."""
+        raise NotImplementedError
+
+    def load(self, site: Site, block: Block, lanes: Lanes, indices: Sequence[Any]) -> Any:
+        cells = self.locate(site, block, lanes, indices)
+        if self.history is not None:
+            each = _each(cells, lanes)
+            self.note_read(Access(site, block, lanes, lanes.each), each)
+        return self.data.take(cells) if cells.__class__ is np.ndarray else entry(self.data, cells)
+
+    def store(
+        self, site: Site, block: Block, lanes: Lanes, indices: Sequence[Any], value: Any
+    ) -> None:
+        cells = _each(self.locate(site, block, lanes, indices), lanes)
+        if self.history is not None:
+            values = np.asarray(value, self.data.dtype)
+            self.note_write(Access(site, block, lanes, lanes.each), cells, values)
+        self.data[cells] = value
+
+    def note_read(self, access: Access, cells: Any) -> None:
+        if self.history is not None:
+            cells = cells if self.width == 1 else self._widened(access, cells)
+            self.history.read(access, cells, self, access.block is self.owner)
+
+    def note_write(self, access: Access, cells: Any, values: np.ndarray) -> None:
+        if self.history is not None:
+            if self.width > 1:
+                values = np.repeat(np.broadcast_to(values, np.shape(cells)), self.width)
+                cells = self._widened(access, cells)
+            self.history.write(access, cells, values, self, access.block is self.owner)
+
+    def _widened(self, access: Access, cells: Any) -> np.ndarray:
+        if access.threads.__class__ is np.ndarray:
+            access.threads = np.repeat(access.threads, self.width)
+        return (np.reshape(cells, (-1, 1)) * self.width + np.arange(self.width)).ravel()
+
+
+def _each(cells: Any, lanes: Lanes) -> Any:
+    if lanes.count == 1 or cells.__class__ is np.ndarray:
+        return cells
+    return np.full(lanes.count, cells)
+
+
+class SharedArray(Array):
+    def __init__(self, table: Table, region: Region, owner: Block) -> None:
+        super().__init__(table.buffer, region, owner)
+        self.table, self.shape = table, table.shape
+
+    def locate(self, site: Site, block: Block, lanes: Lanes, indices: Sequence[Any]) -> Any:
+        return self.table.at(site, block, lanes, indices)
+
+    def element(self, cell: int) -> str:
+        return f"{self.table.element(cell // self.width)} in the shared memory of {self.owner}"
+
+
+class GlobalArray(Array):
+    """`first` is the cell of the element at `address`, whose indices are all zero."""
+
+    def __init__(self, buffer: ir.Buffer, array: host.HostArray, region: Region, base: int) -> None:
+        super().__init__(buffer, region, None)
+        self.shape, self.strides = tuple(array.shape), tuple(array.strides)
+        self.address, self.first = array.address, (array.address - base) // buffer.dtype.size_bytes
+        self.boxes: dict[Any, np.ndarray] = {}
+
+    def locate(self, site: Site, block: Block, lanes: Lanes, indices: Sequence[Any]) -> Any:
+        if block.early & lanes.bits:
+            block.check_not_early(site, lanes, self.buffer)
+        check_bounds(site, block, lanes.each, self.buffer.name, indices, self.shape)
+        return self.cells(indices)
+
+    def cells(self, indices: Sequence[Any]) -> Any:
+        fixed, varying = self.first, None
+        for index, stride in zip(indices, self.strides, strict=True):
+            if index.__class__ is np.ndarray:
+                part = np.multiply(index, stride, dtype=np.int64, casting="unsafe")
+                varying = part if varying is None else varying + part
+            else:
+                fixed += int(index) * stride
+        return fixed if varying is None else varying + fixed
+
+    def element(self, cell: int) -> str:
+        steps = list(zip(self.shape, self.strides, strict=True))
+        rest = cell // self.width - self.first - sum(min(0, (n - 1) * step) for n, step in steps)
+        indices = [0] * len(steps)
+        for dim in sorted(range(len(steps)), key=lambda dim: -abs(self.strides[dim])):
+            extent, step = steps[dim]
+            count = min(rest // abs(step), extent - 1) if step else 0
+            indices[dim], rest = (
+                count if step >= 0 else extent - 1 - count,
+                rest - count * abs(step),
+            )
+        return f"{element(self.buffer.name, indices)} in global memory"
+
+
+def shared_arrays(plan: Plan, block: Block, writes: Writes | None) -> dict[str, SharedArray]:
+    arrays = {}
+    for buffers in plan.regions:
+        tables = [plan.tables[buffer.name] for buffer in buffers]
+        size = max(t.first * t.buffer.dtype.size_bytes + size_bytes(t.buffer) for t in tables)
+        size += -size % 1024  # a swizzle moves elements within such a span
+        grain = min(buffer.dtype.size_bytes for buffer in buffers)
+        history = writes and History(size // grain, "shared", False, writes)
+        region = Region(np.full(size, host.POISON, np.uint8), grain, history)
+        arrays |= {table.buffer.name: SharedArray(table, region, block) for table in tables}
+    return arrays
+
+
+class GlobalMemory:
+    """The arrays of one launch. Those that overlap share a history, so aliases race too."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        arguments: Sequence[Any],
+        scratch: Sequence[host.Scratch],
+        writes: Writes | None,
+    ) -> None:
+        self.arrays: dict[str, GlobalArray] = {}
+        self._scratch: list[tuple[host.Scratch, Region]] = []
+        written = {parameter.name for parameter in plan.launch.parameters if parameter.written}
+        given = zip(plan.proc.params, arguments, strict=True)
+        pairs = [(param, array) for param, array in given if isinstance(param, ir.Buffer)]
+        for low, high, fresh, members in _overlapping(pairs, scratch):
+            grain = min(buffer.dtype.size_bytes for buffer, _ in members)
+            history = None
+            if writes and (fresh or any(buffer.name in written for buffer, _ in members)):
+                initial = fresh.written.reshape(-1, grain).all(axis=1) if fresh else True
+                history = History((high - low) // grain, "global", initial, writes)
+            region = Region(host.bytes_between(low, high), grain, history)
+            if fresh:
+                self._scratch.append((fresh, region))
+            self.arrays |= {b.name: GlobalArray(b, array, region, low) for b, array in members}
+        self._written = [self.arrays[name] for name in written]
+
+    def save(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        """A view and a copy of each array that the kernel writes."""
+        views = [
+            np.lib.stride_tricks.as_strided(
+                array.data.view(f"u{array.data.itemsize}")[array.first :],
+                array.shape,
+                [stride * array.data.itemsize for stride in array.strides],
+            )
+            for array in self._written
+            if 0 not in array.shape
+        ]
+        return [(view, view.copy()) for view in views]
+
+    def finish(self) -> None:
+        for fresh, region in self._scratch:
+            held = region.history.holds_data() if region.history else True
+            fresh.written.reshape(-1, region.grain)[:] = np.reshape(held, (-1, 1))
+
+
+Members = list[tuple[ir.Buffer, host.HostArray]]
+
+
+def _overlapping(
+    pairs: Members, scratch: Sequence[host.Scratch]
+) -> list[tuple[int, int, host.Scratch | None, Members]]:
+    """Ranges of addresses, each with the scratch that it is and the arrays that lie in it."""
+    groups: list[tuple[int, int, host.Scratch | None, Members]] = []
+    empty = [(a.address, a.address, None, [(b, a)]) for b, a in pairs if 0 in a.shape]
+    for buffer, array in sorted(pairs, key=lambda pair: host.span(pair[1])):
+        low, high = host.span(array)
+        if low == high:
+            continue
+        fresh = next((s for s in scratch if 0 <= low - s.address < s.size_bytes), None)
+        if fresh:
+            if high > fresh.address + fresh.size_bytes:
+                raise SimulationError(f"out of bounds: `{buffer.name}` is larger than its scratch.")
+            low, high = fresh.address, fresh.address + fresh.size_bytes
+        members = [(buffer, array)]
+        if groups and low < groups[-1][1]:
+            low, end, fresh, earlier = groups.pop()
+            high, members = max(high, end), earlier + members
+        groups.append(
+            (low - low % max(b.dtype.size_bytes for b, _ in members), high, fresh, members)
+        )
+    return [*groups, *empty]

@@ -1,0 +1,124 @@
+"""Starts clusters in order, a few at a time, and runs their threads until all end or none can."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from warploom.errors import SimulationError
+from warploom.sim.gates import Wait
+from warploom.sim.lanes import WARP, Lanes
+from warploom.sim.machine import Block, Cluster, Machine
+from warploom.sim.program import Program
+from warploom.sim.reports import Site, fault, party
+
+_MOST_LISTED = 8
+
+
+@dataclass(slots=True)
+class Task:
+    block: Block
+    lanes: Lanes
+    steps: Iterator[Wait] | None  # None once it has ended
+    wait: Wait | None = None
+
+
+class Scheduler:
+    def __init__(self, program: Program, machine: Machine, resident: int, by_warp: bool) -> None:
+        self.program, self.machine, self.resident = program, machine, resident
+        self.groups = program.plan.groups(by_warp)
+        self.clusters: dict[Cluster, list[Task]] = {}
+        self.started, self.total = 0, int(np.prod(machine.grid)) // program.plan.grid.cluster
+
+    def run(self, scalars: Sequence[Any]) -> bool:
+        """False if it is stuck."""
+        while self.started < self.total or self.clusters:
+            while self.started < self.total and len(self.clusters) < self.resident:
+                cluster = Cluster(self.machine, self.started)
+                self.started += 1
+                self.clusters[cluster] = [
+                    Task(block, lanes, self.program.body(block, lanes, *scalars))
+                    for block in cluster.blocks
+                    for lanes in self.groups
+                ]
+            if not sum(self._resume(task) for tasks in self.clusters.values() for task in tasks):
+                return False
+            for cluster in [c for c in self.clusters if not any(b.running for b in c.blocks)]:
+                del self.clusters[cluster]
+                cluster.retire()
+        return True
+
+    @staticmethod
+    def _resume(task: Task) -> bool:
+        if task.steps is None or (task.wait and not task.wait.ready()):
+            return False
+        task.wait = next(task.steps, None)
+        if task.wait is None:
+            task.steps = None
+            task.block.leave(task.lanes)
+        return True
+
+    def _waiting(self) -> list[tuple[Task, Wait]]:
+        return [(t, t.wait) for tasks in self.clusters.values() for t in tasks if t.wait]
+
+    def holds_others_back(self) -> bool:
+        """Whether some warps are stuck only because they run in step with warps that wait."""
+        return any(task.lanes.bits & ~w.lanes.rounded(WARP).bits for task, w in self._waiting())
+
+    def deadlock(self) -> SimulationError:
+        """Who waits for what, and who could have signalled it."""
+        merged: dict[tuple[Site, Block, str], Wait] = {}
+        for _, wait in self._waiting():
+            same = merged.setdefault((wait.site, wait.block, wait.explain()), wait)
+            same.lanes = same.lanes.of(same.lanes.bits | wait.lanes.bits)
+        # Other clusters mostly repeat the first one's story.
+        first = next(iter(merged.values())).block.cluster
+        told = {wait.site for wait in merged.values() if wait.block.cluster is first}
+        waits = [w for w in merged.values() if w.block.cluster is first or w.site not in told]
+        stories = [self._story(wait) for wait in waits[:_MOST_LISTED]]
+        if len(merged) > len(stories):
+            stories.append(f"  {len(merged) - len(stories)} more groups of threads wait too.")
+        for wait in waits:
+            if wait.collective and (gone := self._gone(wait)):
+                return fault(
+                    f"partial collective: {wait.site.what} is never reached by {gone} of "
+                    f"{wait.block}, which exited.",
+                    *stories,
+                    advice="Move it out of any role, `when` or loop that only some threads run.",
+                )
+        advice = ""
+        if self.started < self.total and any(w.site.what == "isa.flag_wait" for w in waits):
+            advice = (
+                f"Only {len(self.clusters)} of the {self.total} clusters are resident. Blocks "
+                "start in the order of their indices, so wait only for a block of a lower index."
+            )
+        return fault("deadlock: every thread that is left waits.", *stories, advice=advice)
+
+    @staticmethod
+    def _gone(wait: Wait) -> Lanes | None:
+        assert wait.site.instr is not None
+        whole_block = wait.site.instr.effect == "sync_threads"
+        needed = wait.block.everyone if whole_block else wait.lanes.rounded(4 * WARP)
+        bits = needed.bits & ~wait.block.running
+        return needed.of(bits) if bits else None
+
+    def _story(self, wait: Wait) -> str:
+        lines = [party(wait.site, wait.block, wait.lanes), f"    waits for {wait.explain()}."]
+        for site, call in self.program.plan.calls:
+            if site.instr and site.source and wait.signals(site.instr, call):
+                lines.append(
+                    f"    Could signal: {self._state(site, wait)}\n    {site.source.quoted()}"
+                )
+        return "\n".join(list(dict.fromkeys(lines))[:6])
+
+    def _state(self, site: Site, wait: Wait) -> str:
+        """Where the threads that run `site` are now, in the waiter's cluster."""
+        if site.role is None:
+            return site.what
+        tasks = self.clusters[wait.block.cluster]
+        places = {
+            str(t.wait.site.source) for t in tasks if t.wait and t.wait.site.role == site.role
+        }
+        state = f"waits at {', '.join(sorted(places))}" if places else "has ended"
+        return f"{site.what} in role {site.role!r}, which {state}"
