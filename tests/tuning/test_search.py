@@ -107,6 +107,13 @@ def test_a_drifting_clock_does_not_change_the_winner(drift, order, heats):
     assert contest.times[fake(2, 110)] / contest.times[fake(1, 100)] == pytest.approx(1.1, abs=0.03)
 
 
+def test_the_baseline_is_what_serving_falls_back_on_when_its_first_choice_spills():
+    (result,) = search(FakeLibrary([fake(1, does="spill"), fake(2, 120), fake(3, 100)]))
+
+    assert (result.winner, result.untuned) == (fake(3, 100), fake(2, 120))
+    assert result.gain_over(result.untuned_score) == pytest.approx(1.2)
+
+
 def test_a_clear_loser_gets_one_lap_and_keeps_its_time(tmp_path):
     library = FakeLibrary([fake(1, 100), fake(2, 110), fake(3, 200)], log=tmp_path / "log")
 

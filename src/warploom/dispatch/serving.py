@@ -16,7 +16,8 @@ from warploom.problems import Config, Gpu, Problem
 T = TypeVar("T")
 
 # A fault that has nothing to do with the configuration fails every build; this bounds the wait.
-MAX_BUILDS = 4
+# It is no lower because near twins spill together.
+MAX_BUILDS = 16
 
 _reported: set[tuple[Path | None, Config]] = set()
 _on_reload: list[Callable[[], object]] = []

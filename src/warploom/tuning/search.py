@@ -125,6 +125,7 @@ class Search:
         contest = Contest(stopwatch, subject)
         try:
             yield from self._heats(contest, self._opening())
+            yield from self._follow_serving(contest)
             fixed = task.method.exhaustive or task.method.requested or task.only
             for _ in range(0 if fixed else REFINEMENTS):
                 leader = contest.ranking[:1]
@@ -147,6 +148,18 @@ class Search:
             else:
                 self._notes.append(f"{contender} was not timed: {fault}")
         return self._result(outcome, contest.times)
+
+    def _follow_serving(self, contest: Contest) -> Generator[Waits, None, None]:
+        """Serving passes over a choice that does not build, so the baseline does too."""
+        task, shop = self._task, self._shop
+        if task.only or self._untuned not in self._faults:
+            return
+        for choice in shop.untuned.choices(task.problem, shop.gpu):
+            if choice.config in self._estimates and choice.config not in self._tried:
+                yield from self._heats(contest, [choice.config])
+            if choice.config in self._estimates and choice.config not in self._faults:
+                self._untuned = choice.config
+                return
 
     def _opening(self) -> list[Config]:
         assert self._untuned is not None
