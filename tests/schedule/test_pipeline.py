@@ -71,6 +71,15 @@ def test_the_example_is_short_and_compiles_as_hopper_likes_it():
     assert "wgmma_wait(pending=1)" in str(s) and "accumulate=0 < ko" in str(s)
 
 
+@pytest.mark.parametrize("out", [wl.bf16, wl.e4m3])
+def test_sums_that_are_only_rounded_and_stored_leave_wgmma_asynchronous(out):
+    s = tensorized(*operands(128, 64, 1024, out=out)).persistent("io", "jo")
+
+    kernel = wl.compile(s.pipeline("ko", CACHES, 4, ROLES).proc, target="sm_90a")
+
+    assert kernel.resources.warnings == ()
+
+
 def test_the_printed_program_traces_back(tmp_path):
     s = EXAMPLE["schedule"](wl.Schedule(matmul.trace(*operands(300, 264, 128))))
     (tmp_path / "printed.py").write_text(f"import warploom as wl\nfrom warploom import isa\n{s}")

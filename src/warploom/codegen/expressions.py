@@ -184,6 +184,9 @@ class Expressions:
         if source.is_float and source != f32:
             return f"{self.helpers.library(f'from_{source}')}({text})"
         if dtype.is_float and dtype != f32:
+            if isinstance(value, ir.Load) and value.buffer.space == "fragment":
+                # ptxas moves a bare conversion up to the wgmma, and then serialises it (C7514).
+                text = f"{self.helpers.library('unchanged')}({text})"
             text = f"{self.helpers.library(f'to_{dtype}')}({text})"
             return f"{dtype}({text})" if dtype.is_fp8 else text
         if source.is_float and dtype.is_integer:  # these saturate, where C++ leaves it undefined

@@ -45,6 +45,7 @@ def _fp8(name: str) -> dict[str, str]:
 _LIBRARY = {
     "to_f16": _unary("u16", "float", "cvt.rn.f16.f32 %0, %1;"),
     "to_bf16": _unary("u16", "float", "cvt.rn.bf16.f32 %0, %1;"),
+    "unchanged": _unary("float", "float", "add.rn.f32 %0, %1, 0f80000000;"),  # x + -0 is x
     "from_f16": _unary("float", "u16", "cvt.f32.f16 %0, %1;"),
     "from_bf16": "float $(u16 x) { return __uint_as_float(u32(x) << 16); }",
     **_fp8("e4m3"),

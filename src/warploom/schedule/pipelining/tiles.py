@@ -170,7 +170,8 @@ class TileWalk:
             pair = isa.grouped_tile(
                 lang.Value(within), lang.Value(rows), lang.Value(columns), group
             )
-            places += [value.expr for value in pair]
+            # Neither is ever negative. Saying so makes the divisions of fused indices cheaper.
+            places += [ir.op("max", value.expr, 0) for value in pair]
         else:
             places = digits(index, [ir.op("max", count, 1) for count in self._counts])
         indices, overhangs = {}, []
