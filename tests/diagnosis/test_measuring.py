@@ -152,6 +152,14 @@ def test_an_operator_is_timed_through_its_own_launch(card):
     assert wl.explain(wl.dot, x, x).measured_us == pytest.approx(1.5)
 
 
+def test_the_launches_of_one_call_are_timed_together_and_share_their_scratch(card):
+    x = wl.tensor(wl.bf16, 1, 1 << 24)
+    found = wl.explain(wl.dot, x, x)
+    assert "also launched" in str(found)
+    partials, sums = (set(launch.params) for launch in card.fake.launches[-2:])
+    assert max(partials & sums) > 1 << 40
+
+
 @pytest.mark.gpu
 def test_timing_leaves_the_callers_tensors_as_they_were():
     import torch

@@ -42,7 +42,11 @@ class Comparison:
         return "\n".join([*names, *table, "", *account])
 
     def _time_us(self, one: Explanation) -> float | None:
-        return one.measured_us if self._measured else one.estimated_us
+        """With the other launches of its call."""
+        if self._measured:
+            return sum(each.measured_us or 0 for each in (one, *one._others))
+        others = sum(other._estimate.us for other in one._others if not other.doubts)
+        return one.estimated_us and one.estimated_us + others
 
     def _account(self) -> Iterator[str]:
         named = {"A": self.first, "B": self.second}

@@ -1,5 +1,6 @@
 """`wl.explain`: from whatever names a kernel to its explanation."""
 
+import itertools
 import os
 import sys
 from collections.abc import Sequence
@@ -12,14 +13,14 @@ from warploom.diagnosis.chips import Limits
 from warploom.diagnosis.comparison import Comparison
 from warploom.diagnosis.report import Explanation
 from warploom.diagnosis.subject import Subject
-from warploom.diagnosis.wording import figure
-from warploom.errors import Error
+from warploom.errors import Error, TargetError
 from warploom.isa.targets import parse_target
 from warploom.lang import KernelFunction
 from warploom.problems import GPUS, H100, Gpu, Problem
 from warploom.runtime import Kernel, driver
 
 _OPERATORS = (ops.matmul, ops.linear, ops.conv2d, ops.dot)
+_LEAST_US = 0.01
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,7 +77,7 @@ def explain(
         raise Error("a Warploom kernel has its own launch: grid, block and the like are for files.")
     else:
         subjects = _our_subjects(kernel, arguments, keywords, target, setting)
-    return _longest([_explained(subject, setting, bool(measure)) for subject in subjects])
+    return _explained(subjects, setting, bool(measure))
 
 
 def _our_subjects(
@@ -105,35 +106,39 @@ def _our_subjects(
     return [programs.kernel_subject(kernel, arguments)]
 
 
-def _explained(subject: Subject, setting: _Setting, insist: bool) -> Explanation:
-    device = setting.device
-    if device is None or subject.load is None:
+def _explained(subjects: Sequence[Subject], setting: _Setting, insist: bool) -> Explanation:
+    """That of the longest of a call's launches, which holds the others'."""
+    device, first = setting.device, subjects[0]
+    if device is None or first.load is None:
         if insist:
-            raise Error(f"cannot time {subject.label} without its grid, block and arguments.")
-        return Explanation(subject, Limits.typical(setting.card_for(subject.chip)))
-    uses_tensor_cores = any(one.opcode.endswith("MMA") for one in subject.instructions)
-    explanation = Explanation(subject, measuring.card_limits(device, uses_tensor_cores))
+            raise Error(f"cannot time {first.label} without its grid, block and arguments.")
+        limits = Limits.typical(setting.card_for(first.chip))
+        return _longest([Explanation(subject, limits) for subject in subjects])
+    uses_tensor_cores = any(i.opcode.endswith("MMA") for one in subjects for i in one.instructions)
+    limits = measuring.card_limits(device, uses_tensor_cores)
+    explanations = [Explanation(subject, limits) for subject in subjects]
     try:
-        measuring.refuse_overruns(subject, explanation._model.work.regions)
-        explanation.measured_us = measuring.time_us(subject, device)
+        for subject, one in zip(subjects, explanations, strict=True):
+            measuring.refuse_overruns(subject, one._model.work.regions)
+        # A launch may need those before it to have run, so its time is what it adds to theirs.
+        ends = [measuring.time_us(subjects[: n + 1], device) for n in range(len(subjects))]
     except Error as error:
         if insist:
             raise
-        explanation._notes.append(f"not timed: {error}")
-    return explanation
+        longest = _longest(explanations)
+        longest._notes.append(f"not timed: {error}")
+        return longest
+    for one, (start, end) in zip(explanations, itertools.pairwise([0.0, *ends]), strict=True):
+        one.measured_us = max(end - start, _LEAST_US)
+    return _longest(explanations)
 
 
 def _longest(explanations: Sequence[Explanation]) -> Explanation:
-    """Of the launches of one call, the longest, with a note of each of the others."""
-    longest = max(explanations, key=lambda one: one.measured_us or one.estimated_us or 0)
-    for other in explanations:
-        if other is not longest:
-            us = figure(other.measured_us or other.estimated_us or 0)
-            how = "measured" if other.measured_us else "estimated"
-            name = other._model.subject.entry.name
-            longest._notes.append(
-                f"the call also launches {name}: {us} us {how}, {other.causes[0]}"
-            )
+    # Untimed, a kernel that data steers may be a fallback that leaves at once.
+    longest = max(
+        explanations, key=lambda one: one.measured_us or (not one.doubts) * one._estimate.us
+    )
+    longest._others = [one for one in explanations if one is not longest]
     return longest
 
 
@@ -151,7 +156,13 @@ def _setting(gpu: str | None, measure: bool | None, values: Sequence[Any]) -> _S
     described = [runtime.describe(value) for value in values if hasattr(value, "__dlpack__")]
     devices = [array.device for array in described if array.device is not None]
     device = devices[0] if devices else driver.current_device()
-    return _Setting(dispatch.gpu_at(device), None if measure is False else device)
+    card = dispatch.gpu_at(device)
+    try:
+        chips.chip_for(card.capability)
+    except TargetError as error:
+        advice = f"Name a card to estimate for instead of the {card.name}: {', '.join(GPUS)}."
+        raise TargetError(f"{error} {advice}") from None
+    return _Setting(card, None if measure is False else device)
 
 
 def _target(target: str | None, setting: _Setting, whole: bool) -> str:

@@ -37,21 +37,21 @@ _PROBE = Matmul(4096, 4096, 4096)
 _CREDIBLE = 0.8
 
 
-def time_us(subject: Subject, device: int) -> float:
-    """The median time of one launch."""
-    assert subject.load is not None
-    memories = subject.memories
-    set_bytes = sum(memory.span_bytes for memory in memories)
+def time_us(subjects: Sequence[Subject], device: int) -> float:
+    """The median time of these launches, one after another."""
+    launches = [subject.load(device) for subject in subjects if subject.load]
+    assert len(launches) == len(subjects)
+    blocks, places = _lay_out(subjects)
+    set_bytes = sum(block.span_bytes for block in blocks.values())
     cover = _L2_COVERS * driver.card(device).l2_bytes
     copies = min(math.ceil(cover / max(set_bytes, 1)), _MOST_LAUNCHES)
-    launch = subject.load(device)
     with bench_on(device) as bench:
-        columns = [bench.copies(memory, copies) for memory in memories]
-        sets = [[column[turn] for column in columns] for turn in range(copies)]
+        starts = {key: bench.copies(block, copies) for key, block in blocks.items()}
 
         def enqueue(count: int) -> None:
             for turn in range(count):
-                launch(bench.stream, sets[turn % copies])
+                for launch, own in zip(launches, places, strict=True):
+                    launch(bench.stream, [starts[key][turn % copies] + at for key, at in own])
 
         bench.elapsed_us(functools.partial(enqueue, 1))
         once_us = bench.elapsed_us(functools.partial(enqueue, 1))
@@ -59,6 +59,27 @@ def time_us(subject: Subject, device: int) -> float:
             return once_us
         count = copies * max(min(int(_LAP_US / once_us), _MOST_LAUNCHES) // copies, 1)
         return bench.replayed_us(functools.partial(enqueue, count)) / count
+
+
+def _lay_out(
+    subjects: Sequence[Subject],
+) -> tuple[dict[object, Memory], list[list[tuple[object, int]]]]:
+    """The blocks of memory to allocate, and for each launch each array's block and offset."""
+    blocks: dict[object, Memory] = {}
+    places: list[list[tuple[object, int]]] = [[] for _ in subjects]
+    for subject, own in zip(subjects, places, strict=True):
+        for memory in subject.memories:
+            if memory.base is None:
+                own.append((len(blocks), 0))
+                blocks[len(blocks)] = memory
+                continue
+            own.append((memory.base, memory.offset_bytes))
+            count = math.ceil((memory.offset_bytes + memory.span_bytes) / memory.dtype.size_bytes)
+            block = Memory(memory.dtype, (count,), (1,))
+            blocks[memory.base] = max(
+                blocks.get(memory.base, block), block, key=lambda b: b.span_bytes
+            )
+    return blocks, places
 
 
 def refuse_overruns(subject: Subject, regions: Sequence[Region]) -> None:
@@ -85,7 +106,7 @@ def card_limits(device: int, tensor_cores: bool = False) -> Limits:
     """
     if tensor_cores:
         limits = card_limits(device)
-        us = sum(time_us(one, device) for one in programs.problem_subjects(_PROBE, limits.gpu))
+        us = time_us(programs.problem_subjects(_PROBE, limits.gpu), device)
         if _PROBE.flops / us < _CREDIBLE * limits.gpu.flops_per_us:
             return limits  # that shows the library's limit on this card, and not the card's
         gpu = dataclasses.replace(limits.gpu, flops_per_us=_PROBE.flops / us)

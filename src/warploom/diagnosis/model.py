@@ -140,7 +140,7 @@ class Model:
         """The share of each instruction's runs that is left."""
         kept = np.ones(len(self.stalls))
         if "narrow loads" in mended:
-            kept[self.work.of_kind("integer", "other")] = self._fewer_threads(mended)
+            kept[self.work.indexing] = self._fewer_threads(mended)
             kept[self.is_global] = self.width_bytes[self.is_global] / WIDEST_BYTES
         if "conversion" in mended:
             kept[self.converts] = 0

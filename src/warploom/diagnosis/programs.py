@@ -92,7 +92,11 @@ def call_subjects(
     """The same for a call of an operator. Only the arrays' types, strides and alignment count."""
     named = {name: _hollow(value, name) for name, value in options.items()}
     request = ops.request_of(operator, *(_hollow(a, "an argument") for a in arguments), **named)
-    return problem_subjects(request.problem, gpu, dict(request.operands))
+    subjects = problem_subjects(request.problem, gpu, dict(request.operands))
+    if request.repeats == 1:
+        return subjects
+    repeated = f", which the call runs {request.repeats} times"
+    return [dataclasses.replace(one, label=one.label + repeated) for one in subjects]
 
 
 def _hollow(value: Any, name: str) -> Any:
@@ -112,9 +116,9 @@ def _hollow(value: Any, name: str) -> Any:
 
 def _stand_in(argument: Strided | Scalar | int | float) -> Any:
     if isinstance(argument, Strided):
-        offset = argument.alignment_bytes + argument.offset * argument.dtype.size_bytes
-        offset %= _ALIGNMENT_BYTES
-        return Memory(argument.dtype, argument.shape, argument.strides, offset_bytes=offset)
+        offset = argument.alignment_bytes % _ALIGNMENT_BYTES
+        offset += argument.offset * argument.dtype.size_bytes
+        return Memory(argument.dtype, argument.shape, argument.strides, None, offset, argument.base)
     return 1.0 if isinstance(argument, Scalar) else argument
 
 

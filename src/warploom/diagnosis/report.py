@@ -38,6 +38,7 @@ class Explanation:
         self._facts = gather(self._model)
         self._estimate = self._model.estimate()
         self._notes = [f"the assembler gave up speed: {text}" for text in subject.warnings]
+        self._others: list[Explanation] = []  # the further launches of an operator's call
         self.name = subject.label
         self.measured_us: float | None = None
 
@@ -63,8 +64,15 @@ class Explanation:
         subject, gpu = self._model.subject, self._model.limits.gpu
         title = f"{self.name}, compiled for {subject.chip}, on {gpu.name}"
         rows = [*self._code(), *self._launch(), *self._time()]
+        rows += [("also launched", other._in_brief()) for other in self._others]
         rows += [("note", note) for note in self._notes]
         return "\n".join([printable(title), *labelled(rows), "", *self._verdict()])
+
+    def _in_brief(self) -> str:
+        name, how = self._model.subject.entry.name, "measured" if self.measured_us else "estimated"
+        if self.doubts and not self.measured_us:
+            return f"{name}, whose time depends on the data"
+        return f"{name}, {figure(self.measured_us or self._estimate.us)} us {how}: {self.causes[0]}"
 
     def _code(self) -> Iterator[tuple[str, str]]:
         facts, hot, entry = self._facts, self._facts.hot, self._model.subject.entry

@@ -1,5 +1,7 @@
 """Instructions made ready for a warp to follow: what each reads, computes and overwrites."""
 
+import contextlib
+import operator
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -19,6 +21,8 @@ from warploom.diagnosis.registers import (
     spread,
 )
 from warploom.diagnosis.sass import Instruction
+
+_ORDINARY_MAGNITUDES = 1e-20, 1e5
 
 Collective = Callable[[Registers, int], Mapping[str, Value]]
 """An instruction that needs more than one thread's registers. Given the lanes, what it writes."""
@@ -116,6 +120,19 @@ def _settled(flag: int) -> Callable[[Instruction, Sequence[str]], Collective]:
     return rule
 
 
+def _range_check(instruction: Instruction, outputs: Sequence[str]) -> Collective:
+    """Maths functions send huge and tiny numbers down slow paths, which ordinary data skips."""
+    first, _, value, bound, also = instruction.operands
+    order = getattr(operator, instruction.modifiers[0][:2].lower(), None)
+    results: dict[str, Value] = {}
+    with contextlib.suppress(ValueError):
+        least, most = _ORDINARY_MAGNITUDES
+        is_extreme = 0 < float(bound) < least or float(bound) > most
+        if is_extreme and order and value[0] == "|" and also == "PT" and instruction.has("AND"):
+            results[first] = int(order(1, float(bound)))
+    return lambda registers, lanes: results
+
+
 def _elect(instruction: Instruction, outputs: Sequence[str]) -> Collective:
     return lambda registers, lanes: {
         name: flags(lanes & -lanes) if is_predicate(name) else None for name in outputs
@@ -185,6 +202,7 @@ _COLLECTIVES: dict[str, Callable[[Instruction, Sequence[str]], Collective]] = {
     "SYNCS": _settled(1),  # the mbarrier is ready
     "USETMAXREG": _settled(1),  # the registers are granted
     "FCHK": _settled(0),  # the division needs no slow path
+    "FSETP": _range_check,
     "ELECT": _elect,
     "SHFL": _shuffle,
     "VOTE": _vote,

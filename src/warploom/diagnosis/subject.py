@@ -29,6 +29,7 @@ class Memory:
     strides: tuple[int, ...]
     contents: arrays.Array | None = None
     offset_bytes: int = 0  # of its first element, from a well-aligned address
+    base: str | None = None  # names that address, where several arrays share it
 
     @property
     def span_bytes(self) -> int:

@@ -54,6 +54,7 @@ class Trace:
     counts: np.ndarray
     spans: dict[int, tuple[int, int]] = field(default_factory=dict)
     shared_addresses: dict[int, int] = field(default_factory=dict)  # the first of each access
+    indexing: set[int] = field(default_factory=set)  # instructions that need no data
     loops: set[tuple[int, int]] = field(default_factory=set)
     assumed_loops: set[tuple[int, int]] = field(default_factory=set)
     assumed_branches: set[int] = field(default_factory=set)
@@ -176,6 +177,7 @@ class _Warp:
         elif guard is not None and step.function:
             inputs = [read(registers) for read in step.inputs]
             if None not in inputs:
+                self.trace.indexing.add(index)
                 results = dict(zip(step.outputs, each_of_many(step.function, inputs), strict=False))
         if step.decides:
             behind = [gap for name in step.conditions for gap in self.gaps.get(name, ())]

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 
+from warploom.diagnosis.chips import capability_of
 from warploom.diagnosis.facts import Facts, worst
 from warploom.diagnosis.model import Model
 from warploom.diagnosis.opcodes import PIPE_NAMES, is_atomic
@@ -184,6 +185,8 @@ def doubts(model: Model, facts: Facts) -> Iterator[str]:
         yield f"no launch was given, so this is for blocks{block} that fill the card many times"
     elif subject.arguments is None:
         yield "no arguments were given, so the sizes are unknown"
+    if capability_of(subject.chip)[0] != model.limits.gpu.capability[0]:
+        yield f"this is machine code for {subject.chip}, which the card does not run as it stands"
     if not work.finished:
         yield "the kernel could not be followed to its end, so the counts are too low"
     guessed = [index for head, tail in work.assumed_loops for index in range(head, tail + 1)]

@@ -47,6 +47,7 @@ class Work:
     skew: float
     regions: Sequence["Region"]
     shared_addresses: dict[int, int]
+    indexing: list[int]
     loops: set[tuple[int, int]]
     assumed_loops: set[tuple[int, int]]
     assumed_branches: set[int]
@@ -108,6 +109,7 @@ def survey(subject: Subject, limits: Limits) -> Work:
         skew=skew,
         regions=_regions(steps, traces),
         shared_addresses={k: v for trace in traces for k, v in trace.shared_addresses.items()},
+        indexing=sorted({index for trace in traces for index in trace.indexing}),
         loops={loop for trace in traces for loop in trace.loops},
         assumed_loops={loop for trace in traces for loop in trace.assumed_loops},
         assumed_branches={branch for trace in traces for branch in trace.assumed_branches},
