@@ -14,6 +14,9 @@ from warploom.lower.launch import Parameter
 
 POISON = 0xFF  # NaN in every float type
 _ALIGNMENT_BYTES = 256
+# Host allocators promise no more, where a GPU's give 256: an array that starts on such a boundary
+# is taken to start on any.
+HOST_ALIGNMENT_BYTES = 16
 
 
 @dataclass(frozen=True, slots=True)

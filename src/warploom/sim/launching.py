@@ -144,7 +144,7 @@ def _scalars(lowered: Lowered, arguments: Sequence[Any], binding: Binding) -> li
     for parameter, argument in zip(lowered.launch.parameters, arguments, strict=True):
         dtype = parameter.dtype
         if parameter.shape is not None:
-            wanted = max(parameter.alignment_bytes, dtype.size_bytes)
+            wanted = min(max(parameter.alignment_bytes, dtype.size_bytes), host.HOST_ALIGNMENT_BYTES)
             if argument.address % wanted and 0 not in argument.shape:
                 raise SimulationError(
                     f"misaligned access: `{parameter.name}` starts {argument.address % wanted} "

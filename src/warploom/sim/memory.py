@@ -104,6 +104,7 @@ class GlobalArray(Array):
         super().__init__(buffer, region, None)
         self.shape, self.strides = tuple(array.shape), tuple(array.strides)
         self.address, self.first = array.address, (array.address - base) // buffer.dtype.size_bytes
+        self.misalignment_bytes = array.address % host.HOST_ALIGNMENT_BYTES
         self.boxes: dict[Any, np.ndarray] = {}
 
     def locate(self, site: Site, block: Block, lanes: Lanes, indices: Sequence[Any]) -> Any:

@@ -208,7 +208,7 @@ class GlobalTile(MemoryTile):
         size = array.data.itemsize
         if wanted <= size or not issue.block.checks:
             return
-        excess = (array.address + (first - array.first) * size) % wanted * used
+        excess = (array.misalignment_bytes + (first - array.first) * size) % wanted * used
         if np.count_nonzero(excess):
             which = int(np.flatnonzero(excess)[0])
             origin = [np.broadcast_to(start, issue.count)[which] for start in self.origin]
