@@ -16,7 +16,7 @@ from warploom.analysis.regions import Box, box_of
 from warploom.analysis.solver import Point, Query, all_of, any_of, earlier
 
 __all__ = [
-    "Access", "Box", "Collision", "Point", "Query", "accesses", "all_of", "always", "any_of", "apart",
-    "box_of", "carried", "collision", "conflicting", "counterexample", "earlier", "in_bounds",
-    "inlined", "precedes", "unwritten",
+    "Access", "Box", "Collision", "Point", "Query", "accesses", "all_of", "always", "any_of",
+    "apart", "box_of", "carried", "collision", "conflicting", "counterexample", "earlier",
+    "in_bounds", "inlined", "precedes", "unwritten",
 ]  # fmt: skip

@@ -33,6 +33,7 @@ class Access:
     scope: int
     loaded: frozenset[ir.Var]  # the `Let`s in scope, whose values are unknown
     governs: ir.Block  # what depends on a read that a `Let`, a condition or an extent makes
+    branches: tuple[Time, ...]  # when each of the first guards, those of `If`s, was tested
 
     @property
     def reduce(self) -> str | None:
@@ -65,6 +66,7 @@ class _Place:
     guards: tuple[ir.Expr, ...] = ()
     time: Time = ()
     loaded: frozenset[ir.Var] = frozenset()
+    branches: tuple[Time, ...] = ()
     call: ir.Call | None = None
 
 
@@ -90,7 +92,7 @@ def accesses(block: ir.Block) -> list[Access]:
                     Access(
                         load.buffer, load.indices, writes, stmt, place.call or stmt, place.loops,
                         place.guards + (chosen or ()), (*time, int(writes) - 2),
-                        scopes.get(load.buffer.name, 0), place.loaded, governs,
+                        scopes.get(load.buffer.name, 0), place.loaded, governs, place.branches,
                     )
                 )  # fmt: skip
             match stmt:
@@ -105,8 +107,9 @@ def accesses(block: ir.Block) -> list[Access]:
                     visit(body, inner, itertools.count())
                 case ir.If(condition, body, otherwise):
                     for test, branch in ((condition, body), (ir.op("not", condition), otherwise)):
-                        guards = (*place.guards, test)
-                        visit(branch, dataclasses.replace(place, guards=guards), positions)
+                        guards, branches = (*place.guards, test), (*place.branches, time)
+                        inner = dataclasses.replace(place, guards=guards, branches=branches)
+                        visit(branch, inner, positions)
                 case ir.Call():
                     inner = dataclasses.replace(place, call=place.call or stmt)
                     visit(inlined(stmt, f"'{len(place.loops)}"), inner, positions)

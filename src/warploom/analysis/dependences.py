@@ -32,9 +32,8 @@ class Collision:
         else:
             verbs = ["writes" if access.writes else "reads" for access in (a, b)]
             fact = f"{here} {verbs[0]} {element}, and {there} {verbs[1]} it"
-        if None in map(Point.value, [self.points[0]] * len(a.indices), a.indices) or None in map(
-            Point.value, [self.points[1]] * len(b.indices), b.indices
-        ):
+        pairs = zip(self.points, (a, b), strict=True)
+        if any(point.value(index) is None for point, x in pairs for index in x.indices):
             fact += ", for all that can be known of an index that is not affine"
         sizes = ", ".join(f"{var.name}={n}" for var, n in self.solution.sizes().items())
         lines = dict.fromkeys(x.stmt.source.quoted() for x in (a, b) if x.stmt.source)
@@ -49,9 +48,9 @@ def conflicting(
     With `commuting`, two updates by the same reduction are no conflict.
     """
     for a, b in itertools.product(firsts, seconds):
-        if a.buffer.name == b.buffer.name and (a.writes or b.writes) and a.scope <= depth:
-            if not (commuting and a.commutes_with(b)):
-                yield a, b
+        shared = a.buffer.name == b.buffer.name and a.scope <= depth
+        if shared and (a.writes or b.writes) and not (commuting and a.commutes_with(b)):
+            yield a, b
 
 
 def collision(a: Access, b: Access, depth: int, relation: Relation) -> Collision | None:
@@ -64,7 +63,7 @@ def collision(a: Access, b: Access, depth: int, relation: Relation) -> Collision
         return None
     same = first.same(a.indices, second, b.indices)
     found = query.solve(all_of([related, same, first.runs(a.guards), second.runs(b.guards)]))
-    return found and Collision(a, b, (first, second), found)
+    return Collision(a, b, (first, second), found) if found else None
 
 
 def precedes(a: Access, b: Access, depth: int) -> Collision | None:
@@ -125,7 +124,7 @@ def counterexample(
     point = query.point(loops, loaded)
     fails = point.holds(condition, truth=False)
     found = None if fails == FALSE else query.solve(all_of([fails, point.runs(guards)]))
-    return found and (found.iteration(point) or "the top level")
+    return (found.iteration(point) or "the top level") if found else None
 
 
 def always(
@@ -148,6 +147,15 @@ def always(
     return not query.solve(all_of([point.holds(condition, truth=False), point.runs(guards)]))
 
 
+def _shared_branches(a: Access, b: Access, depth: int) -> int:
+    """How many `If`s are around both, and tested once for an iteration of `depth` loops."""
+    pairs = zip(a.branches, a.guards, b.branches, b.guards, strict=False)
+    alike = (
+        mine == theirs and x == y and len(mine) <= 2 * depth + 1 for mine, x, theirs, y in pairs
+    )
+    return len(list(itertools.takewhile(bool, alike)))
+
+
 def unwritten(
     use: Access, writes: Sequence[Access], depth: int, ordered: bool = True
 ) -> str | None:
@@ -161,12 +169,10 @@ def unwritten(
     ways = []
     for write in writes:
         other = query.at(write, like=point, depth=depth, hidden=True)
-        parts = [
-            other.runs(write.guards, True),
-            other.same(write.indices, point, use.indices, True),
-        ]
+        guards = write.guards[_shared_branches(use, write, depth) :]
+        parts = [other.runs(guards, True), other.same(write.indices, point, use.indices, True)]
         if ordered:
             parts.append(earlier(other, write.time, point, use.time))
         ways.append(other.exists(all_of(parts)))
     found = query.solve(point.runs(use.guards), ways)
-    return found and found.element(point, use)
+    return found.element(point, use) if found else None

@@ -185,7 +185,8 @@ class Point:
 
 def earlier(first: Point, mine: Time, second: Point, theirs: Time) -> str:
     """Where one time, whose entries are affine, comes before another."""
-    ways, equal = [], []
+    ways: list[str] = []
+    equal: list[str] = []
     for a, b in zip(mine, theirs, strict=False):
         if isinstance(a, int) and isinstance(b, int):
             if a == b:

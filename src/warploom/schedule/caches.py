@@ -28,7 +28,9 @@ def cache_read(
     stage.require_unchanged()
     indices = stage.names.claim_all(into, stage.loop_names(""))
     fill = stage.load(indices, stage.guards(indices) if by is not None else [])
-    return stage.installed(fill, ())
+    if not tree.unset_read(result := stage.installed(fill, ()), fill, stage.uses, stage.depth):
+        return result
+    return stage.loading(stage.load(indices, stage.guards(indices, outer=True)), ())
 
 
 def cache_write(
@@ -42,7 +44,7 @@ def cache_write(
 ) -> ir.Proc:
     stage = _Stage(proc, buffer, space, at, name, by, writes=True)
     indices = stage.names.claim_all(into, stage.loop_names(""))
-    store = stage.store(indices, stage.guards(indices))
+    store = stage.store(indices, stage.guards(indices, outer=True))
     result = stage.installed((), store)
     every = analysis.accesses(result.body)
     if by is not None:
@@ -52,7 +54,7 @@ def cache_write(
     if not any(analysis.unwritten(a, writes, stage.depth) for a in cached if a.reads):
         return result
     indices = stage.names.claim_all(None, stage.loop_names("_in"))
-    return stage.installed(stage.load(indices, stage.guards(indices)), store)
+    return stage.loading(stage.load(indices, stage.guards(indices, outer=True)), store)
 
 
 class _Stage:
@@ -119,8 +121,10 @@ class _Stage:
             refuse(
                 f"{self.what}: nothing there {'writes' if self.writes else 'only reads'} it",
                 at,
-                f"Name a loop around the access, or use cache_{'read' if self.writes else 'write'}.",
+                f"Name a loop around it, or use cache_{'read' if self.writes else 'write'}.",
             )
+        if self.by is not None and (picked := self._picked(self.by)) and not self.writes:
+            self.uses = picked
         places = [n for n, stmt in enumerate(self.block) if tree.within(self.uses, (stmt,))]
         self.start, self.stop = places[0], places[-1] + 1
         self.region = self.block[self.start : self.stop]
@@ -128,9 +132,15 @@ class _Stage:
             if isinstance(stmt, ir.Alloc) and stmt.buffer.name == name:
                 refuse(f"{self.what}: it is allocated further in", stmt, "Name a loop inside that.")
 
-    def _gathering_loops(self, by: Sequence[str]) -> list[ir.For]:
+    def _picked(self, by: Sequence[str]) -> list[Access]:
+        """The reads that loops `by` index, where others read the buffer too, as in `a @ a.T`."""
         if not isinstance(by, tuple | list) or len(set(by)) != len(by):
             raise ScheduleError(f"`by` is a tuple of different loops' names, not {by!r}.")
+        others = {var for var in tree.bound_variables(self.block) if var.name not in by}
+        picked = [u for u in self.uses if not any(walk.variables(i) & others for i in u.indices)]
+        return [use for use in picked if use.indices == picked[0].indices]
+
+    def _gathering_loops(self, by: Sequence[str]) -> list[ir.For]:
         loops = [tree.find_loop(self.proc, name)[0] for name in by]
         allowed = {loop.var for loop in loops}
         for use in self.uses:
@@ -171,20 +181,21 @@ class _Stage:
             for dim in self.box.moving
         )
 
-    def guards(self, cell: Sequence[ir.Expr]) -> list[ir.Expr]:
-        """The conditions under which every use stands, as tests of the cell."""
+    def guards(self, cell: Sequence[ir.Expr], outer: bool = False) -> list[ir.Expr]:
+        """The conditions on the cell under which every use stands; with `outer`, on any cell."""
         found = [
             [t for g in tree.conjuncts(*use.guards) if (t := self._of_cell(g, use, cell))]
             for use in self.uses
         ]
-        return [test for test in found[0] if all(test in others for others in found)]
+        common = [test for test in found[0] if all(test in others for others in found)]
+        return [test for test in common if outer or walk.variables(test) & set(cell)]
 
     def _of_cell(self, guard: ir.Expr, use: Access, cell: Sequence[ir.Expr]) -> ir.Expr | None:
         inner = self.inner | {loop.var for loop in use.loops[self.depth :]}
         if tree.loads(guard):
             return None
         if not walk.variables(guard) & inner:
-            return guard if self.writes else None
+            return guard
         if self.by is not None:
             values = {loop.var: index for loop, index in zip(self.gathered, cell, strict=True)}
             if walk.variables(guard) & inner <= set(values):
@@ -228,22 +239,30 @@ class _Stage:
         return tree.nest(indices, self.cache.shape, body, self.source)
 
     def installed(self, before: ir.Block, after: ir.Block) -> ir.Proc:
-        dims = self.box.moving if self.by is None else ()
+        name = self.buffer.name
         if self.by is None or self.writes:
-            work = tree.reindexed(
-                self.region, self.buffer.name, self.cache, self.cell, dims, self.writes
-            )
-        else:  # the reads that other loops pick stay as they are
-            read, cached = (
-                ir.Load(self.buffer, self.uses[0].indices),
-                ir.Load(self.cache, self.cell(())),
-            )
+            dims = self.box.moving if self.by is None else ()
+            work = tree.reindexed(self.region, name, self.cache, self.cell, dims, self.writes)
+        else:
+            read = ir.Load(self.buffer, self.uses[0].indices)
+            cell = ir.Load(self.cache, self.cell(read.indices))
             work = walk.map_exprs(
-                self.region, lambda e: walk.rewrite_expr(e, lambda x: cached if x == read else x)
+                self.region,
+                lambda expr: walk.rewrite_expr(expr, lambda e: cell if e == read else e),
             )
         staged = (ir.Alloc(self.cache, source=self.source), *before, *work, *after)
         block = (*self.block[: self.start], *staged, *self.block[self.stop :])
         return tree.with_block(self.proc, self.path, self.block, block)
+
+    def loading(self, before: ir.Block, after: ir.Block) -> ir.Proc:
+        result = self.installed(before, after)
+        if element := tree.unset_read(result, before, self.uses, self.depth):
+            refuse(
+                f"{self.what}: the copy would read {element}, which may not be set",
+                self.uses[0].stmt,
+                "Set all of the buffer first, or cache at a loop further in.",
+            )
+        return result
 
     def require_unchanged(self) -> None:
         """The copy is made first, so nothing may write an element before it is read."""

@@ -1,7 +1,6 @@
 """Steps that change where and how a temporary is stored, and so can change no value."""
 
 import dataclasses
-import typing
 
 from warploom import ir
 from warploom.errors import ScheduleError
@@ -12,7 +11,7 @@ from warploom.schedule import tree
 def checked_space(space: object) -> ir.Space:
     if space not in ("shared", "local", "fragment"):
         raise ScheduleError(f"a space is 'shared', 'local' or 'fragment', not {space!r}.")
-    return typing.cast(ir.Space, space)
+    return space
 
 
 def set_space(proc: ir.Proc, buffer: str, space: str) -> ir.Proc:
@@ -40,6 +39,12 @@ def set_layout(
     else:
         raise ScheduleError(
             f"a layout is 'row_major', 'swizzled' or an isa.Layout, not {layout!r}."
+        )
+    if old.space == "fragment" and chosen.span("thread") not in (32, 128):
+        tree.refuse(
+            f"lay out `{buffer}`: a fragment is spread over a warp or a warpgroup",
+            alloc,
+            "Leave its layout to the instructions that use it.",
         )
     if chosen.swizzle_bytes and (old.space != "shared" or len(old.shape) < 2):
         tree.refuse(

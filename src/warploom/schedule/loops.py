@@ -15,7 +15,7 @@ MAX_UNROLL = 4096
 
 
 def split(proc: ir.Proc, loop: str, factor: int, into: Sequence[str] | None = None) -> ir.Proc:
-    old, around = tree.find_loop(proc, loop)
+    old, _ = tree.find_loop(proc, loop)
     factor = tree.whole_number(factor, f"the factor that splits `{loop}`", 1)
     _require_plain(old, "split")
     outer, inner = tree.Names(proc, freed=[loop]).claim_all(into, [f"{loop}o", f"{loop}i"])
@@ -160,7 +160,7 @@ def distributed(proc: ir.Proc, name: str, head: ir.Block, tail: ir.Block) -> ir.
                 refuse(
                     f"{what}: a later iteration depends on an earlier one",
                     found,
-                    f"Allocate `{a.buffer.name}` inside `{name}` if each iteration starts it afresh.",
+                    f"Allocate `{a.buffer.name}` inside `{name}` if it is each iteration's own.",
                 )
     lifted, parts = _lifted(parts, loop)
     names, result = tree.Names(proc), list(lifted)

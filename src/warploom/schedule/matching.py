@@ -98,8 +98,8 @@ class _Matcher:
             texts = [ir.print_block((stmt,)).splitlines()[0] for stmt in (a, b)]
             return _contrast(0, *texts)
         inside = context.given(my_test)
-        targets = [ir.Load(store.buffer, store.indices) for store in (mine, theirs)]
-        if found := _expr(*targets, inside):  # type: ignore[call-arg]
+        target = ir.Load(mine.buffer, mine.indices)
+        if found := _expr(target, ir.Load(theirs.buffer, theirs.indices), inside):
             return found
         if mine.reduce != theirs.reduce:
             return _contrast(10, _SPELLINGS[mine.reduce], _SPELLINGS[theirs.reduce])

@@ -50,7 +50,7 @@ class _Move:
     def ranges(self, indices: Sequence[ir.Expr], touched: list[Access]) -> dict[ir.Var, Range]:
         """What the band's loops must cover, for `indices` to cover what the loop has `touched`."""
         box = analysis.box_of(touched, len(self.context), tree.bound_variables(self.loop.body))
-        bound, result = tree.bound_variables((self.nest,)), {}
+        bound, result = tree.bound_variables((self.nest,)), dict[ir.Var, Range]()
         for index, start, extent in zip(indices, box.origin, box.shape, strict=True):
             terms = linear(index)[0] if index.dtype == i32 else {}
             for loop in self.band:
@@ -175,9 +175,13 @@ def reverse_compute_at(proc: ir.Proc, consumer: str, at: str) -> ir.Proc:
     made = [a for a in tree.within(move.every, move.loop.body) if a.writes]
     ranges: dict[ir.Var, Range] = {}
     inputs = []
-    for read in reversed(move.own):
+    for read in move.own:
         if touched := [write for write in made if write.buffer.name == read.buffer.name]:
-            ranges = move.ranges(read.indices, touched) | ranges
+            for var, wanted in move.ranges(read.indices, touched).items():
+                # With a halo, an iteration waits for the furthest element that it reads.
+                lag = ir.Facts().bounds(ir.Facts().simplify(wanted[0] - ranges.get(var, wanted)[0]))
+                if var not in ranges or lag[1] < 0:
+                    ranges[var] = wanted
             inputs.append(read.buffer.name)
     if not inputs:
         refuse(f"{move.what}: it reads nothing that the loop writes", move.nest, "Name another.")
@@ -315,8 +319,8 @@ def inline(proc: ir.Proc, buffer: str) -> ir.Proc:
     for read in reads:
         if element := analysis.unwritten(read, writes, write.scope):
             refuse(f"{what}: {element} may be read before it is set", read.stmt, "Set it first.")
-    last = max((read.time[2 * write.scope] for read in reads), default=-1)  # type: ignore[type-var]
-    changes = [a for a in tree.within(every, block) if a.writes and a.time[2 * write.scope] <= last]  # type: ignore[operator]
+    last = max((n for n, stmt in enumerate(block) if tree.within(reads, (stmt,))), default=0)
+    changes = [access for access in tree.within(every, block[: last + 1]) if access.writes]
     for a, b in analysis.conflicting(inputs, changes, write.scope):
         if found := analysis.precedes(a, b, write.scope):
             refuse(f"{what}: what it is made from changes before it is read", found, "Keep it.")
@@ -325,7 +329,7 @@ def inline(proc: ir.Proc, buffer: str) -> ir.Proc:
         if isinstance(node, ir.Load) and node.buffer.name == buffer:
             pairs = zip(store.indices, node.indices, strict=True)
             given = {own: ir.cast(index, i32) for own, index in pairs if own in indices}
-            return walk.substitute_expr(store.value, given)  # type: ignore[arg-type]
+            return walk.substitute_expr(store.value, given)
         return node
 
     proc = tree.replaced(tree.replaced(proc, store, ()), alloc, ())

@@ -19,9 +19,9 @@ def pad(proc: ir.Proc, loop: str) -> ir.Proc:
     proc = tree.replaced(proc, top, walk.rewrite((top,), _sunk))
     padder = _Padder(proc, loop)
     for stmt in list(walk.statements(tree.find_loop(proc, loop)[0].body)):
-        if isinstance(stmt, ir.If) and not stmt.otherwise and len(stmt.body) == 1:
-            if isinstance(stmt.body[0], ir.Store) and not tree.loads(stmt.condition):
-                padder.unguard(stmt, stmt.body[0])
+        match stmt:
+            case ir.If(condition, (ir.Store() as store,), ()) if not tree.loads(condition):
+                padder.unguard(stmt, store)
     padder.confirm()
     return _without_selects(padder.proc, loop)
 
@@ -131,7 +131,9 @@ class _Padder:
                 same = other.same(read.indices, point, write.indices)
                 readers.append(other.exists(all_of([other.runs(read.guards), same])))
         found = query.solve(all_of([point.runs(write.guards), changes, any_of(readers)]))
-        return found and f"{found.iteration(point)} would change {found.element(point, write)}"
+        if found is None:
+            return None
+        return f"{found.iteration(point)} would change {found.element(point, write)}"
 
 
 def _where_not(access: Access, guard: ir.Expr) -> Access:
@@ -139,8 +141,10 @@ def _where_not(access: Access, guard: ir.Expr) -> Access:
 
 
 def _divides_by_data(node: ir.Expr) -> bool:
-    divides = isinstance(node, ir.Op) and node.kind in ("floordiv", "mod", "shl", "shr")
-    return divides and not isinstance(node.args[1], ir.Const)  # type: ignore[union-attr]
+    match node:
+        case ir.Op("floordiv" | "mod" | "shl" | "shr", (_, divisor)):
+            return not isinstance(divisor, ir.Const)
+    return False
 
 
 def _unsafe(access: Access, every: Sequence[Access]) -> str | None:
@@ -155,12 +159,12 @@ def _unsafe(access: Access, every: Sequence[Access]) -> str | None:
             "give it a cache of whole tiles."
         )
     writes = [other for other in every if other.writes and other.buffer.name == buffer.name]
-    if access.reads and buffer.space != "global":
-        if element := analysis.unwritten(access, writes, access.scope):
-            return (
-                f"An added iteration would read {element}, which nothing has set.\n  Pad a loop "
-                "that also holds the statement that sets it."
-            )
+    needs_value = access.reads and buffer.space != "global"
+    if needs_value and (element := analysis.unwritten(access, writes, access.scope)):
+        return (
+            f"An added iteration would read {element}, which nothing has set.\n  Pad a loop that "
+            "also holds the statement that sets it."
+        )
     return None
 
 
@@ -221,9 +225,10 @@ def _without_selects(proc: ir.Proc, loop: str) -> ir.Proc:
                     )
             return node
 
-        if isinstance(store := write.owner, ir.Store):
-            if (value := walk.rewrite_expr(store.value, rule)) is not store.value:
-                proc = tree.replaced(proc, store, (dataclasses.replace(store, value=value),))
+        store = write.owner
+        if isinstance(store, ir.Store):
+            plain = dataclasses.replace(store, value=walk.rewrite_expr(store.value, rule))
+            proc = tree.replaced(proc, store, (plain,))
     return proc
 
 

@@ -44,96 +44,90 @@ def _updates(stmt: ir.Stmt, buffer: str) -> bool:
 
 def rfactor(proc: ir.Proc, loop: str, name: str | None = None) -> ir.Proc:
     old, around = tree.find_loop(proc, loop)
-    what = f"rfactor `{loop}`"
-    depth = len(tree.loops_of(around))
-    every = analysis.accesses(proc.body)
-    inside = [access for access in tree.within(every, (old,)) if access.scope <= depth]
-    updates = [
-        a for a in inside if a.reduce and not any(old.var in walk.variables(i) for i in a.indices)
-    ]
-    if not updates:
+    uses = _reduction(proc, old, len(tree.loops_of(around)))
+    first, target = uses[0], uses[0].buffer
+    top = _outermost(old, around, uses)
+    inner, depth = tree.bound_variables((top,)), first.depth(top) or 0
+    box = analysis.box_of(uses, depth, inner)
+    shape = (old.extent, *(box.shape[dim] for dim in box.moving))
+    if not all(isinstance(extent, ir.Const) and extent.value > 0 for extent in shape):
         refuse(
-            f"{what}: it reduces nothing, for no element is updated by all of its iterations",
-            analysis.carried(every, old) or old,
-            "Name a loop around a `+=`, wl.maximum or wl.minimum whose target it does not index.",
-        )
-    first, target = updates[0], updates[0].buffer
-    for access in inside:
-        if access.buffer == target and not access.commutes_with(first):
-            found = analysis.carried([first, access], old, commuting=True)
-            refuse(
-                f"{what}: the order of its updates to `{target.name}` matters",
-                found or access.stmt,
-                "Reduce in a float32 or integer buffer, and use it only after the loop.",
-            )
-    if not isinstance(old.extent, ir.Const):
-        refuse(f"{what}: its extent is not fixed", old, "Split it, and rfactor the inner loop.")
-
-    # Partial results live across the reduction loops around this one, and are combined once.
-    top = old
-    for parent in reversed(
-        around[
-            max(
-                n for n in range(len(around) + 1) if len(tree.loops_of(around[:n])) <= first.scope
-            ) :
-        ]
-    ):
-        if not isinstance(parent, ir.For) or parent.kind not in ("serial", "unroll"):
-            break
-        uses = [a for a in tree.within(every, (parent,)) if a.buffer == target]
-        if len(parent.body) > 1 or any(
-            parent.var in walk.variables(i) for a in uses for i in a.indices
-        ):
-            break
-        top = parent
-    uses = [access for access in inside if access.buffer == target]
-    inner = tree.bound_variables((top,))
-    box = analysis.box_of(uses, first.depth(top) or 0, inner)
-    shape = [old.extent, *(box.shape[dim] for dim in box.moving)]
-    if not all(isinstance(extent, ir.Const) for extent in shape):
-        refuse(
-            f"{what}: each iteration updates a part of `{target.name}` whose size is not fixed",
+            f"rfactor `{loop}`: the partial results would have the shape "
+            f"({', '.join(map(ir.print_expr, shape))}), which must be fixed and not empty",
             first.stmt,
-            f"Move the loops that index `{target.name}` outside `{loop}` with reorder.",
+            f"Split `{loop}` and take its inner half, inside the loops that index `{target.name}`.",
         )
     names, simplify = tree.Names(proc), tree.simplifier(proc)
-    shape[0] = ir.Const(max(old.extent.value, 1))
-    partial = ir.Buffer(
-        names.claim(name, f"{target.name}_partial"), target.dtype, tuple(shape), "local"
-    )
+    partial = ir.Buffer(names.claim(name, f"{target.name}_partial"), target.dtype, shape, "local")
+    assert isinstance(first.stmt, ir.Store)
+    source, reduce = first.stmt.source, first.stmt.reduce
 
     def own(indices: tuple[ir.Expr, ...]) -> tuple[ir.Expr, ...]:
         return (old.var, *(simplify(indices[dim] - box.origin[dim]) for dim in box.moving))
 
-    def sweep(suffix: str) -> tuple[list[ir.Var], ir.Load]:
+    def sweep(suffix: str) -> tuple[ir.Var, ...]:
         hints = [loop, *(f"{partial.name}_{n}" for n in range(len(box.moving)))]
-        indices = [ir.Var(names.fresh(hint + suffix)) for hint in hints]
-        return indices, ir.Load(partial, tuple(indices))
+        return tuple(ir.Var(names.fresh(hint + suffix)) for hint in hints)
 
-    source, reduce = first.stmt.source, first.stmt.reduce  # type: ignore[union-attr]
-    indices, cell = sweep("_init")
-    start = ir.Store(partial, cell.indices, _identity(reduce, target.dtype), source=source)
-    init = tree.nest(indices, shape, (start,), source)
+    cell = sweep("_init")
+    start = ir.Store(partial, cell, _identity(reduce, target.dtype), source=source)
+    init = tree.nest(cell, shape, (start,), source)
     work = tree.reindexed((top,), target.name, partial, own, (None, *box.moving))
-    indices, cell = sweep("_tail")
-    element = ir.View(target, box.origin, tuple(shape[1:]), box.moving).indices(indices[1:])
-    value = ir.cast(cell, arithmetic_type(target.dtype))
-    combine = ir.Store(target, element, value, reduce, source=source)
-    outside = [a for a in tree.loops_of(around) if a.var not in inner]
-    context = [*outside, *(ir.For(v, n, ()) for v, n in zip(indices, shape, strict=True))]
-    tests = [
-        g
-        for g in tree.conjuncts(*first.guards)
-        if not (walk.variables(g) & inner or tree.loads(g))
-        and all(g in tree.conjuncts(*use.guards) for use in uses)
-    ]
-    tests += [
-        t
-        for t in analysis.in_bounds(target, element)
-        if not analysis.always(t, context, tests, first.loaded)
-    ]
-    tail = tree.nest(indices, shape, tree.guarded(tree.conjunction(tests), (combine,)), source)
-    return tree.replaced(proc, top, (ir.Alloc(partial, source=source), *init, *work, *tail))
+
+    cell = sweep("_tail")
+    element = ir.View(target, box.origin, shape[1:], box.moving).indices(cell[1:])
+    value = ir.cast(ir.Load(partial, cell), arithmetic_type(target.dtype))
+    context = [*first.loops[:depth], *(ir.For(v, n, ()) for v, n in zip(cell, shape, strict=True))]
+    tests = [test for test in tree.common_guards(uses) if not walk.variables(test) & inner]
+    bounds = analysis.in_bounds(target, element)
+    tests += [test for test in bounds if not analysis.always(test, context, tests, first.loaded)]
+    combine = (ir.Store(target, element, value, reduce, source=source),)
+    tail = tree.nest(cell, shape, tree.guarded(tree.conjunction(tests), combine), source)
+    result = tree.replaced(proc, top, (ir.Alloc(partial, source=source), *init, *work, *tail))
+    if unset := tree.unset_read(result, tail, uses, depth):
+        refuse(
+            f"rfactor `{loop}`: combining the results would read {unset}, which may not be set",
+            first.stmt,
+            f"Set all of `{target.name}` first, or move the loops that index it outside `{loop}`.",
+        )
+    return result
+
+
+def _reduction(proc: ir.Proc, loop: ir.For, depth: int) -> list[analysis.Access]:
+    """The updates of the buffer that `loop` reduces into, which must be all its uses there."""
+    what = f"rfactor `{loop.var.name}`"
+    inside = [a for a in tree.within(analysis.accesses(proc.body), (loop,)) if a.scope <= depth]
+    first = next((a for a in inside if a.reduce and not _indexes(loop, a)), None)
+    if first is None:
+        refuse(
+            f"{what}: it reduces nothing, for no element is updated by all of its iterations",
+            analysis.carried(inside, loop) or loop,
+            "Name a loop around a `+=`, wl.maximum or wl.minimum whose target it does not index.",
+        )
+    uses = [access for access in inside if access.buffer == first.buffer]
+    for access in uses:
+        if not access.commutes_with(first):
+            refuse(
+                f"{what}: the order of its updates to `{first.buffer.name}` matters",
+                analysis.carried([first, access], loop, commuting=True) or access.stmt,
+                "Reduce in a float32 or integer buffer, and use it only after the loop.",
+            )
+    return uses
+
+
+def _indexes(loop: ir.For, access: analysis.Access) -> bool:
+    return any(loop.var in walk.variables(index) for index in access.indices)
+
+
+def _outermost(loop: ir.For, around: tree.Path, uses: list[analysis.Access]) -> ir.For:
+    """Partial results live across the reduction loops just around `loop`, and are combined once."""
+    for parent in reversed(around):
+        if not isinstance(parent, ir.For) or parent.kind not in ("serial", "unroll"):
+            break
+        if len(parent.body) > 1 or any(_indexes(parent, use) for use in uses):
+            break
+        loop = parent
+    return loop
 
 
 def _identity(reduce: str | None, dtype: ir.DType) -> ir.Const:

@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import itertools
+import math
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -90,7 +91,9 @@ def tensorize(proc: ir.Proc, loop: str, instruction: Instruction, **options: Any
     counted = _Failure(-2, f"it takes ({wanted}), and the nest uses {nest.buffers()}.", {})
     closest = max([counted, *failures], key=lambda failure: failure.progress)
     raise nest.mismatch(
-        instruction.__name__, closest.text, _meaning(instruction, closest, nest, options)
+        inspect.unwrap(instruction).__name__,
+        closest.text,
+        _meaning(instruction, closest, nest, options),
     )
 
 
@@ -126,7 +129,9 @@ def _meaning(instruction: Instruction, failure: _Failure, nest: "_Nest", options
         if p.default is p.empty and p.kind != p.VAR_KEYWORD
     }
     try:
-        instr, _ = instruction.__wrapped__(**(required | dict(failure.operands) | options))
+        instr, _ = inspect.unwrap(instruction, stop=lambda f: f is not instruction)(
+            **(required | dict(failure.operands) | options)
+        )
     except (Error, TypeError):
         instr = None
     if instr and instr.meaning:
@@ -234,10 +239,31 @@ class _Nest:
         for buffer in self.written:
             if sum(view.buffer == buffer for view in views) > 1:
                 self._require_apart([a for a in self.every if a.buffer == buffer], call)
+        if isinstance(call.callee, ir.Instr):
+            for port, arg in zip(call.callee.ports, call.args, strict=True):
+                if isinstance(arg, ir.View) and arg.buffer.space == "global":
+                    self._require_aligned(arg, port.alignment_bytes, call)
         placed = dataclasses.replace(call, source=self.every[-1].stmt.source)
         return tree.replaced(
             self.proc, self.stmt, (*before, *tree.guarded(self.condition, (placed,)))
         )
+
+    def _require_aligned(self, view: ir.View, alignment_bytes: int, call: ir.Call) -> None:
+        """The launch checks the array's address and its symbolic strides; the rest is known now."""
+        pairs = zip(view.origin, view.buffer.element_strides, strict=True)
+        starts = [start * stride for start, stride in pairs if isinstance(stride, ir.Const)]
+        offset = sum(starts, ir.as_expr(0))
+        if (
+            math.gcd(*self.context.facts.congruence(offset))
+            * view.dtype.size_bytes
+            % alignment_bytes
+        ):
+            refuse(
+                f"tensorize `{self.name}` with {call.callee.name}: {ir.print_view(view)} may not "
+                f"start on a multiple of {alignment_bytes} bytes",
+                self.every[-1].stmt,
+                "Choose tiles and rows of whole multiples, or leave the nest as loops.",
+            )
 
     def _require_apart(self, uses: list[Access], call: ir.Call) -> None:
         """Hardware reads and writes its operands in no stated order."""
@@ -304,13 +330,8 @@ def _turned(operand: Operand) -> list[Operand]:
 def _hoisted(block: ir.Block) -> tuple[ir.Expr, ir.Block]:
     """The tests that guard all of a nest and none of its loops can change, and the nest without."""
     inner = tree.bound_variables(block)
-    guards = [tree.conjuncts(*a.guards) for a in analysis.accesses(block) if a.writes]
-    common = [
-        test
-        for test in (guards[0] if guards else ())
-        if all(test in others for others in guards)
-        and not (walk.variables(test) & inner or tree.loads(test))
-    ]
+    writes = [access for access in analysis.accesses(block) if access.writes]
+    common = [test for test in tree.common_guards(writes) if not walk.variables(test) & inner]
 
     def rule(stmt: ir.Stmt) -> ir.Block:
         if not isinstance(stmt, ir.If) or stmt.otherwise:

@@ -119,6 +119,23 @@ def within(every: Sequence[analysis.Access], block: Sequence[ir.Stmt]) -> list[a
     return [access for access in every if id(access.owner) in inside]
 
 
+def unset_read(
+    proc: ir.Proc, added: ir.Block, before: Sequence[analysis.Access], depth: int
+) -> str | None:
+    """An element of a temporary that the `added` statements read, and that may hold no value.
+
+    Those that the accesses `before` the step read, in the same iteration of `depth` loops, do.
+    """
+    every = analysis.accesses(proc.body)
+    for use in within(every, added):
+        if use.reads and use.buffer.space != "global" and use.buffer == before[0].buffer:
+            writes = [a for a in every if a.writes and a.buffer.name == use.buffer.name]
+            if element := analysis.unwritten(use, writes, use.scope):
+                reads = [access for access in before if access.reads]
+                return element if analysis.unwritten(use, reads, depth, ordered=False) else None
+    return None
+
+
 class Names:
     """Hands out names that a program does not use yet."""
 
@@ -187,6 +204,12 @@ def conjuncts(*conditions: ir.Expr) -> list[ir.Expr]:
 
 def conjunction(parts: Iterable[ir.Expr]) -> ir.Expr:
     return functools.reduce(lambda a, b: a & b, conjuncts(*parts), ir.as_expr(True))
+
+
+def common_guards(uses: Sequence[analysis.Access]) -> list[ir.Expr]:
+    """The tests, of indices and sizes alone, under which all of these accesses stand."""
+    each = [conjuncts(*use.guards) for use in uses] or [[]]
+    return [test for test in each[0] if not loads(test) and all(test in own for own in each)]
 
 
 def loads(expr: ir.Expr) -> list[ir.Load]:

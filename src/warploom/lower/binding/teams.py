@@ -125,7 +125,9 @@ class Plan:
             inner = Team(team, stride, team.first + loop.var * stride)
             return Binding(
                 value,
-                tree.TRUE if loop.extent == ir.Const(team.size / stride) else within,
+                tree.TRUE
+                if parallel.count(loop) * stride == team.size and loop.extent != ir.Const(0)
+                else within,
                 inner,
                 stride,
             )

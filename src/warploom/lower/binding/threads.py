@@ -94,7 +94,7 @@ class _Writer:
         return body if condition == tree.TRUE else (ir.If(condition, body, source=block[0].source),)
 
     def when(self, condition: ir.Expr, body: ir.Block, team: Team) -> ir.Block:
-        """`body` under a condition on which `team` agrees. Barriers of more threads stay outside."""
+        """`body` under a condition on which `team` agrees. Wider barriers stay outside it."""
         if condition == tree.TRUE or not body:
             return body
         if not self.meets_beyond(body, team):

@@ -2,12 +2,14 @@
 
 import dataclasses
 import math
+from collections.abc import Mapping
+from typing import Any
 
 from warploom import ir, isa
 from warploom.errors import Error
 from warploom.ir import walk
 from warploom.ir.dtypes import i32, i64
-from warploom.ir.exprs import arithmetic_type
+from warploom.ir.exprs import arithmetic_type, with_args
 from warploom.ir.simplify import linear
 from warploom.isa import encoding
 from warploom.schedule import parallel, tree
@@ -26,20 +28,21 @@ class _Widener:
     def block(self, body: ir.Block) -> ir.Block:
         if any(isinstance(stmt, ir.Let) for stmt in walk.statements(body)):
             return self.each_lane(body)
-        condition = next(iter(_conditions(body)), None)
-        if condition is None:
-            if all(isinstance(stmt, ir.Store) for stmt in body):
-                return sum(map(self.store, body), ())  # type: ignore[arg-type]
-            return self.each_lane(body)
-        passed = self.block(_assuming(body, condition, True))
-        if self.lane not in walk.variables(condition):
-            return (ir.If(condition, passed, self.block(_assuming(body, condition, False))),)
-        tests = [
-            self.at(test, lane)
-            for test in tree.conjuncts(condition)
-            for lane in self.deciding(test)
-        ]
-        return (ir.If(tree.conjunction(tests), passed, self.each_lane(body)),)
+        return sum(map(self.statement, body), ())
+
+    def statement(self, stmt: ir.Stmt) -> ir.Block:
+        """Lanes are independent, so each statement may run for all of them before the next."""
+        if isinstance(stmt, ir.Store):
+            return self.store(stmt)
+        if not isinstance(stmt, ir.If) or tree.loads(stmt.condition):
+            return self.each_lane((stmt,))
+        uniform = self.lane not in walk.variables(stmt.condition)
+        edge = self.block(stmt.otherwise) if uniform else self.each_lane((stmt,))
+        return (ir.If(self.in_all_lanes(stmt.condition), self.block(stmt.body), edge),)
+
+    def in_all_lanes(self, condition: ir.Expr) -> ir.Expr:
+        tests = tree.conjuncts(condition)
+        return tree.conjunction(self.at(test, n) for test in tests for n in self.deciding(test))
 
     def deciding(self, test: ir.Expr) -> range:
         """The lanes to test, to know that all pass: the two ends, if the test is linear."""
@@ -63,13 +66,18 @@ class _Widener:
             value = ir.cast(ir.op(store.reduce, old, value), target.dtype)
         result: list[ir.Stmt] = []
         held: dict[ir.Expr, ir.Load] = {}
-        for load in dict.fromkeys(_unconditional_loads(value)):
+        for read, condition, load in dict.fromkeys(_reads(value)):
             if pieces := self.pieces(load):
                 registers = self.registers(load, result)
-                result += self.copies(registers, pieces, loading=True)
-                held[load] = ir.Load(registers, (self.lane,))
+                held[read] = ir.Load(registers, (self.lane,))
+                wide = tuple(self.copies(registers, pieces, loading=True))
+                if read is not load:  # only the load branches, so that several can be in flight
+                    edge = read if self.lane in walk.variables(condition) else read.args[2]
+                    slow = self.each_lane((ir.Store(registers, (self.lane,), edge),))
+                    wide = (ir.If(self.in_all_lanes(condition), wide, slow),)
+                result += wide
         direct = held.get(value)
-        value = walk.rewrite_expr(value, lambda node: held.get(node, node))
+        value = _replaced(value, held)
         pieces = self.pieces(target)
         if direct and pieces:
             return (*result, *self.copies(direct.buffer, pieces, loading=False))
@@ -130,32 +138,23 @@ class _Widener:
         return fixed and math.gcd(*self.facts.congruence(offset)) % count == 0
 
 
-def _conditions(body: ir.Block) -> list[ir.Expr]:
-    """Those of guards and selects, outermost first, that read no memory."""
-    found = []
-    for stmt in walk.statements(body):
-        found += [stmt.condition] if isinstance(stmt, ir.If) else []
-        nodes = (node for expr in walk.own_exprs(stmt) for node in walk.subexprs(expr))
-        selects = [node for node in nodes if isinstance(node, ir.Op) and node.kind == "select"]
-        found += [node.args[0] for node in selects if tree.loads(node)]
-    return [condition for condition in found if not tree.loads(condition)]
+def _reads(expr: ir.Expr) -> list[tuple[Any, ir.Expr, ir.Load]]:
+    """Each load that always runs, and each `select(test, load, fill)`, with its test and load."""
+    match expr:
+        case ir.Load():
+            return [(expr, tree.TRUE, expr)]
+        case ir.Op("select", (test, ir.Load() as load, ir.Const())) if not tree.loads(test):
+            return [(expr, test, load)]
+        case ir.Op(kind, args):
+            return [
+                read for arg in (args[:1] if kind == "select" else args) for read in _reads(arg)
+            ]
+    return []
 
 
-def _assuming(body: ir.Block, condition: ir.Expr, truth: bool) -> ir.Block:
-    def choose(node: ir.Expr) -> ir.Expr:
-        chosen = isinstance(node, ir.Op) and node.kind == "select" and node.args[0] == condition
-        return node.args[2 - truth] if chosen else node  # type: ignore[union-attr]
-
-    def rule(stmt: ir.Stmt) -> ir.Block:
-        if isinstance(stmt, ir.If) and stmt.condition == condition:
-            return stmt.body if truth else stmt.otherwise
-        return (walk.map_own_exprs(stmt, lambda expr: walk.rewrite_expr(expr, choose)),)
-
-    return walk.rewrite(body, rule)
-
-
-def _unconditional_loads(expr: ir.Expr) -> list[ir.Load]:
-    if isinstance(expr, ir.Op):
-        args = expr.args[:1] if expr.kind == "select" else expr.args
-        return [load for arg in args for load in _unconditional_loads(arg)]
-    return [expr] if isinstance(expr, ir.Load) else []
+def _replaced(expr: ir.Expr, held: Mapping[ir.Expr, ir.Load]) -> ir.Expr:
+    if expr in held:
+        return held[expr]
+    if isinstance(expr, ir.Op) and expr.args:
+        return with_args(expr, tuple(_replaced(arg, held) for arg in expr.args))
+    return expr
