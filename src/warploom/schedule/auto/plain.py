@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 _THREADS = 256
 _ROW_THREADS = 64  # one of them adds up their partial results, so more would cost more
+_SHORTEST_ROW = 128  # for a block to share; a shorter one stays in L1 while its thread walks it
 _SYMBOLIC = 1 << 16
 
 
@@ -55,7 +56,9 @@ def _block_a_row(s: Schedule, free: Sequence[ir.For]) -> Schedule:
     """Where only an inner loop walks along memory, as in a sum over rows, threads share that."""
     body = tree.find_loop(s.proc, free[-1].var.name)[0].body
     inner = [
-        loop for loop in tree.loops_of(walk.statements(body)) if extent([loop], _SYMBOLIC) >= 32
+        loop
+        for loop in tree.loops_of(walk.statements(body))
+        if extent([loop], _SYMBOLIC) >= _SHORTEST_ROW
     ]
     if max(map(_coalescing, inner), default=0) <= max(map(_coalescing, free)):
         raise ScheduleError("a thread for each iteration coalesces as well.")

@@ -55,7 +55,8 @@ def schedule(s: Schedule, target: Target) -> Schedule:
         raise ScheduleError(f"those of {target.chip} have no FP8.")
     names = tree.Names(s.proc)
     hints = ("io", "jo", "ko", "ii", "ji", "ki")
-    caches = (f"{operand.buffer.name}_shared" for operand in (found.a, found.b))
+    first, second = found.a.buffer.name, found.b.buffer.name
+    caches = (f"{first}_shared", f"{second}{'_again' * (first == second)}_shared")
     named = _Names(*map(names.fresh, (*hints, *caches)))
 
     rows, columns = _axis(found.rows, found.a, found), _axis(found.columns, found.b, found)
@@ -204,7 +205,9 @@ def _onto_mma(s: Schedule, named: _Names, tile: Sequence[int], depth: int) -> Sc
     for cache in (named.a, named.b):
         held = names.fresh(cache.replace("_shared", "_held"))
         s = s.cache_read(cache, "fragment", at=part, name=held)
-        s = s.tensorize(f"{held}_0", isa.ldmatrix)
+        loops = tree.loops_of(walk.statements(s.proc.body))
+        copy = next(x for x in loops if [b.name for b in walk.written((x,))] == [held])
+        s = s.tensorize(copy.var.name, isa.ldmatrix)
     return s.tensorize(named.i, isa.mma).unroll(part).bind(warp, "warp")
 
 

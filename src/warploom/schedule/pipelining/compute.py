@@ -84,12 +84,18 @@ class Compute:
 
 
 def _guarded(block: ir.Block, tile: Tile) -> ir.Block:
-    """Keeps a block that overhangs the last tile away from global memory."""
+    """Keeps a block that overhangs the last tile away from global memory. Its sums are zero."""
 
     def rule(stmt: ir.Stmt) -> ir.Block:
         is_leaf = isinstance(stmt, ir.Elements | ir.Call)
         if is_leaf and any(buffer.space == "global" for buffer in nests.buffers_in((stmt,))):
-            return (ir.If(tile.exists, (stmt,), source=stmt.source),)
+            held = [buffer for buffer in walk.written((stmt,)) if buffer.space == "fragment"]
+            if not held or isinstance(stmt, ir.Call):
+                return (ir.If(tile.exists, (stmt,), source=stmt.source),)
+            assert isinstance(stmt, ir.Elements)
+            held.sort(key=lambda buffer: buffer.name)
+            zeros = tuple(ir.Store(each, stmt.vars, ir.const(0, each.dtype)) for each in held)
+            return (walk.replace(stmt, body=(ir.If(tile.exists, stmt.body, zeros),)),)
         if isinstance(stmt, ir.Let) and {x.buffer.space for x in tree.loads(stmt.value)} == {
             "global"
         }:
