@@ -70,7 +70,7 @@ def bench(rows: Sequence[Row], settings: Settings) -> Results:
 
 def _results(rows: Sequence[Row], gpu: Gpu, settings: Settings) -> Results:
     worker, variants = _Worker(gpu, settings), dict.fromkeys([(), settings.folders])
-    child, pool = Child(worker), Compilers(worker, max(1, usable_cores() - 2))
+    child, pool = Child(worker), Compilers(worker, max(1, usable_cores() - 1), beside_timing=True)
     with contextlib.closing(pool), contextlib.ExitStack() as cleanup:
         cleanup.callback(child.stop)
         child.start()

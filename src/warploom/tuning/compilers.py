@@ -13,7 +13,6 @@ from warploom.tuning.child import Child
 
 LIMIT_S = 300.0
 MOST_JOBS = 32
-_NICENESS = 10  # a process that times must never wait for a core
 
 _Job = tuple[Future[Any], str, tuple[object, ...]]
 
@@ -24,10 +23,14 @@ def usable_cores() -> int:
 
 
 class Compilers:
-    """Runs methods of `resident` in up to `jobs` children, the lowest rank first."""
+    """Runs methods of `resident` in up to `jobs` children, the lowest rank first.
 
-    def __init__(self, resident: object, jobs: int) -> None:
+    `beside_timing` makes them give way to a process that times, which must never wait for a core.
+    """
+
+    def __init__(self, resident: object, jobs: int, beside_timing: bool = False) -> None:
         self.jobs = jobs
+        self._niceness = 10 * beside_timing
         self._resident = resident
         self._queue: queue.PriorityQueue[tuple[float, int, _Job | None]] = queue.PriorityQueue()
         self._tickets = itertools.count()
@@ -40,7 +43,7 @@ class Compilers:
             future = self._futures[key] = Future()
             self._queue.put((rank, next(self._tickets), (future, method, arguments)))
             if len(self._workers) < self.jobs:
-                child = Child(self._resident, _NICENESS)
+                child = Child(self._resident, self._niceness)
                 thread = threading.Thread(target=self._work, args=(child,), daemon=True)
                 self._workers.append((thread, child))
                 thread.start()

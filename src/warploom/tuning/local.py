@@ -98,7 +98,7 @@ class Local:
         if self._shop is None:
             (seat,) = self.seats
             stopwatch = Stopwatch(self._library, self._device) if seat.measures else None
-            compilers = Compilers(self._library, seat.jobs)
+            compilers = Compilers(self._library, seat.jobs, beside_timing=seat.measures)
             self._shop = Workshop(self._library, seat.gpu, compilers, stopwatch, self._untuned)
         return self._shop
 

@@ -201,7 +201,7 @@ class Search:
             sound = yield from self._simulate(compiled)
             if sound:
                 winner = min(sound, key=self._predicted_us)
-                ours = (winner, self._untuned)
+                ours = {winner, self._untuned} - self._faults.keys()
                 return self._result(
                     Outcome(winner, {c: Score(self._estimates[c]) for c in ours}), {}
                 )
