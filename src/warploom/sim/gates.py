@@ -65,7 +65,7 @@ class Gate:
     def __init__(self, block: Block, number: int) -> None:
         self.block, self.number = block, number
         self.name = f"named barrier {number}" if number else "the block's barrier"
-        self._round = self._last = Round()
+        self._round, self._last = Round(), Round()
 
     def arrive(self, site: Site, lanes: Lanes, threads: int) -> Round:
         block, current = self.block, self._round

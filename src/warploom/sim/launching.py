@@ -95,32 +95,28 @@ def run(
     """
     program, binding, grid, resident = _admit(lowered, arguments, sms, max_steps)
     scalars = _scalars(lowered, arguments, binding)
-    saved: list[tuple[np.ndarray, np.ndarray]] = []
-    # Warps that share a role run in step, which is fast and is one legal order. If some of them
-    # then wait for the others, the run starts again with each warp on its own.
-    for by_warp in (False, True):
-        for view, copy in saved:
-            view[...] = copy
-        machine = Machine(program.plan, arguments, scratch, grid, checks, max_steps)
-        saved = [] if by_warp else machine.memory.save()
-        scheduler = Scheduler(program, machine, resident, by_warp)
-        try:
-            with np.errstate(all="ignore"):
-                ended = scheduler.run(scalars)
-            if ended:
-                machine.memory.finish()
-                return
-            if not scheduler.holds_others_back():
-                raise scheduler.deadlock()
-            machine.printed.clear()
-        except OverflowError as error:
-            raise SimulationError(
-                f"integer overflow in `{lowered.proc.name}`: {error}. Compute it in 64 bits, with "
-                "wl.cast(..., wl.i64)."
-            ) from None
-        finally:
-            if machine.printed:
-                print("".join(machine.printed), end="", flush=True)
+    machine = Machine(program.plan, arguments, scratch, grid, checks, max_steps)
+    saved, apart = machine.memory.save(), 0
+    try:
+        with np.errstate(all="ignore"):
+            while not (scheduler := Scheduler(program, machine, resident, apart)).run(scalars):
+                # Warps that share a role run in step, which is fast and is one legal order. Where
+                # some of them then wait for the others, start again with those warps apart.
+                if not scheduler.held_back():
+                    raise scheduler.deadlock()
+                apart |= scheduler.held_back()
+                for view, copy in saved:
+                    view[...] = copy
+                machine = Machine(program.plan, arguments, scratch, grid, checks, max_steps)
+    except OverflowError as error:
+        raise SimulationError(
+            f"integer overflow in `{lowered.proc.name}`: {error}. Compute it in 64 bits, with "
+            "wl.cast(..., wl.i64)."
+        ) from None
+    finally:
+        if machine.printed:
+            print("".join(machine.printed), end="", flush=True)
+    machine.memory.finish()
 
 
 def _admit(
@@ -144,7 +140,9 @@ def _scalars(lowered: Lowered, arguments: Sequence[Any], binding: Binding) -> li
     for parameter, argument in zip(lowered.launch.parameters, arguments, strict=True):
         dtype = parameter.dtype
         if parameter.shape is not None:
-            wanted = min(max(parameter.alignment_bytes, dtype.size_bytes), host.HOST_ALIGNMENT_BYTES)
+            wanted = min(
+                max(parameter.alignment_bytes, dtype.size_bytes), host.HOST_ALIGNMENT_BYTES
+            )
             if argument.address % wanted and 0 not in argument.shape:
                 raise SimulationError(
                     f"misaligned access: `{parameter.name}` starts {argument.address % wanted} "

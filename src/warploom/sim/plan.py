@@ -103,7 +103,6 @@ class Plan:
         self._place(lowered)
 
         instrs = [(site.instr, call) for site, call in self.calls if site.instr]
-        self.may_wait = any(instr.effect in _WAITING for instr, _ in instrs)
         self.has_warpgroups = any(instr.unit == "warpgroup" for instr, _ in instrs)
         self.wgmma_registers = {
             self.root(view.buffer).name
@@ -143,14 +142,15 @@ class Plan:
             buffer = self.buffers[buffer.over]
         return buffer
 
-    def groups(self, by_warp: bool = False) -> list[Lanes]:
-        """The sets of threads that run in step: as large as the program's roles allow."""
-        total = self.grid.threads
-        roles = [stmt.warps for stmt in self.proc.body if isinstance(stmt, ir.Role)]
-        cuts = {edge * WARP for warps in roles for edge in (warps.start, warps.stop)}
-        step = WARP if by_warp else WARPGROUP if self.has_warpgroups else total
-        edges = sorted({*cuts, *range(0, total, step), total})
-        parts = itertools.starmap(self.everyone.between, itertools.pairwise(edges))
+    def groups(self, apart: int = 0) -> list[Lanes]:
+        """The sets of threads that run in step. The warps of the threads `apart` run alone."""
+        total, cuts = self.grid.threads, set[int]()
+        for role in (stmt for stmt in self.proc.body if isinstance(stmt, ir.Role)):
+            edges = [warp * WARP for warp in (*role.warps, role.warps.stop)]
+            cuts.update(edges if _warps_wait_apart(role) else (edges[0], edges[-1]))
+        cuts.update(range(0, total, WARPGROUP if self.has_warpgroups else total), [total])
+        cuts.update(start for start in range(0, total, WARP) if apart >> start & 1)
+        parts = itertools.starmap(self.everyone.between, itertools.pairwise(sorted(cuts)))
         return [part for part in parts if part]
 
     def writers(self, buffer: ir.Buffer) -> list[str]:
@@ -167,6 +167,21 @@ class Plan:
 
 def elements(view: ir.View) -> int:
     return math.prod(n.value for n in view.shape if isinstance(n, ir.Const))
+
+
+def _warps_wait_apart(role: ir.Role) -> bool:
+    """Whether the role is really several: `when`s on the warp's index, each with its own waits."""
+
+    def effects(block: ir.Block) -> set[Any]:
+        calls = (stmt for stmt in walk.statements(block) if isinstance(stmt, ir.Call))
+        return {getattr(call.callee, "effect", None) for call in calls}
+
+    return "wgmma_wait" not in effects(role.body) and any(
+        isinstance(stmt, ir.If)
+        and ir.op("warp_index") in walk.subexprs(stmt.condition)
+        and not effects((stmt,)).isdisjoint(_WAITING)
+        for stmt in role.body
+    )
 
 
 def _in_roles(block: ir.Block, role: str | None) -> Iterator[tuple[ir.Stmt, str | None]]:

@@ -25,9 +25,9 @@ class Task:
 
 
 class Scheduler:
-    def __init__(self, program: Program, machine: Machine, resident: int, by_warp: bool) -> None:
+    def __init__(self, program: Program, machine: Machine, resident: int, apart: int) -> None:
         self.program, self.machine, self.resident = program, machine, resident
-        self.groups = program.plan.groups(by_warp)
+        self.groups = program.plan.groups(apart)
         self.clusters: dict[Cluster, list[Task]] = {}
         self.started, self.total = 0, int(np.prod(machine.grid)) // program.plan.grid.cluster
 
@@ -62,9 +62,10 @@ class Scheduler:
     def _waiting(self) -> list[tuple[Task, Wait]]:
         return [(t, t.wait) for tasks in self.clusters.values() for t in tasks if t.wait]
 
-    def holds_others_back(self) -> bool:
-        """Whether some warps are stuck only because they run in step with warps that wait."""
-        return any(task.lanes.bits & ~w.lanes.rounded(WARP).bits for task, w in self._waiting())
+    def held_back(self) -> int:
+        """The groups, as bits of threads, in which some warps wait only by running in step."""
+        waiting = self._waiting()
+        return sum({t.lanes.bits for t, w in waiting if t.lanes.bits & ~w.lanes.rounded(WARP).bits})
 
     def deadlock(self) -> SimulationError:
         """Who waits for what, and who could have signalled it."""
