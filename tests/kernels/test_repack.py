@@ -52,6 +52,7 @@ COPIES = {
     "odd bytes transposed": Copy(src(e4m3, 19, 131).permuted(1, 0), dst(e4m3, 131, 32)),
     "floats transposed": Copy(src(f32, 2, 36, 40).permuted(0, 2, 1), dst(f32, 2, 40, 36)),
     "NCHW to NHWC": Copy(src(bf16, 2, 72, 7, 7).permuted(*NHWC), dst(bf16, 2, 7, 7, 72)),
+    "NCHW of 8-byte planes": Copy(src(f16, 2, 16, 6, 6).permuted(*NHWC), dst(f16, 2, 6, 6, 16)),
     "NHWC to NCHW": Copy(src(bf16, 2, 6, 6, 24).permuted(*NCHW), dst(bf16, 2, 24, 6, 6)),
     "NCHW padded": Copy(
         src(f16, 1, 16, 2, 24).permuted(*NHWC), dst(f16, 1, 4, 26, 16), (0, 1, 1, 0)

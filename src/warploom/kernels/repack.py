@@ -210,7 +210,8 @@ class _Tiles:
         def line(i: Any, j: Any, length: int) -> Array:
             # Lanes that gather different vectors of one output row then use different banks.
             swizzled = (i // piece) ^ (j // self.written % (side // piece))
-            return tile[j, swizzled, i % piece : i % piece + length]
+            first = i // length % (piece // length) * length
+            return tile[j, swizzled, first : first + length]
 
         def place(turn: Any, length: int) -> tuple[Value, Value]:
             number, runs = turn * THREADS + isa.thread_index(), side // length

@@ -81,12 +81,16 @@ class _Expansion:
     def index(self, name: str, digits: Sequence[ir.Digit], start: ir.Expr, extent: int) -> ir.Expr:
         """The index within the view of the element that this thread visits, on one dimension."""
         inner = _digits_within(digits, extent, math.gcd(*self.facts.congruence(start)))
-        if inner is None:  # visit the whole dimension, and skip what is outside
-            index = self.composed(name, digits) - start
-            self.guards += [ir.op("le", 0, index), ir.op("lt", index, extent)]
-            return index
-        index = self.composed(name, inner)
-        self.guards += _ownership(digits, _resolved(start, self.facts) + index, self.facts)
+        if inner is not None:
+            earlier = len(self.counters)
+            index = self.composed(name, inner)
+            held = _ownership(digits, _resolved(start, self.facts) + index, self.facts)
+            if all(condition == ir.as_expr(True) for condition in held):
+                return index
+            del self.counters[earlier:]
+        # Visit the whole dimension, and skip what is outside.
+        index = self.composed(name, digits) - start
+        self.guards += [ir.op("le", 0, index), ir.op("lt", index, extent)]
         return index
 
     def composed(self, name: str, digits: Sequence[ir.Digit]) -> ir.Expr:

@@ -17,7 +17,8 @@ def plan_shared(proc: ir.Proc) -> tuple[dict[str, int], int]:
             roots[buffer.name] = roots[buffer.over] if buffer.over else buffer.name
             groups.setdefault(roots[buffer.name], []).append(buffer)
 
-    offsets, end = {}, 0
+    offsets: dict[str, int] = {}
+    end = 0
     # The strictest first, so that little is lost to padding.
     for group in sorted(groups.values(), key=_alignment_bytes, reverse=True):
         start = end + -end % _alignment_bytes(group)

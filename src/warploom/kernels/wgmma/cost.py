@@ -176,7 +176,7 @@ def _memory_bytes(problem: Matmul | Conv2d, launch: Launch, gpu: Gpu, r: Rates) 
     """Operands that do not stay in L2 are read again in each round of tiles."""
     spec, t = launch.spec, launch.spec.tiling
     rows, columns = launch.grid
-    down = min(launch.settings.group, rows)
+    down: float = min(launch.settings.group, rows)
     across = min(columns, max(1, launch.resident / down))
     down = min(rows, max(down, launch.resident / across))
     left, right = (size * launch.steps for size in spec.stage_bytes)

@@ -167,4 +167,4 @@ def _array(
     name: str, dtype: DType, shape: Sequence[str], minor: int | None = None, constant: bool = False
 ) -> lang.Tensor:
     strides = [1 if dim == minor else f"{name}_stride_{dim}" for dim in range(len(shape))]
-    return lang.tensor(dtype, *shape, strides=strides, constant=constant)  # type: ignore[arg-type]
+    return lang.tensor(dtype, *shape, strides=strides, constant=constant)

@@ -183,7 +183,8 @@ def plan_of(
         "prefetch": launch.settings.prefetch,
     }  # fmt: skip
 
-    first, last = [], []
+    first: list[Step] = []
+    last: list[Step] = []
     if spec.tiling.stream_k:
         t, blocks = spec.tiling, launch.clusters * spec.tiling.cluster
         quads = (t.row_blocks, t.tile_n // 8, 128, 4)

@@ -88,7 +88,6 @@ class Multiplier:
         if meanwhile:
             meanwhile()
         for step in lang.loops(step=item.steps):
-            factors = scales.advance(step) if scales else None
             cursor.wait()
             for block in range(blocks):
                 isa.wgmma_fence()
@@ -98,11 +97,12 @@ class Multiplier:
                 isa.wgmma_wait(0)
                 if block == blocks - 1:
                     self._release(cursor.stage)
-                for g, h, e in lang.loops("unroll", g=groups, h=2, e=2):
+                for h, g, e in lang.loops("unroll", h=2, g=groups, e=2):
+                    factor = scales.factor(block, h) if scales else None
                     addend = addends[g, h, e]
-                    totals[block, g, h, e] += (
-                        addend if factors is None else addend * factors[block, h]
-                    )
+                    totals[block, g, h, e] += addend if factor is None else addend * factor
+                if scales:
+                    scales.fetch(lang.minimum(step + 1, item.steps - 1), block)
             cursor.advance()
         issued()
 
@@ -130,28 +130,25 @@ class Multiplier:
 
 
 class _BlockScales:
-    """The scales of this thread's rows, fetched a step before they are needed."""
+    """The scales of this thread's rows, each fetched as soon as the last has been used."""
 
     def __init__(self, multiplier: Multiplier, item: Item) -> None:
         self.item, self.blocks = item, multiplier.spec.tiling.row_blocks
         self.of_a, self.of_b = multiplier.block_scales
         top = item.origin[0] + multiplier.member * self.blocks * ROWS
         self.row = lang.let(top + isa.warp_index() % 4 * 16 + isa.lane_index() // 4, "row")
-        self.next_a = lang.alloc(f32, self.blocks, 2)
-        self.next_b = lang.alloc(f32)
-        self._fetch(0)
+        self.held_a, self.held_b = lang.alloc(f32, self.blocks, 2), lang.alloc(f32)
+        for block in range(self.blocks):
+            self.fetch(0, block)
 
-    def advance(self, step: Any) -> Array:
-        factors = lang.alloc(f32, self.blocks, 2)
-        for block, h in lang.loops("unroll", block=self.blocks, h=2):
-            factors[block, h] = self.next_a[block, h] * self.next_b[()]
-        self._fetch(lang.minimum(step + 1, self.item.steps - 1))
-        return factors
+    def factor(self, block: int, h: Any) -> lang.Value:
+        return self.held_a[block, h] * self.held_b[()]
 
-    def _fetch(self, step: Any) -> None:
+    def fetch(self, step: Any, block: int) -> None:
         batch, k = self.item.batch, self.item.first + step
-        column = lang.minimum(self.item.origin[1] // SCALE_BLOCK, self.of_b.shape[2] - 1)
-        self.next_b[()] = self.of_b[batch, k, column]
-        for block, h in lang.loops("unroll", block=self.blocks, h=2):
+        for h in lang.loops("unroll", h=2):
             row = lang.minimum(self.row + block * ROWS + h * 8, self.of_a.shape[1] - 1)
-            self.next_a[block, h] = self.of_a[batch, row, k]
+            self.held_a[block, h] = self.of_a[batch, row, k]
+        if block == self.blocks - 1:
+            column = lang.minimum(self.item.origin[1] // SCALE_BLOCK, self.of_b.shape[2] - 1)
+            self.held_b[()] = self.of_b[batch, k, column]

@@ -41,7 +41,7 @@ class _Tile(NamedTuple):
     split: int
     rows: int
     columns: int
-    count: int  # of blocks' worth of work
+    blocks: int  # with one for each split of each tile
 
 
 def settings_for(
@@ -57,12 +57,12 @@ def settings_for(
         step = max(cycles, 100) + (tile.m + tile.n) * line_bytes / 128
         ending = 600 + tile.m * tile.n / 20 + (tile.split > 1) * (800 + tile.m * tile.n / 12)
         narrow = not tile.swap and tile.n % 64 and tile.n > 64  # it leaves in narrow chunks
-        rounds = math.ceil(tile.count / (gpu.sms if tile.split < 3 else gpu.sms * 0.97))
+        rounds = math.ceil(tile.blocks / (gpu.sms if tile.split < 3 else gpu.sms * 0.97))
         return rounds * (math.ceil(steps / tile.split) * step + ending * (1.5 if narrow else 1))
 
     tiles = sorted(_tiles(problem, form, gpu, steps, split_k), key=rough)
     largest = [tile for tile in tiles[kept:] if tile.split == 1 and tile.m * tile.n == 128 * 256]
-    for tile in tiles[:kept] + [tile for tile in largest[:2] if tile.count > gpu.sms // 4]:
+    for tile in tiles[:kept] + [tile for tile in largest[:2] if tile.blocks > gpu.sms // 4]:
         for settings in _variations(tile, steps, gpu):
             yield from _with_stages(problem, form, settings, line_bytes, tile, steps, gpu)
 
@@ -97,7 +97,7 @@ def _variations(tile: _Tile, steps: int, gpu: Gpu) -> Iterator[Settings]:
         base = replace(base, cluster_k=1)
     clusters = [(1, 1)]
     if tile.m * tile.n >= 64 * 64 and steps // tile.split >= 4 and tile.split <= 4:
-        shapes = [(2, 1), (1, 2)] + [(2, 2)] * (tile.count <= gpu.sms and tile.split <= 2)
+        shapes = [(2, 1), (1, 2)] + [(2, 2)] * (tile.blocks <= gpu.sms and tile.split <= 2)
         clusters += [(m, n) for m, n in shapes if tile.rows >= m and tile.columns >= n]
     for m, n in clusters:
         # Walk a patch of tiles that is about square.
@@ -106,9 +106,9 @@ def _variations(tile: _Tile, steps: int, gpu: Gpu) -> Iterator[Settings]:
         yield sized
         if tile.split > 1:
             continue
-        if tile.count > gpu.sms and tile.m <= 128 and tile.m * tile.n <= 128 * 192:
+        if tile.blocks > gpu.sms and tile.m <= 128 and tile.m * tile.n <= 128 * 192:
             yield replace(sized, pingpong=True)
-        ragged = tile.count % gpu.sms and tile.count < 4 * gpu.sms
+        ragged = tile.blocks % gpu.sms and tile.blocks < 4 * gpu.sms
         if ragged and tile.m * tile.n >= 128 * 192 and steps >= 32:
             yield replace(sized, stream_k=True)
 
@@ -142,6 +142,6 @@ def _with_stages(
             roomy = spec.route != "tma" or spec.slots * tile.split >= wanted or stages <= 3
             if spec.shared_bytes <= room and roomy:
                 yield sized
-                if spec.blocks_per_sm > 1 and tile.count > gpu.sms and tile.split == 1:
+                if spec.blocks_per_sm > 1 and tile.blocks > gpu.sms and tile.split == 1:
                     yield replace(sized, per_sm=2)
                 break

@@ -112,8 +112,7 @@ class Spec:
         for holds, reason in self._rules():
             if not holds:
                 raise Error(f"this tiling cannot be built: {reason}.")
-        # Loading C from global memory takes registers of its own.
-        most = MAX_SUM_REGISTERS - 48 * (self.sink.c is not None and not self.stages_c)
+        most = self._most_sum_registers()
         if self.sum_registers > most:
             raise Error(
                 f"a {self.tiling.tile_m}x{self.tiling.tile_n} tile keeps {self.sum_registers} "
@@ -124,6 +123,12 @@ class Spec:
                 f"{self.tiling.stages} stages of this tile need {self.shared_bytes} bytes of "
                 f"shared memory, and a block has {BLOCK_SHARED_BYTES}."
             )
+
+    def _most_sum_registers(self) -> int:
+        """Less where the rest of the work is known to make the assembler spill."""
+        if (self.sink.c is not None and not self.stages_c) or self.sums == "pieces":
+            return 144
+        return MAX_SUM_REGISTERS - 16 * (self.tiling.stream_k or self.sink.epilogue.gated)
 
     def _rules(self) -> list[tuple[bool, str]]:
         t, (left, right) = self.tiling, self.sources
