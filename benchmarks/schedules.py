@@ -3,23 +3,29 @@
     python benchmarks/schedules.py [gemm] [auto] [--compile-only]
 
 `gemm` races examples/scheduled_gemm.py on the suite's large group against the explicit kernel with
-the same tile. `auto` races `auto()` on a matrix product and on a convolution against the vendor.
+the same tile, with M and K fixed and with them symbolic. `auto` races `auto()` on a matrix product
+and on a convolution against the vendor. A kernel that spills is refused.
 """
 
 import argparse
 import functools
+import importlib
+import math
+import multiprocessing
 import runpy
 import sys
 import time
+import uuid
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from verdicts import at_least, at_most, finish
 
 import warploom as wl
-from warploom import dispatch, ops, runtime
+from warploom import dispatch, ir, ops, runtime
 from warploom.problems import H100, Config, Conv2d, Matmul, Problem
 from warploom.tuning.turns import card_turn
 from warploom.workloads import read
@@ -29,7 +35,8 @@ EXAMPLE = runpy.run_path(str(ROOT / "examples" / "scheduled_gemm.py"))
 EXPLICIT = Config.of("wgmma", tile_m=128, tile_n=256, stages=4, cluster_m=2)
 CUBE = Matmul(4096, 4096, 4096)
 CONVOLUTION = Conv2d(256, (14, 14), 256, 512, (3, 3), padding=(1, 1), dtype=wl.f16, out=wl.f16)
-ROUNDS = 11
+AUTOMATIC = {CUBE: 0.90, CONVOLUTION: 0.95}  # of the vendor's speed
+ROUNDS = 21
 
 
 @wl.kernel
@@ -45,18 +52,36 @@ def convolution(x, w, d):
         d[n, p, q, k] = acc[()]
 
 
-def loops(problem: Problem) -> wl.Schedule:
+def loops(problem: Problem, symbolic: bool) -> wl.Schedule:
     if isinstance(problem, Conv2d):
         shapes = (256, 14, 14, 256), (512, 3, 3, 256), (256, 14, 14, 512)
         return wl.Schedule(convolution.trace(*(wl.tensor(wl.f16, *shape) for shape in shapes)))
-    m, n, k = problem.m, problem.n, problem.k
-    a = wl.tensor(problem.a, m, k, strides=(1, m) if problem.trans_a else None)
-    b = wl.tensor(problem.b, k, n, strides=(1, k) if problem.trans_b else None)
+    m, n, k = ("M", problem.n, "K") if symbolic else (problem.m, problem.n, problem.k)
+    a = wl.tensor(problem.a, m, k, strides=(1, "lda") if problem.trans_a else ("lda", 1))
+    b = wl.tensor(problem.b, k, n, strides=(1, "ldb") if problem.trans_b else ("ldb", 1))
     return wl.Schedule(EXAMPLE["matmul"].trace(a, b, wl.tensor(problem.out, m, n)))
 
 
+def build(problem: Problem, name: str, run: str) -> tuple[runtime.Kernel, float]:
+    """A contender, and the seconds that its steps took: none if this `run` has built it before."""
+    seconds = 0.0
+
+    def program() -> ir.Proc:
+        nonlocal seconds
+        start, began = loops(problem, name == "symbolic"), time.process_time()
+        scheduled = start.auto() if name == "auto" else EXAMPLE["schedule"](start)
+        seconds = time.process_time() - began
+        return scheduled.proc
+
+    return runtime.load(repr((problem, name, run)), "sm_90a", program), seconds
+
+
+def prebuild(problem: Problem, name: str, run: str) -> float:
+    return build(problem, name, run)[1]
+
+
 def race(problem: Problem, ours: Mapping[str, Callable[[Any], object]]) -> dict[str, float]:
-    """Microseconds by contender, each of them checked first. "vendor" is the fastest peer."""
+    """Microseconds by contender; NaN for a wrong result. "vendor" is the fastest peer."""
     from warploom.tuning import operands, peers, reference, timing
 
     with card_turn(0):
@@ -64,13 +89,16 @@ def race(problem: Problem, ours: Mapping[str, Callable[[Any], object]]) -> dict[
         expected = reference.reference(problem, sets[0])
         laps = {}
         for name, run in ours.items():
-            laps[name] = timing.prepare([functools.partial(run, each) for each in sets])
-            if fault := expected.check(laps[name], sets[0]["d"]).fault:
-                sys.exit(f"{name} is wrong on {problem}: {fault}.")
+            lap = timing.prepare([functools.partial(run, each) for each in sets])
+            if fault := expected.check(lap, sets[0]["d"]).fault:
+                print(f"{name} is wrong on {problem}: {fault}.")
+            else:
+                laps[name] = lap
         vendors = peers.find_peers(problem, sets, quick=True, expected=expected).laps
         times = {n: t.median_us for n, t in timing.interleave(laps | vendors, ROUNDS).items()}
-    result = {name: times[name] for name in ours} | {"vendor": min(map(times.get, vendors))}
-    print(f"{problem}\n   ", *(f"{name} {time_us:.1f} us " for name, time_us in result.items()))
+    result = {name: times.get(name, math.nan) for name in ours}
+    result["vendor"] = min(map(times.get, vendors), default=math.nan)
+    print(f"{problem}\n   ", *(f"{name} {us:.1f} us " for name, us in result.items()), flush=True)
     return result
 
 
@@ -101,37 +129,42 @@ def main(arguments: Sequence[str]) -> None:
     parts = options.parts or ["gemm", "auto"]
     gpu = H100 if options.compile_only else dispatch.gpu_at(0)
     large = large_group() if "gemm" in parts else []
-    automatic = {CUBE: 0.90, CONVOLUTION: 0.95} if "auto" in parts else {}
+    automatic = AUTOMATIC if "auto" in parts else {}
+    wanted = [(problem, "auto") for problem in automatic]
+    wanted += [(problem, name) for problem in large for name in ("scheduled", "symbolic")]
 
-    schedules, seconds = [], []
-    for problem in large:
-        start = time.perf_counter()
-        schedules.append(EXAMPLE["schedule"](loops(problem)))
-        seconds.append(time.perf_counter() - start)
-    schedules += [loops(problem).auto() for problem in automatic]
-    with ThreadPoolExecutor() as pool:
-        kernels = list(pool.map(lambda s: wl.compile(s.proc, target="sm_90a"), schedules))
-        list(pool.map(lambda problem: ops.precompile(problem, EXPLICIT, gpu), large))
-    met = [at_most("spilled bytes", sum(k.resources.spill_bytes for k in kernels), 0)]
+    run = uuid.uuid4().hex
+    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
+        explicit = [pool.submit(ops.precompile, problem, EXPLICIT, gpu) for problem in large]
+        jobs = {key: pool.submit(prebuild, *key, run) for key in wanted}
+        if not options.compile_only:
+            importlib.import_module("torch")  # takes as long as the compiles
+        seconds = {key: job.result() for key, job in jobs.items()}
+        for job in explicit:
+            job.result()
+    kernels = {key: build(*key, run)[0] for key in wanted}
+    met = []
     if large:
-        met.append(at_most("seconds to apply the schedule, at worst", max(seconds), 1))
+        slowest = max(taken for (_, name), taken in seconds.items() if name != "auto")
+        met.append(at_most("seconds to apply the schedule, at worst", slowest, 1))
     if options.compile_only:
         finish(met)
 
     print(runtime.card(0).name)
-    ratios = []
-    for problem, kernel in zip(large, kernels, strict=False):
-        explicit = functools.partial(ops.run, problem, EXPLICIT, gpu=gpu)
-        times = race(problem, {"scheduled": launcher(kernel), "explicit": explicit})
-        ratios.append(times["explicit"] / times["scheduled"])
-    if ratios:
-        met.append(
-            at_least("the schedule against the explicit kernel, at worst", min(ratios), 0.98)
-        )
-    for (problem, target), kernel in zip(automatic.items(), kernels[len(large) :], strict=True):
-        times = race(problem, {"auto": launcher(kernel)})
+    for problem, target in automatic.items():
+        times = race(problem, {"auto": launcher(kernels[problem, "auto"])})
         what = f"auto() on the {problem.op} against the vendor"
         met.append(at_least(what, times["vendor"] / times["auto"], target))
+    ratios = []
+    for problem in large:
+        ours = {name: launcher(kernels[problem, name]) for name in ("scheduled", "symbolic")}
+        ours["explicit"] = functools.partial(ops.run, problem, EXPLICIT, gpu=gpu)
+        times = race(problem, ours)
+        ratios.append(times["explicit"] / times["scheduled"])
+    if ratios:
+        what = "the schedule against the explicit kernel"
+        print(f"{what}, geometric mean: {np.exp(np.log(ratios).mean()):.4g}")
+        met.append(at_least(f"{what}, at worst", np.min(ratios), 0.98))
     finish(met)
 
 
