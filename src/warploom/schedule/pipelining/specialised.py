@@ -67,20 +67,19 @@ def build(
     compute.allocate(stores, tma=True)
     ring = isa.Ring(depth, releases=warps * tiles.senders)
 
-    with lang.when(isa.thread_index() == 0):
+    with lang.when(isa.thread_index() == 32):
         isa.prefetch_tensor_maps()
+    with lang.when(isa.thread_index() == 0):
         ring.init()
         isa.fence_mbarrier_init()
+    isa.sync_threads()
     if tiles.cluster > 1:
-        isa.cluster_sync()
-    else:
-        isa.sync_threads()
-    isa.wait_for_previous_kernel()
-    isa.let_next_kernel_start()
+        isa.cluster_sync(relaxed=True)
 
     with lang.role(consumer, range(warps), registers[1]):
         cursor = ring.cursor()
         compute.begin()
+        isa.wait_for_previous_kernel()
         for tile in tiles.tiles():
             compute.tile(tile, lambda loop: _consume(loop, loads, cursor, tiles))
         compute.finish()
@@ -90,9 +89,6 @@ def build(
         else:
             with lang.when(isa.warp_index() == warps), lang.when(isa.elect()):
                 _produce(parts, loads, ring, tiles, None)
-    if tiles.cluster > 1:  # a block's barriers must outlive its neighbours' last arrivals
-        isa.sync_warp()
-        isa.cluster_sync()
     return compute.notes + [
         f"threads load `{name}`, several times slower than TMA would: it is not a box of an array "
         "or a tap of an NHWC image, with contiguous rows that start on multiples of 16 bytes."
@@ -166,7 +162,36 @@ def _produce(
         cursor.advance()
 
     for tile in tiles.tiles():
+        with lang.when(tile.is_first):
+            if thread is None:
+                _prefetch(parts.path, loads, ring.stages, tiles, tile)
+            isa.wait_for_previous_kernel()
         iterations(parts.path, tile, dict(tile.indices))
+    # No sooner: the next kernel's prefetch should keep memory busy while this one finishes.
+    isa.let_next_kernel_start()
+    if tiles.cluster > 1:  # a block's barriers must outlive its neighbours' last arrivals
+        for _ in lang.loops(drained=ring.stages):
+            cursor.wait_until_empty()
+            cursor.advance()
+
+
+def _prefetch(
+    path: Sequence[ir.For], loads: Sequence[_Load], steps: int, tiles: TileWalk, tile: Tile
+) -> None:
+    """Brings the first steps to L2 while the kernel before is ending. L2 is coherent."""
+    calls = [
+        _own_call(load, load.how, ZERO, tiles)
+        for load in loads
+        if isinstance(load.how, ir.Call) and nests.is_call(load.how, "tma_load")
+    ]
+    # A place that is read from memory is not known until that kernel has ended.
+    calls = [call for call in calls if not any(nests.elements_touched((call,)))]
+    if len(path) > 1 or not calls:
+        return
+    for step in lang.loops(early=ir.op("min", path[0].extent, steps)):
+        for call in walk.substitute(tuple(calls), {**tile.indices, path[0].var: step.expr}):
+            assert isinstance(call, ir.Call)
+            isa.tma_prefetch(nests.operands(call)["dst"], nests.operands(call)["src"])
 
 
 def _start_tma(
@@ -181,11 +206,17 @@ def _start_tma(
     cursor.acquire(sum(math.prod(b.extents) * b.dtype.size_bytes for b in boxes) or None)
     full = cursor.ring.full[lang.Value(stage)].view
     for load, call in calls:
-        changes: dict[str, Any] = {"dst": nests.operands(call)["dst"]}
-        if load.multicast is not None:
-            changes = _own_part(call, load.multicast, tiles)
-        changes |= {"dst": load.slots.view(stage, changes["dst"]), "barrier": full}
-        emit(walk.substitute((nests.reselected(call, **changes),), values))
+        emit(walk.substitute((_own_call(load, call, stage, tiles, barrier=full),), values))
+
+
+def _own_call(
+    load: _Load, call: ir.Call, stage: ir.Expr, tiles: TileWalk, **changes: Any
+) -> ir.Call:
+    """The call that loads this block's part of the tile into a slot."""
+    changes["dst"] = nests.operands(call)["dst"]
+    if load.multicast is not None:
+        changes |= _own_part(call, load.multicast, tiles)
+    return nests.reselected(call, **changes | {"dst": load.slots.view(stage, changes["dst"])})
 
 
 def _own_part(call: ir.Call, share: Multicast, tiles: TileWalk) -> dict[str, Any]:

@@ -145,10 +145,10 @@ class Staging:
                 self._by_lanes(staged, own, left.expr)
 
     def finish(self) -> None:
-        """After the last tile."""
+        """After the last tile. Shared memory must outlive the stores that read it."""
         if self.by_tma:
             with lang.when(isa.elect()):
-                isa.bulk_wait(0)
+                isa.bulk_wait(0, read=True)
 
     def _stage(
         self, staged: ir.View, corner: tuple[ir.Expr, ...], own: ir.Expr, spare: bool

@@ -95,6 +95,7 @@ class Tile:
 
     indices: Mapping[ir.Var, ir.Expr]
     exists: ir.Expr
+    is_first: ir.Expr  # of this block's
 
 
 class TileWalk:
@@ -125,11 +126,12 @@ class TileWalk:
         """Traces the loop over this block's tiles. The first such loop keeps the indices' names."""
         first = ir.op("block_index_x") // self.cluster
         if self.order is None:
-            yield self._tile(first)
+            yield self._tile(first, tree.TRUE)
             return
         clusters = ir.op("grid_size_x") // self.cluster
         for turn in lang.loops(turn=ir.ceil_div(self._total - first, clusters)):
-            yield self._tile(lang.let(first + turn.expr * clusters, "tile").expr)
+            index = lang.let(first + turn.expr * clusters, "tile").expr
+            yield self._tile(index, ir.op("eq", turn.expr, 0))
 
     def place(self, name: str, rank: ir.Expr | None = None) -> ir.Expr:
         """Where a block of the cluster, by default this one, stands along loop `name`."""
@@ -162,7 +164,7 @@ class TileWalk:
     def _stride(self, name: str) -> int:
         return math.prod(list(self.sizes.values())[: list(self.sizes).index(name)])
 
-    def _tile(self, index: ir.Expr) -> Tile:
+    def _tile(self, index: ir.Expr, is_first: ir.Expr) -> Tile:
         if self.order and self.order.group:
             *outer, rows, columns = (ir.op("max", count, 1) for count in self._counts)
             *places, within = digits(index, [*outer, rows * columns])
@@ -183,4 +185,4 @@ class TileWalk:
             if loop.extent % size != ZERO:
                 overhangs.append(ir.op("lt", indices[loop.var], loop.extent))
         self._walked = True
-        return Tile(indices, tree.conjunction(overhangs))
+        return Tile(indices, tree.conjunction(overhangs), is_first)
