@@ -34,13 +34,14 @@ def test_text_from_a_file_is_not_run_as_python(text):
         apply_epilogue(text, X)
 
 
-def test_an_epilogue_that_doubles_at_each_step_is_refused_at_once():
+@pytest.mark.parametrize("steps", [9, 60])
+def test_an_epilogue_that_doubles_at_each_step_is_refused_at_once(steps):
     def squares(x):
-        for _ in range(60):
+        for _ in range(steps):
             x = x * x
         return x
 
-    with pytest.raises(wl.Error, match="more than 256 operations"):
+    with pytest.raises(wl.Error, match=r"epilogue .* more than \d+ operations"):
         trace_epilogue(squares)
 
 

@@ -10,6 +10,7 @@ import warploom as wl
 import warploom.torch as wt
 
 OPS = torch.ops.warploom
+SLOPE = 2.0
 ACTIVATIONS = {
     None: lambda x: x,
     "relu": F.relu,
@@ -160,13 +161,27 @@ def test_a_traced_call_is_an_operator_and_an_eager_one_skips_the_dispatcher():
 
 
 def test_calls_compile_with_no_graph_break(device):
-    slope = 2.0
-
     def block(x, weight, image, taps):
-        y = wt.linear(x, weight, scale_a=0.5, epilogue=lambda y: wl.maximum(y, slope * y))
+        y = wt.linear(x, weight, scale_a=0.5, epilogue=lambda y: wl.maximum(y, 2 * y))
         return wt.dot(y, y, scale_x=2.0, out_dtype=wl.bf16), wt.conv2d(image, taps, padding="same")
 
     inputs = [integers(device, *s, dtype=F32) for s in [(3, 4), (6, 4), (1, 2, 4, 4), (3, 2, 3, 3)]]
     compiled = torch.compile(block, fullgraph=True, backend="aot_eager")
-    for slope in 2.0, 3.0:  # noqa: B007
-        torch.testing.assert_close(compiled(*inputs), block(*inputs), rtol=0, atol=0)
+    torch.testing.assert_close(compiled(*inputs), block(*inputs), rtol=0, atol=0)
+
+
+def test_a_compiled_call_follows_the_variables_that_its_epilogue_reads(monkeypatch):
+    def outer(y):
+        return y * slope
+
+    def block(x):
+        epilogues = outer, lambda y: y * slope, lambda y: y * SLOPE
+        return [wt.linear(x, x, epilogue=epilogue) for epilogue in epilogues]
+
+    x, compiled = integers("cpu", 3, 4, dtype=F32), torch.compile(block, backend="aot_eager")
+    for slope in 2.0, 3.0:
+        monkeypatch.setitem(globals(), "SLOPE", slope)
+        for result in compiled(x):
+            assert_exact(result, slope * product(x, x.T))
+    with pytest.raises(torch._dynamo.exc.Unsupported, match="the epilogue reads variables"):
+        torch.compile(lambda x: wt.linear(x, x, epilogue=outer), fullgraph=True)(x)

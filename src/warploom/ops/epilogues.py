@@ -8,7 +8,6 @@ from typing import Any
 from warploom.problems.epilogues import trace_epilogue
 
 _MOST_FORMULAS = 1024
-_UNBOUND = "a builtin, or the name of an attribute"
 
 _formulas: dict[Hashable, "Formula"] = {}
 
@@ -33,8 +32,29 @@ def formula_of(epilogue: Any) -> Formula:
     return formula
 
 
+def is_self_contained(function: Any) -> bool:
+    """Whether the function reads no variable, and so will always trace to the same formula."""
+    read = _values_read(function)
+    return read is not None and all(map(_is_fixed, read))
+
+
 def _fingerprint(function: Any) -> Hashable | None:
     """The function's code with the values of all that it reads, if those are immutable."""
+    if (read := _values_read(function)) is None:
+        return None
+    key: list[Hashable] = [function.__code__]
+    for value in read:
+        if type(value) in (int, float, bool, str):
+            key.append(repr(value))  # 0.0 equals -0.0, and 1 equals 1.0
+        elif _is_fixed(value):
+            key.append(value)
+        else:
+            return None
+    return tuple(key)
+
+
+def _values_read(function: Any) -> list[Any] | None:
+    """Those of its closure, its defaults and the globals that it names. None if we cannot tell."""
     if type(function) is not FunctionType or function.__kwdefaults__:
         return None
     code = function.__code__
@@ -44,17 +64,8 @@ def _fingerprint(function: Any) -> Hashable | None:
         read = [cell.cell_contents for cell in function.__closure__ or ()]
     except ValueError:
         return None
-    read += function.__defaults__ or ()
-    read += [function.__globals__.get(name, _UNBOUND) for name in code.co_names]
-    key: list[Hashable] = [code]
-    for value in read:
-        if type(value) in (int, float, bool, str):
-            key.append(repr(value))  # 0.0 equals -0.0, and 1 equals 1.0
-        elif _is_fixed(value):
-            key.append(value)
-        else:
-            return None
-    return tuple(key)
+    # A name that is no global is a builtin's, or an attribute's.
+    return [*read, *(function.__defaults__ or ()), *map(function.__globals__.get, code.co_names)]
 
 
 def _is_fixed(value: Any) -> bool:

@@ -5,6 +5,7 @@ A call that needs none of those skips PyTorch's dispatcher, which costs more tha
 
 import numbers
 from collections.abc import Callable, Sequence
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from warploom import ops
 from warploom.errors import Error
 from warploom.ir.dtypes import as_dtype
 from warploom.ops.convolutions import paddings, pair
-from warploom.ops.epilogues import formula_of
+from warploom.ops.epilogues import formula_of, is_self_contained
 from warploom.ops.request import Operator
 from warploom.torch import library
 
@@ -146,6 +147,20 @@ def _spelled(options: dict[str, Any]) -> dict[str, Any]:
     return options
 
 
-@torch.compiler.assume_constant_result
 def _text_of(epilogue: Callable[[Any], Any]) -> str:
+    """torch.compile would not notice a change in a variable that the epilogue reads."""
+    if torch.compiler.is_compiling() and isinstance(epilogue, FunctionType):
+        code = epilogue.__code__
+        if not code.co_freevars and code.co_argcount == 1 and (text := _constant_text(epilogue)):
+            return text
+    return _current_text(epilogue)
+
+
+@torch.compiler.assume_constant_result
+def _constant_text(epilogue: Callable[[Any], Any]) -> str:
+    return str(formula_of(epilogue)) if is_self_contained(epilogue) else ""
+
+
+@torch.compiler.disable(reason="the epilogue reads variables. Write their values into it.")
+def _current_text(epilogue: Callable[[Any], Any]) -> str:
     return str(formula_of(epilogue))
