@@ -7,6 +7,7 @@ import itertools
 import pytest
 from fake_library import VENDOR_US, FakeLibrary, fake, without_children
 
+from warploom import kernels
 from warploom.errors import Error
 from warploom.problems import Config, Conv2d, Dot, Matmul
 from warploom.problems.gpus import H200
@@ -52,6 +53,35 @@ def test_the_fastest_wins_and_every_candidate_keeps_its_time():
         (100, 120),
         (130, 140),
     ]
+
+
+@pytest.mark.parametrize(("hinted_us", "wins"), [(80, True), (130, False)])
+def test_the_leader_is_raced_with_a_cache_policy(hinted_us, wins):
+    leader, hinted = fake(110, 100), fake(110, hinted_us, policy_b="evict_first")
+
+    class Library(FakeLibrary):
+        def with_policies(self, problem, config, gpu):
+            return [hinted] if config == leader else []
+
+    (result,) = search(Library([fake(100, 120), leader]))
+
+    assert result.winner == (hinted if wins else leader)
+    assert hinted in [trial.config for trial in result.trials if trial.time_us]
+
+
+def test_policies_are_offered_only_where_the_operands_crowd_l2():
+    library, large = FakeLibrary(), Matmul(16, 8192, 8192)
+    plain = kernels.candidates(large, H200)[0]
+    first, second = library.with_policies(large, plain, H200)
+
+    assert library.with_policies(large, first, H200) == [plain, second]
+    assert len({kernel_keys(large, config) for config in (plain, first, second)}) == 3
+    assert library.with_policies(PROBLEM, plain, H200) == []
+
+
+def kernel_keys(problem, config):
+    plan = kernels.plan(problem, config, kernels.packed_operands(problem), H200)
+    return tuple(step.recipe.key for step in plan.steps)
 
 
 def test_crashing_candidates_fail_alone_and_the_rest_get_a_clean_context(tmp_path, children):

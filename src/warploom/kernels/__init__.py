@@ -11,7 +11,7 @@ from warploom.problems import Config, Conv2d, Gpu, Problem
 
 __all__ = [
     "Plan", "Recipe", "Scalar", "Step", "Strided", "candidates", "estimate", "packed_operands",
-    "plan", "why_plain",
+    "plan", "why_plain", "with_policies",
 ]  # fmt: skip
 
 
@@ -55,6 +55,21 @@ def candidates(problem: Problem, gpu: Gpu, split_k: int = 0) -> list[Config]:
                 except Error:
                     continue
     return sorted(estimates, key=estimates.__getitem__)
+
+
+def with_policies(problem: Problem, config: Config, gpu: Gpu) -> list[Config]:
+    """The same with each other choice of the operand that leaves L2 first, where that can matter.
+
+    No estimate tells these apart, so they are only for timing. "evict_last" is not among them: its
+    lines outlive the kernel, at a cost to the next that no race would see.
+    """
+    # An SM reads through its own half of L2, so what all of them share is held twice.
+    if config.family != "wgmma" or problem.bytes_moved <= gpu.l2_bytes // 2:
+        return []
+    bare = {name: value for name, value in config.parameters if not name.startswith("policy_")}
+    choices = {}, {"policy_a": "evict_first"}, {"policy_b": "evict_first"}
+    twins = (Config.of(config.family, **bare, **choice) for choice in choices)
+    return [twin for twin in twins if twin != config]
 
 
 def estimate(problem: Problem, config: Config, gpu: Gpu) -> float:
