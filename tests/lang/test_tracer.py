@@ -1,6 +1,7 @@
 """Tracing keeps Python's meaning, or refuses with the line and what to write."""
 
 import math
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -363,3 +364,21 @@ def two(x, y):
 def test_misuse_outside_a_kernel_is_refused(use, cause):
     with pytest.raises(wl.Error, match=cause):
         use()
+
+
+def test_buffers_assigned_together_keep_their_names():
+    class Holder:
+        def __init__(self):
+            self.left, self.right = wl.alloc(wl.i32), wl.alloc(wl.i32)
+
+    @wl.kernel
+    def several(out):
+        one, two, n = wl.alloc(wl.i32, 1), wl.alloc(wl.i32, 2), len(out.shape) + 1
+        a, b, c, d = wl.alloc(wl.i32), wl.alloc(wl.i32), n, wl.alloc(wl.i32)
+        element, holder = wl.alloc(wl.i32, 1)[0, ...], Holder()
+        for cell in (one[0, ...], two[0, ...], a, b, d, element, holder.left, holder.right):
+            cell[()] = c
+
+    allocated = re.findall(r"(\w+) = wl.alloc", str(several.trace(wl.tensor(wl.i32, 1))))
+
+    assert allocated == ["one", "two", "a", "b", "d", "buffer", "left", "right"]

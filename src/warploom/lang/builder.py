@@ -123,9 +123,10 @@ def bytecode(code: CodeType) -> list[dis.Instruction]:
 
 
 def _targets(code: CodeType, offset: int) -> tuple[str, ...]:
+    steps = [step for step in bytecode(code) if step.offset > offset]
     names: list[str] = []
     wanted = 1
-    for step in (step for step in bytecode(code) if step.offset > offset):
+    for step in steps:
         if step.opname == "UNPACK_SEQUENCE":
             wanted = step.argval
         elif step.opname.startswith("STORE_") and step.argval is not None:
@@ -134,4 +135,26 @@ def _targets(code: CodeType, offset: int) -> tuple[str, ...]:
             break
         if len(names) >= wanted:
             return tuple(names[:wanted])
+    return _target_among_several(steps)
+
+
+def _target_among_several(steps: list[dis.Instruction]) -> tuple[str, ...]:
+    """Follows a value down the stack, to find `a` in `a, b = value, other`."""
+    above = 0
+    for step, following in itertools.pairwise(steps):
+        kind, arg = step.opname, step.argval
+        if kind == "SWAP":
+            above = {0: arg - 1, arg - 1: 0}.get(above, above)
+        elif kind == "BUILD_TUPLE" and following.opname == "UNPACK_SEQUENCE" and above < arg:
+            above = arg - 1 - above
+        elif kind.startswith("STORE_") and arg is not None:
+            stored = [arg] if isinstance(arg, str) else arg[: kind.count("STORE")]
+            above -= kind == "STORE_ATTR"  # its owner is on top
+            if 0 <= above < len(stored):
+                return (stored[above],)
+            above += ("LOAD" in kind) - len(stored)
+        elif kind not in ("UNPACK_SEQUENCE", "EXTENDED_ARG"):
+            above += dis.stack_effect(step.opcode, step.arg)
+            if above <= 0 or "JUMP" in kind:  # something has used the value
+                break
     return ()

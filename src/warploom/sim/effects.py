@@ -26,12 +26,11 @@ _HINTS = ("prefetch", "prefetch_tensor_maps", "applypriority", "let_next_kernel_
 
 
 class _Flag(NamedTuple):
-    """The last flag_set of a word. `was_empty` says that nothing had initialised the word."""
+    """The last flag_set of a word."""
 
     clock: Clock
-    write: Access
+    cluster: int
     value: int
-    was_empty: bool
 
 
 def handler_of(site: Site, call: ir.Call, plan: Plan) -> Handler | None:
@@ -171,12 +170,11 @@ class _Effects(Signature):
 
     def flag_set(self, block: Block, lanes: Lanes, *numbers: Any) -> None:
         for part, array, cell, address, value in self._flags(block, lanes, numbers):
-            was_empty = bool(array.history and array.history.is_unwritten(cell * array.width))
             write = Access(self.site, block, part, part.first)
             array.note_write(write, np.array([cell]), np.array([value], np.int32))
             array.data[cell] = value
             clock = block.knowledge.release(part)
-            block.machine.flags[address] = _Flag(clock, write, value, was_empty)
+            block.machine.flags[address] = _Flag(clock, block.cluster.number, value)
 
     def flag_wait(self, block: Block, lanes: Lanes, *numbers: Any) -> Iterator[Wait]:
         for flag in self._flags(block, lanes, numbers):
@@ -197,18 +195,7 @@ class _Effects(Signature):
             yield Wait(self.site, block, lanes, lambda: array.data[cell] == value, explain, signals)
         read, flag = Access(self.site, block, lanes, lanes.each), block.machine.flags.get(address)
         if flag and flag.value == value:
-            setter, home = flag.write, flag.write.block.cluster.number
-            agent = setter.agents(setter.threads)
-            if (
-                flag.was_empty
-                and read.unaware(lanes.each, home, agent, setter.time, SEEN) is not None
-            ):
-                raise fault(
-                    f"uninitialised read of {name}: until it is set, it may hold any value.",
-                    party(self.site, block, lanes),
-                    advice="Clear the flags in an earlier launch.",
-                )
-            block.knowledge.acquire(lanes, flag.clock.moved(home, block.cluster.number))
+            block.knowledge.acquire(lanes, flag.clock.moved(flag.cluster, block.cluster.number))
         array.note_read(read, np.full(lanes.count, cell))
 
     def discard(self, block: Block, lanes: Lanes, *numbers: Any) -> None:
@@ -220,7 +207,7 @@ class _Effects(Signature):
 
     def printf(self, block: Block, lanes: Lanes, *numbers: Any) -> None:
         text = CONVERSION.sub(_without_length, str(self.instr.options["format"]))
-        for lane in range(lanes.count):
+        for lane in range(0 if block.machine.suspect else lanes.count):
             values = (entry(n, lane) if n.__class__ is np.ndarray else n for n in numbers)
             block.machine.printed.append(text % tuple(values))
 

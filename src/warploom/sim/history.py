@@ -116,10 +116,10 @@ class Writes:
 
 
 class History:
-    """Of `size` cells. `initial` says which hold data at the start: all, none, or a mask."""
+    """Of `size` cells. Global memory holds data at the start, and shared memory none."""
 
-    def __init__(self, size: int, space: str, initial: bool | np.ndarray, writes: Writes) -> None:
-        self._space, self._initial, self._writes = space, initial, writes
+    def __init__(self, size: int, space: str, writes: Writes) -> None:
+        self._space, self._initialised, self._writes = space, space == "global", writes
         self._stamps = np.zeros(size, np.int64)  # a write's number and its agent; 0 for none
         self._reads: list[tuple[Access, Any]] = []
         # The first and last read of each cell since its write, counting from 1. Reads enter here
@@ -135,15 +135,6 @@ class History:
             recent = self._reads[self._indexed :]
             self._reads[self._indexed :] = [read for read in recent if read[0].time == NEVER]
 
-    def holds_data(self) -> np.ndarray:
-        numbers = self._stamps >> _AGENT_BITS
-        dropped = np.array([False, *map(_discards, self._writes.accesses[1:])])
-        return np.where(numbers, ~dropped[numbers], self._initial)
-
-    def is_unwritten(self, cell: int) -> bool:
-        initial = self._initial if isinstance(self._initial, bool) else self._initial[cell]
-        return not (self._stamps[cell] or initial)
-
     def read(self, access: Access, cells: Any, array: Named, own: bool) -> None:
         """`cells` is an array, or one cell for one thread. `own` memory is the reader's block's."""
         if cells.__class__ is int:
@@ -153,12 +144,8 @@ class History:
             cells = np.array([cells])
         stamps = self._stamps.take(cells)
         written = np.count_nonzero(stamps)
-        if written < len(cells) and self._initial is not True:
-            empty = stamps == 0
-            if self._initial is not False:
-                empty &= ~self._initial[cells]
-            if empty.any():
-                _report_empty(access, int(empty.argmax()), cells, array)
+        if written < len(cells) and not (self._initialised or access.block.machine.suspect):
+            _suspect_unwritten(access, int(stamps.argmin()), cells, array)
         if written and not (self._settled and own and not access.site.in_async_proxy):
             self._check_writes(access, cells, stamps, array, writing=False)
         self._reads.append((access, cells))
@@ -191,7 +178,7 @@ class History:
             if not _same_thread(earlier, access):
                 return False
         elif not writing:
-            return self._initial is True
+            return self._initialised
         while writing and len(self._reads) > self._indexed:
             reader, read = self._reads[-1]
             if read.__class__ is not int or read != cell or not _same_thread(reader, access):
@@ -236,7 +223,11 @@ class History:
         """Against one earlier write."""
         earlier: Access = self._writes.accesses[stamps[0] >> _AGENT_BITS]
         if _discards(earlier) and not writing:
-            _report_empty(access, 0, cells, array, earlier, threads)
+            raise fault(
+                f"uninitialised read of {array.element(cells[0])}: it was discarded.",
+                access.described(_at(threads, 0)),
+                party(earlier.site, earlier.block, earlier.lanes, "dropped"),
+            )
         agents = stamps & _AGENT_MASK
         first = earlier.block.agents.unit(earlier.block.rank, 0)
         times = earlier.time if earlier.ended is None else earlier.ended[agents - first]
@@ -330,27 +321,16 @@ def _same_thread(earlier: Access, access: Access) -> bool:
     )
 
 
-def _report_empty(
-    access: Access,
-    place: int,
-    cells: np.ndarray,
-    array: Named,
-    discard: Access | None = None,
-    threads: Any = None,
-) -> NoReturn:
-    reader = access.described(_at(access.threads if threads is None else threads, place))
-    if discard:
-        cause = party(discard.site, discard.block, discard.lanes, "dropped")
-        raise fault(
-            f"uninitialised read of {array.element(cells[place])}: it was discarded.", reader, cause
-        )
-    raise fault(
+def _suspect_unwritten(access: Access, place: int, cells: np.ndarray, array: Named) -> None:
+    machine = access.block.machine
+    report = fault(
         f"uninitialised read of {array.element(cells[place])}: no write is ordered before it.",
-        reader,
-        *access.block.machine.plan.writers(array.buffer),
+        access.described(_at(access.threads, place)),
+        *machine.plan.writers(array.buffer),
         advice="Write it first. If other threads or a copy are to write it, this is a race: wait "
         "for them at a barrier.",
     )
+    machine.suspend(access, report)
 
 
 def _report_proxy(what: str, space: str, first: Side, second: Side) -> NoReturn:
@@ -368,6 +348,9 @@ def _report_proxy(what: str, space: str, first: Side, second: Side) -> NoReturn:
 def _report_race(
     what: str, first: Side, second: Side, kind: str, writing: bool, weak: bool = False
 ) -> NoReturn:
+    machine = second[0].block.machine
+    if first[0] is machine.suspect:  # the read was meant to follow this write
+        first, second, kind, writing, machine.suspicion = second, first, "write", False, None
     later = "write" if writing else "read"
     raise fault(
         f"race on {what}: nothing orders a {kind} and {'another' if kind == later else 'a'} "
@@ -379,7 +362,7 @@ def _report_race(
 
 
 def _remedy(first: Side, second: Side, weak: bool) -> str:
-    (earlier, one), (later, other) = first, second
+    (earlier, one), (later, _) = first, second
     name = earlier.site.what
     if earlier is later:
         return "Let one thread write each element."
@@ -390,6 +373,14 @@ def _remedy(first: Side, second: Side, weak: bool) -> str:
         )
     if earlier.times(one) == NEVER:
         return f"{name} may still be running. It ends with {_WAITS[earlier.site.completion]}."
+    advice = _missing_barrier(first, second, weak)
+    if wait := _WAITS.get(earlier.site.completion):
+        return f"{advice} {name} ends only with {wait}."
+    return advice
+
+
+def _missing_barrier(first: Side, second: Side, weak: bool) -> str:
+    (earlier, one), (later, other) = first, second
     if weak:
         return (
             "They are in order, but the write is not published: arrive and wait with "
@@ -404,6 +395,6 @@ def _remedy(first: Side, second: Side, weak: bool) -> str:
             f"Role {earlier.site.role!r} must arrive on an mbarrier after its access has ended, "
             f"and role {later.site.role!r} wait for that phase before its own."
         )
-    if earlier.unit <= WARP and one // WARP == other // WARP:
+    if max(earlier.unit, later.unit) <= WARP and one // WARP == other // WARP:
         return "Put isa.sync_warp between them."
     return "Put isa.sync_threads, a named barrier or an mbarrier between them."

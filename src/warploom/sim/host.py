@@ -1,4 +1,4 @@
-"""The caller's memory: NumPy arrays, CPU tensors, and scratch that outlives one launch."""
+"""The caller's memory: NumPy arrays and CPU tensors."""
 
 import numbers
 import sys
@@ -13,7 +13,6 @@ from warploom.ir.dtypes import DType, as_dtype
 from warploom.lower.launch import Parameter
 
 POISON = 0xFF  # NaN in every float type
-_ALIGNMENT_BYTES = 256
 # Host allocators promise no more, where a GPU's give 256: an array that starts on such a boundary
 # is taken to start on any.
 HOST_ALIGNMENT_BYTES = 16
@@ -27,16 +26,6 @@ class HostArray:
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     address: int
-
-
-class Scratch:
-    """Fresh global memory. A launch may read only what it, or an earlier one, has written."""
-
-    def __init__(self, size_bytes: int) -> None:
-        self.size_bytes = size_bytes + -size_bytes % 8
-        self._bytes = np.full(self.size_bytes + _ALIGNMENT_BYTES, POISON, np.uint8)
-        self.address = self._bytes.ctypes.data + -self._bytes.ctypes.data % _ALIGNMENT_BYTES
-        self.written = np.zeros(self.size_bytes, bool)
 
 
 def span(array: HostArray) -> tuple[int, int]:

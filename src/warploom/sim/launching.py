@@ -66,36 +66,11 @@ def simulate(
         )
     lowered = _lowered(_Same(proc), parse_target(target))
     parameters = lowered.launch.parameters
-    if len(arguments) == len(parameters):  # else `run` refuses them
-        arguments_here = list(map(host.describe, parameters, arguments))
-    else:
-        arguments_here = list(arguments)
-    run(lowered, arguments_here, checks=checks, sms=sms, max_steps=max_steps)
-
-
-def check_size(
-    lowered: Lowered, arguments: Sequence[Any], *, sms: int = SMS, max_steps: int = MAX_STEPS
-) -> None:
-    """Refuses what `run` would refuse as too large. The arrays need no addresses."""
-    _admit(lowered, arguments, sms, max_steps)
-
-
-def run(
-    lowered: Lowered,
-    arguments: Sequence[Any],
-    *,
-    scratch: Sequence[host.Scratch] = (),
-    checks: bool = True,
-    sms: int = SMS,
-    max_steps: int = MAX_STEPS,
-) -> None:
-    """Like `simulate`. An array is anything with the fields of `HostArray`.
-
-    `scratch` lists the fresh memory that arrays may lie in.
-    """
+    if len(arguments) == len(parameters):  # else `bind` refuses them
+        arguments = tuple(map(host.describe, parameters, arguments))
     program, binding, grid, resident = _admit(lowered, arguments, sms, max_steps)
     scalars = _scalars(lowered, arguments, binding)
-    machine = Machine(program.plan, arguments, scratch, grid, checks, max_steps)
+    machine = Machine(program.plan, arguments, grid, checks, max_steps)
     saved, apart = machine.memory.save(), 0
     try:
         with np.errstate(all="ignore"):
@@ -107,16 +82,19 @@ def run(
                 apart |= scheduler.held_back()
                 for view, copy in saved:
                     view[...] = copy
-                machine = Machine(program.plan, arguments, scratch, grid, checks, max_steps)
+                machine = Machine(program.plan, arguments, grid, checks, max_steps)
     except OverflowError as error:
-        raise SimulationError(
+        raise machine.suspicion or SimulationError(
             f"integer overflow in `{lowered.proc.name}`: {error}. Compute it in 64 bits, with "
             "wl.cast(..., wl.i64)."
         ) from None
+    except SimulationError as error:
+        raise machine.suspicion or error from None
     finally:
         if machine.printed:
             print("".join(machine.printed), end="", flush=True)
-    machine.memory.finish()
+    if machine.suspicion:
+        raise machine.suspicion
 
 
 def _admit(

@@ -9,10 +9,10 @@ from typing import Any, NoReturn
 import numpy as np
 
 from warploom import ir
-from warploom.sim import host
+from warploom.errors import SimulationError
 from warploom.sim.clocks import DONE, PREVIOUS_KERNEL, Clock, Knowledge, Time
 from warploom.sim.gates import ClusterGate, Gate, Meeting
-from warploom.sim.history import Writes
+from warploom.sim.history import Access, Writes
 from warploom.sim.lanes import Lanes
 from warploom.sim.mbarriers import Mbarrier
 from warploom.sim.memory import Array, GlobalMemory, shared_arrays
@@ -21,13 +21,14 @@ from warploom.sim.queues import Queue
 from warploom.sim.registers import File, Registers
 from warploom.sim.reports import Site, fault, party
 
+_STEPS_AFTER_SUSPICION = 100_000
+
 
 class Machine:
     def __init__(
         self,
         plan: Plan,
         arguments: Sequence[Any],
-        scratch: Sequence[host.Scratch],
         grid: tuple[int, ...],
         checks: bool,
         max_steps: int,
@@ -35,9 +36,19 @@ class Machine:
         self.plan, self.grid, self.checks = plan, grid, checks
         self.steps = self.max_steps = max_steps
         self.time, self.writes = Time(), Writes()
-        self.memory = GlobalMemory(plan, arguments, scratch, self.writes if checks else None)
+        self.memory = GlobalMemory(plan, arguments, self.writes if checks else None)
         self.flags: dict[int, Any] = {}  # by address, what the last flag_set published
         self.printed: list[str] = []
+        self.suspicion: SimulationError | None = None
+        self.suspect: Access | None = None
+
+    def suspend(self, read: Access, report: SimulationError) -> None:
+        """Holds back the report of an uninitialised read, and runs a little further.
+
+        If a write then races with that read, the race is the better report: it has both sides.
+        """
+        self.suspect, self.suspicion = read, report
+        self.steps = min(self.steps, _STEPS_AFTER_SUSPICION)
 
 
 class Cluster:

@@ -7,7 +7,7 @@ one phase of each other. The checks here ask the clocks whether it does, on any 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
 from warploom import ir
 from warploom.ir import walk
@@ -193,16 +193,19 @@ class Mbarrier:
         assert phase.near is not None
         for wait in phase.waits if self.block.checks else ():
             if not (wait.precedes(phase.near) or wait.precedes(phase.near, WARPGROUP)):
-                raise fault(
-                    f"wrong phase: {self._label(phase)} of {self} can complete before a wait for "
-                    "the phase before it has passed, which would then see the wrong parity.",
-                    wait.described("waits"),
-                    phase.arrivals[-1].described("completes the next"),
-                    advice="Check the wait's parity and the barrier's count. Every waiter must "
-                    "signal, as a consumer releases its slot, before the barrier is used again.",
-                )
+                self._report_overtaken(wait, phase)
         phase.near = phase.near.with_time((DONE, SEEN), self.agent, phase.number)
         self._past, self._phase = [*self._past[-1:], phase], Phase(phase.number + 1)
+
+    def _report_overtaken(self, wait: Step, phase: Phase) -> NoReturn:
+        raise fault(
+            f"wrong phase: {self._label(phase)} of {self} can complete before a wait for the phase "
+            "before it has passed, which would then see the wrong parity.",
+            wait.described("waits"),
+            phase.arrivals[-1].described("completes the next"),
+            advice="Check the wait's parity and the barrier's count. Every waiter must signal, as "
+            "a consumer releases its slot, before the barrier is used again.",
+        )
 
     def wait(self, site: Site, lanes: Lanes, parity: int, strong: bool) -> Iterator[Wait]:
         block = self.block
@@ -212,33 +215,44 @@ class Mbarrier:
                 f"wrong phase: a parity is 0 or 1, not {parity}.", party(site, block, lanes)
             )
 
-        def ready() -> bool:
-            return (self._phase.number - self._first) % 2 != parity
-
-        if not ready():
-            yield Wait(site, block, lanes, ready, self._explain, self._signals)
-        step = Step(site, block, lanes, block.time.now)
-        if block.checks and len(self._past) == 2:
-            self._check_lap(step)
-        self._phase.waits.append(step)
+        current = self._phase.number
+        if (current - self._first) % 2 == parity:
+            if block.checks and self._past:
+                self._check_lap(site, lanes, self._past[-1])
+            yield Wait(
+                site,
+                block,
+                lanes,
+                lambda: self._phase.number > current,
+                self._explain,
+                self._signals,
+            )
+            if block.checks and self._phase.number > current + 1:
+                self._report_overtaken(Step(site, block, lanes, 0), self._past[-1])
+        elif block.checks and len(self._past) == 2:
+            self._check_lap(site, lanes, self._past[0])
+        self._phase.waits.append(Step(site, block, lanes, block.time.now))
         if self._past:
             phase = self._past[-1]
             assert phase.near is not None
             block.knowledge.acquire(lanes, phase.near | phase.far if strong else phase.near)
 
-    def _check_lap(self, step: Step) -> None:
-        older, newer = self._past
-        parts = self.block.knowledge.parts(step.lanes)
+    def _check_lap(self, site: Site, lanes: Lanes, older: Phase) -> None:
+        """A wait for the phase after `older` must follow the end of `older`."""
+        block = self.block
+        parts = block.knowledge.parts(lanes)
         if all(clock.times[DONE, self.agent] >= older.number for _, clock in parts):
             return
-        for warp in step.lanes.units(WARP):
-            if not self._knows_ended(self.block.knowledge.known(warp.rounded(WARP)), older):
+        for warp in lanes.units(WARP):
+            if not self._knows_ended(block.knowledge.known(warp.rounded(WARP)), older):
                 raise fault(
-                    f"wrong phase: a wait for {self._label(newer)} of {self} also passes while "
-                    f"{self._label(older)} is still open, and nothing orders it after that.",
-                    step.described("waits"),
+                    f"wrong phase: nothing orders a wait on {self} with the end of "
+                    f"{self._label(older)}. Before that end the wait passes, and after it the wait "
+                    "is for the next phase.",
+                    party(site, block, lanes, "waits"),
                     older.arrivals[-1].described(f"in {self._label(older)}"),
-                    advice="Wait for each phase in turn, or follow a thread that has.",
+                    advice="Check the wait's parity and the barrier's count. Wait for each phase "
+                    "in turn, and signal back before the barrier is used again.",
                 )
 
     def _explain(self) -> str:

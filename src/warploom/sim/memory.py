@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from warploom import ir
-from warploom.errors import SimulationError
 from warploom.lower.layouts import size_bytes
 from warploom.sim import host
 from warploom.sim.history import Access, History, Writes
@@ -144,7 +143,7 @@ def shared_arrays(plan: Plan, block: Block, writes: Writes | None) -> dict[str, 
         size = max(t.first * t.buffer.dtype.size_bytes + size_bytes(t.buffer) for t in tables)
         size += -size % 1024  # a swizzle moves elements within such a span
         grain = min(buffer.dtype.size_bytes for buffer in buffers)
-        history = writes and History(size // grain, "shared", False, writes)
+        history = writes and History(size // grain, "shared", writes)
         region = Region(np.full(size, host.POISON, np.uint8), grain, history)
         arrays |= {table.buffer.name: SharedArray(table, region, block) for table in tables}
     return arrays
@@ -153,27 +152,17 @@ def shared_arrays(plan: Plan, block: Block, writes: Writes | None) -> dict[str, 
 class GlobalMemory:
     """The arrays of one launch. Those that overlap share a history, so aliases race too."""
 
-    def __init__(
-        self,
-        plan: Plan,
-        arguments: Sequence[Any],
-        scratch: Sequence[host.Scratch],
-        writes: Writes | None,
-    ) -> None:
+    def __init__(self, plan: Plan, arguments: Sequence[Any], writes: Writes | None) -> None:
         self.arrays: dict[str, GlobalArray] = {}
-        self._scratch: list[tuple[host.Scratch, Region]] = []
         written = {parameter.name for parameter in plan.launch.parameters if parameter.written}
         given = zip(plan.proc.params, arguments, strict=True)
         pairs = [(param, array) for param, array in given if isinstance(param, ir.Buffer)]
-        for low, high, fresh, members in _overlapping(pairs, scratch):
+        for low, high, members in _overlapping(pairs):
             grain = min(buffer.dtype.size_bytes for buffer, _ in members)
             history = None
-            if writes and (fresh or any(buffer.name in written for buffer, _ in members)):
-                initial = fresh.written.reshape(-1, grain).all(axis=1) if fresh else True
-                history = History((high - low) // grain, "global", initial, writes)
+            if writes and any(buffer.name in written for buffer, _ in members):
+                history = History((high - low) // grain, "global", writes)
             region = Region(host.bytes_between(low, high), grain, history)
-            if fresh:
-                self._scratch.append((fresh, region))
             self.arrays |= {b.name: GlobalArray(b, array, region, low) for b, array in members}
         self._written = [self.arrays[name] for name in written]
 
@@ -190,35 +179,21 @@ class GlobalMemory:
         ]
         return [(view, view.copy()) for view in views]
 
-    def finish(self) -> None:
-        for fresh, region in self._scratch:
-            held = region.history.holds_data() if region.history else True
-            fresh.written.reshape(-1, region.grain)[:] = np.reshape(held, (-1, 1))
-
 
 Members = list[tuple[ir.Buffer, host.HostArray]]
 
 
-def _overlapping(
-    pairs: Members, scratch: Sequence[host.Scratch]
-) -> list[tuple[int, int, host.Scratch | None, Members]]:
-    """Ranges of addresses, each with the scratch that it is and the arrays that lie in it."""
-    groups: list[tuple[int, int, host.Scratch | None, Members]] = []
-    empty = [(a.address, a.address, None, [(b, a)]) for b, a in pairs if 0 in a.shape]
+def _overlapping(pairs: Members) -> list[tuple[int, int, Members]]:
+    """Ranges of addresses, each with the arrays that lie in it."""
+    groups: list[tuple[int, int, Members]] = []
+    empty = [(a.address, a.address, [(b, a)]) for b, a in pairs if 0 in a.shape]
     for buffer, array in sorted(pairs, key=lambda pair: host.span(pair[1])):
         low, high = host.span(array)
         if low == high:
             continue
-        fresh = next((s for s in scratch if 0 <= low - s.address < s.size_bytes), None)
-        if fresh:
-            if high > fresh.address + fresh.size_bytes:
-                raise SimulationError(f"out of bounds: `{buffer.name}` is larger than its scratch.")
-            low, high = fresh.address, fresh.address + fresh.size_bytes
         members = [(buffer, array)]
         if groups and low < groups[-1][1]:
-            low, end, fresh, earlier = groups.pop()
+            low, end, earlier = groups.pop()
             high, members = max(high, end), earlier + members
-        groups.append(
-            (low - low % max(b.dtype.size_bytes for b, _ in members), high, fresh, members)
-        )
+        groups.append((low - low % max(b.dtype.size_bytes for b, _ in members), high, members))
     return [*groups, *empty]

@@ -156,8 +156,8 @@ class Plan:
     def writers(self, buffer: ir.Buffer) -> list[str]:
         """The lines that write `buffer`, for a report."""
         lines = [
-            stmt.source.quoted()
-            for stmt, _ in self.statements
+            stmt.source.quoted() + (f"   (role {role!r})" if role else "")
+            for stmt, role in self.statements
             if isinstance(stmt, ir.Store | ir.Call) and stmt.source
             if buffer in walk.written((stmt,))
         ]
