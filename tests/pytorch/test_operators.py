@@ -8,6 +8,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import warploom as wl
 import warploom.torch as wt
+from warploom.torch.aten import named
 
 OPS = torch.ops.warploom
 SLOPE = 2.0
@@ -149,6 +150,17 @@ def test_autocast_lowers_the_factors_and_returns_float32_gradients(device):
     assert result.dtype == BF16 and weight.grad.dtype == F32
     assert_exact(result, product(x, weight.T) + bias)
     assert_exact(weight.grad, x.double().sum(0).expand(8, 8))
+
+
+@pytest.mark.parametrize("dtype, promised", [(BF16, True), (F32, False)])
+def test_weights_that_autocast_has_just_written_are_not_read_early(dtype, promised):
+    def layer(x, weight):
+        with torch.autocast("cpu", BF16):
+            return wt.linear(x, weight, constant_weights=True)
+
+    graph = make_fx(layer)(*integers("cpu", 2, 8, 8, dtype=dtype)).graph
+    (call,) = graph.find_nodes(op="call_function", target=OPS.linear.default)
+    assert named(call.target, call.args, call.kwargs)["constant_weights"] is promised
 
 
 def test_a_traced_call_is_an_operator_and_an_eager_one_skips_the_dispatcher():

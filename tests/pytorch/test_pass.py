@@ -10,7 +10,7 @@ from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.fx_passes.post_grad import view_to_reshape
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from warploom.torch.inductor import WarploomPass, routing
+from warploom.torch.inductor import WarploomPass, padding
 
 pytestmark = pytest.mark.usefixtures("reference_for_kernels")
 
@@ -138,6 +138,28 @@ def test_a_large_computed_operand_is_given_aligned_rows(monkeypatch, problems):
         grad = grad * 0.5
         return grad @ weight, grad.T @ x
 
-    monkeypatch.setattr(routing, "_LEAST_PADDED_BYTES", 0)
+    monkeypatch.setattr(padding, "_LEAST_PADDED_BYTES", 0)
     assert rewritten(block, (8, 13), (13, 8), (8, 8)).count("constant_pad_nd") == 1
     assert [p.unaligned for p in problems] == ["", ""]
+
+
+@pytest.mark.parametrize("rows, padded", [(32, True), (8, False)])
+@pytest.mark.parametrize("layer", [F.linear, lambda x, w, b: x @ (w.T.contiguous() * 2) + b])
+def test_a_tall_result_is_given_aligned_rows(monkeypatch, problems, layer, rows, padded):
+    monkeypatch.setattr(padding, "_LEAST_PADDED_BYTES", 0)
+    rewritten(lambda *inputs: layer(*inputs).relu().sum(1), (rows, 8), (13, 8), (13,))
+    assert [(p.n, p.unaligned, p.bias, p.activation) for p in problems] == [
+        (16, "", True, "relu") if padded else (13, "d", True, "relu")
+    ]
+
+
+@pytest.mark.parametrize(
+    "after, left",
+    [
+        (lambda y: y.float(), []),
+        (lambda y: y.T.float(), []),
+        (lambda y: y.float().sin(), ["convert_element_type", "sin"]),
+    ],
+)
+def test_only_a_conversion_that_leaves_the_graph_is_folded(after, left):
+    assert rewritten(lambda x, w: after(F.linear(x, w)), W, W) == ["matmul", *left]

@@ -155,9 +155,13 @@ def _autocast(op: Any, device_type: str, *arguments: Any) -> Tensor:
         eligible = name in _AUTOCAST_OPERANDS and value.dtype.itemsize in (2, 4)
         return value.to(dtype) if eligible and value.is_floating_point() else value
 
+    names = (entry.name for entry in op._schema.arguments)
+    given = {name: lowered(name, value) for name, value in zip(names, arguments, strict=False)}
+    if given.get("constant_weights") and arguments[1].dtype != dtype:
+        given["constant_weights"] = False  # the caller's promise does not cover our copy
     key = getattr(torch._C.DispatchKey, _AUTOCAST_KEYS[device_type])
     with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(key)):
-        return op(*map(lowered, (entry.name for entry in op._schema.arguments), arguments))
+        return op(*given.values())
 
 
 def _register(name: str, kernel: Callable[..., Tensor], fake: Callable[..., Tensor]) -> Any:

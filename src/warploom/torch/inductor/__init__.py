@@ -12,6 +12,7 @@ from torch._inductor.custom_graph_pass import CustomGraphPass
 from warploom.runtime.cache import SOURCE_HASH
 from warploom.torch.inductor.editing import Editor
 from warploom.torch.inductor.folding import fold
+from warploom.torch.inductor.padding import pad
 from warploom.torch.inductor.routing import route
 from warploom.torch.inductor.stacking import fold_gated_pairs, stack_siblings
 
@@ -33,6 +34,7 @@ class WarploomPass(CustomGraphPass):
         fold_gated_pairs(editor)
         fold(editor)
         stack_siblings(editor)
+        pad(editor)
         graph.lint()
 
     def uuid(self) -> Any:

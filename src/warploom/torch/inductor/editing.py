@@ -89,6 +89,10 @@ def same_shape(first: Sequence[Any], second: Sequence[Any]) -> bool:
     return len(first) == len(second) and all(statically_known_true(a == b) for a, b in pairs)
 
 
+def is_transpose(node: Node) -> bool:
+    return node.target is aten.permute.default and list(node.args[1]) == [1, 0]
+
+
 def keeps_values(node: Node) -> bool:
     """Whether the node only reshapes, or converts between float32 and a 16-bit float."""
     if node.target in CONVERSIONS:

@@ -11,9 +11,11 @@ from warploom.torch import library
 from warploom.torch.aten import Arguments
 from warploom.torch.inductor.activations import activation_of
 from warploom.torch.inductor.editing import (
+    CONVERSIONS,
     Editor,
     arguments,
     aten,
+    is_transpose,
     onward,
     same_shape,
     sole_user,
@@ -30,7 +32,10 @@ def fold(editor: Editor) -> None:
         node: Node | None = product
         while node is not None and not node._erased and is_open(node):
             node = (
-                _fold_addend(editor, node) or _fold_halves(editor, node) or _activate(editor, node)
+                _fold_addend(editor, node)
+                or _fold_halves(editor, node)
+                or _activate(editor, node)
+                or _widen(editor, node)
             )
 
 
@@ -103,6 +108,28 @@ def _activate(editor: Editor, product: Node) -> Node | None:
     if found is None:
         return None
     return _refit(editor, product, found[1], {"activation": found[0]})
+
+
+def _widen(editor: Editor, product: Node) -> Node | None:
+    """A result that only leaves the graph as float32, as a weight's gradient does under autocast.
+
+    Any other conversion costs nothing: Inductor folds it into the kernel that reads it.
+    """
+    last, user = sole_user(product)
+    if user is None or value(product).dtype == torch.float32:
+        return None
+    turned = is_transpose(user) and last is product
+    if turned:
+        last, user = sole_user(user)
+    if user is None or user.op != "output" or value(last).dtype != torch.float32:
+        return None
+    if not turned:
+        return _refit(editor, product, last, {})
+    if last.target not in CONVERSIONS or not is_transpose(last.args[0]):
+        return None
+    wide = editor.add(last, product.target, **arguments(product) | {"out_dtype": torch.float32})
+    editor.replace(last, editor.add(last, aten.permute.default, wide, [1, 0]))
+    return wide
 
 
 def _fold_halves(editor: Editor, product: Node) -> Node | None:

@@ -5,19 +5,16 @@ from torch.fx import Node
 
 from warploom.torch import library
 from warploom.torch.aten import Arguments, translate, why_not
-from warploom.torch.inductor.editing import CONVERSIONS, RESHAPES, Editor, arguments, aten, value
+from warploom.torch.inductor.editing import RESHAPES, Editor, arguments, aten, value
 
 _OPS = {"matmul": library.MATMUL, "conv2d": library.CONV2D, "dot": library.DOT}
 _WEIGHTS = {"matmul": ("b", 2), "conv2d": ("weight", 4)}  # the argument, and its rank
-_ROW_BYTES = 16
-_LEAST_PADDED_BYTES = 8 << 20
 
 
 def route(editor: Editor, constant_weights: bool) -> None:
     """CPU products go to the simulator, unless the graph has work for a GPU."""
     tensors = [node.meta.get("val") for node in editor.graph.nodes]
     on_gpu = any(isinstance(x, torch.Tensor) and x.is_cuda for x in tensors)
-    padded: dict[Node, Node] = {}
     for node in list(editor.graph.nodes):
         if node.target in (library.MATMUL, library.CONV2D):
             name, given = node.target._opname, arguments(node)
@@ -33,12 +30,12 @@ def route(editor: Editor, constant_weights: bool) -> None:
         else:
             continue
         if name == "conv2d" and editor.free_layouts:
-            given |= {role: _channels_last(editor, node, given[role]) for role in ("x", "weight")}
+            x, weight = (_channels_last(editor, node, given[role]) for role in ("x", "weight"))
+            if weight is not given["weight"]:  # the caller's promise does not cover our copy
+                given["constant_weights"] = False
+            given |= {"x": x, "weight": weight}
         elif name == "conv2d" and node.target is aten.convolution.default:
             continue  # our result's layout might not be the one that the graph counts on
-        if name == "matmul":
-            given["a"] = _with_aligned_rows(editor, node, given["a"], padded)
-            given["b"] = _with_aligned_rows(editor, node, given["b"], padded)
         if name in _WEIGHTS:
             role, rank = _WEIGHTS[name]
             if _is_constant(given[role], rank, constant_weights):
@@ -62,38 +59,6 @@ def _channels_last(editor: Editor, before: Node, images: Node) -> Node:
     if fake.ndim != 4 or fake.is_contiguous(memory_format=torch.channels_last):
         return images
     return editor.add(before, aten.clone.default, images, memory_format=torch.channels_last)
-
-
-def _with_aligned_rows(
-    editor: Editor, before: Node, matrix: Node, padded: dict[Node, Node]
-) -> Node:
-    """A large matrix that Inductor computes is given rows that TMA can follow, so we need no copy.
-
-    The gradient of a language model's logits is one, when the vocabulary's size is odd.
-    """
-    turned = matrix.target is aten.permute.default and list(matrix.args[1]) == [1, 0]
-    rows = matrix.args[0] if turned else matrix
-    fake, maker = value(rows), rows
-    while maker.target in RESHAPES:
-        maker = maker.args[0]
-    if not (
-        fake.ndim == 2
-        and type(width := fake.shape[1]) is int
-        and (missing := -width % (_ROW_BYTES // fake.element_size()))
-        and (
-            maker.target in CONVERSIONS or torch.Tag.pointwise in getattr(maker.target, "tags", ())
-        )
-        and type(fake.numel()) is int
-        and fake.numel() * fake.element_size() >= _LEAST_PADDED_BYTES
-        and fake.is_contiguous()
-    ):
-        return matrix
-    if rows not in padded:
-        wide = editor.add(before, aten.constant_pad_nd.default, rows, [0, missing])
-        padded[rows] = editor.add(before, aten.slice.Tensor, wide, 1, 0, width)
-    return (
-        editor.add(before, aten.permute.default, padded[rows], [1, 0]) if turned else padded[rows]
-    )
 
 
 def _is_constant(weight: Node, rank: int, promised: bool) -> bool:

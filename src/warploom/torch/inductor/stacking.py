@@ -6,7 +6,15 @@ from collections.abc import Hashable, Sequence
 from torch.fx import Node
 
 from warploom.torch import library
-from warploom.torch.inductor.editing import RESHAPES, Editor, arguments, aten, same_shape, value
+from warploom.torch.inductor.editing import (
+    RESHAPES,
+    Editor,
+    arguments,
+    aten,
+    is_transpose,
+    same_shape,
+    value,
+)
 from warploom.torch.inductor.folding import can_replace, gating
 
 _MOST_LAYERS = 4
@@ -51,7 +59,7 @@ def _kind(product: Node) -> Hashable | None:
     if any(given[name] is not None for name in extras) or given["alpha"] != 1:
         return None
     x, b, bias = given["a"], given["b"], given["bias"]
-    if b.target is not aten.permute.default or list(b.args[1]) != [1, 0]:
+    if not is_transpose(b):
         return None
     columns, result = value(b).shape[1], value(product)
     if any(node.op != "placeholder" for node in (b.args[0], bias) if node is not None):
