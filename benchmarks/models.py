@@ -1,0 +1,134 @@
+"""Whole models on Warploom, beside the faster of eager PyTorch and torch.compile.
+
+    python benchmarks/models.py [CASE...] [--layers N] [--together] [--time-limit S] [--profile]
+
+The baselines of a case compile in one process and our side in another. As soon as both are ready,
+all other processes are paused, and the sides take turns to replay one CUDA graph of the whole step.
+Our side follows WARPLOOM_TUNING, and `--record FILE` writes its problems for `warploom tune`.
+
+This needs the transformers and torchvision packages. `--together` holds six copies of Llama at
+once, so on an 80 GB card it needs `--layers 8` or fewer.
+"""
+
+import argparse
+import contextlib
+import os
+import time
+from collections.abc import Iterator
+from functools import partial
+from multiprocessing.connection import wait
+
+import numpy as np
+from model_steps import CASES, LLAMA_LAYERS
+from model_worker import Ready, Worker
+from verdicts import at_least, at_most, finish
+
+from warploom import workloads
+from warploom.tuning.bench import usable_gpu
+from warploom.tuning.compilers import usable_cores
+from warploom.tuning.timing import interleave
+from warploom.tuning.turns import card_turn
+
+PROCESSES = (("compile", "eager"), ("warploom",))
+ROUNDS = 7
+LEAST_TOLERANCE = 2**-6  # a few units in bf16's last place
+
+
+def run(cases: list[str], settings: argparse.Namespace, entries: list) -> list[bool]:
+    met = dict.fromkeys(cases, False)
+    workers = [Worker(case, sides, settings) for case in cases for sides in PROCESSES]
+    try:
+        for case, ready in as_ready(workers, settings.time_limit):
+            for each in ready.values():
+                entries += [workloads.Entry(p, n, group=case) for p, n in each.counts.items()]
+            if settings.record:
+                workloads.write_csv(settings.record, entries)
+            try:
+                met[case] = judge(case, ready, [w for w in workers if w.case != case])
+                if settings.profile:
+                    for worker in ready:
+                        side = worker.sides[0]
+                        print(f"{case}, {side}:\n{worker.ask('profile', side)}", flush=True)
+            except RuntimeError as error:
+                print(f"{case}: {error}", flush=True)
+            for worker in ready:
+                worker.stop()
+    finally:
+        for worker in workers:
+            worker.stop()
+    return list(met.values())
+
+
+def as_ready(workers: list[Worker], limit_s: float) -> Iterator[tuple[str, dict[Worker, Ready]]]:
+    """Each case with those of its workers that got ready, once it waits for no other."""
+    start, waiting = time.monotonic(), {worker.pipe: worker for worker in workers}
+    ready: dict[str, dict[Worker, Ready]] = {worker.case: {} for worker in workers}
+    while waiting:
+        pipes = wait(list(waiting), max(start + limit_s - time.monotonic(), 0))
+        worker = waiting.pop(pipes[0] if pipes else next(iter(waiting)))
+        name = f"{worker.case}, {' and '.join(worker.sides)}"
+        try:
+            if not pipes:
+                raise RuntimeError("not ready within the time limit")
+            ready[worker.case][worker] = worker.answer()
+            print(f"{name}: ready after {time.monotonic() - start:.0f} s", flush=True)
+        except RuntimeError as error:
+            worker.stop()
+            print(f"{name}: {error}", flush=True)
+        if all(other.case != worker.case for other in waiting.values()):
+            yield worker.case, ready[worker.case]
+
+
+def judge(case: str, ready: dict[Worker, Ready], others: list[Worker]) -> bool:
+    laps = {side: partial(worker.ask, "lap", side) for worker in ready for side in worker.sides}
+    with card_turn(0), contextlib.ExitStack() as stack:
+        for other in others:
+            stack.enter_context(other.paused())
+        interleave(laps, 1)  # meanwhile, what the others had queued drains
+        timings = interleave(laps, ROUNDS)
+    figures = (f"{side} {t.median_us:.1f} us ± {t.spread:.1%}" for side, t in timings.items())
+    print(f"{case}: {', '.join(figures) or 'nothing to time'}", flush=True)
+    if len(ready) < len(PROCESSES):
+        return False
+    results = {side: result for each in ready.values() for side, result in each.results.items()}
+    ours, theirs = (
+        float(np.linalg.norm(results[side] - results["eager"]) / np.linalg.norm(results["eager"]))
+        for side in ("warploom", "compile")
+    )
+    times = {side: timing.median_us for side, timing in timings.items()}
+    ratio = min(times["eager"], times["compile"]) / times["warploom"]
+    fast = at_least(f"{case}, the baseline's time over ours", ratio, CASES[case].target)
+    # The bound is twice torch.compile's own distance, since rounding errors grow with the depth.
+    right = at_most(f"{case}, distance from eager's result", ours, max(2 * theirs, LEAST_TOLERANCE))
+    return fast and right
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"of {', '.join(CASES)}")
+    parser.add_argument("--layers", type=int, default=LLAMA_LAYERS, help="cut Llama to this many")
+    parser.add_argument("--together", action="store_true", help="compile every case at once")
+    parser.add_argument("--time-limit", type=float, default=900, help="seconds to get ready")
+    parser.add_argument("--constant-weights", action="store_true", help="make that promise")
+    parser.add_argument("--profile", action="store_true", help="list each side's slowest kernels")
+    parser.add_argument("--record", metavar="FILE", help="write our side's problems there")
+    settings = parser.parse_args()
+    if unknown := set(settings.cases) - set(CASES):
+        parser.error(f"there is no case {', '.join(unknown)}")
+    cases = list(dict.fromkeys(settings.cases or CASES))
+    batches = [cases] if settings.together else [[case] for case in cases]
+    # Inductor would start a pool of compilers as large as the machine in every process.
+    threads = 3 * usable_cores() // (len(PROCESSES) * len(batches[0]))
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(max(threads, 1)))
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+    print(
+        f"{usable_gpu(0).name}; Llama has {settings.layers} of its {LLAMA_LAYERS} layers; "
+        f"constant_weights={settings.constant_weights}",
+        flush=True,
+    )
+    entries: list[workloads.Entry] = []
+    finish([verdict for batch in batches for verdict in run(batch, settings, entries)])
+
+
+if __name__ == "__main__":
+    main()
