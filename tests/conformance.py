@@ -18,7 +18,7 @@ from numpy.lib.stride_tricks import as_strided
 import warploom as wl
 from warploom import isa
 from warploom.ir.dtypes import as_dtype
-from warploom.runtime import driver, toolchain
+from warploom.runtime import driver
 from warploom.runtime.kernel import Kernel
 
 FIRST_CALL_LIMIT_S = 30
@@ -98,9 +98,10 @@ def in_simulator(proc, arguments):
 
 def on_card(child, kernel, arguments):
     child.call("wake", limit_s=FIRST_CALL_LIMIT_S)
-    binary = toolchain.Binary(kernel.cubin, "", "", {kernel.launch.entry: kernel.resources})
     sent = [Stored.of(a) if isinstance(a, np.ndarray) else a for a in arguments]
-    back, text = child.call("run", kernel.target, kernel.launch, binary, sent, limit_s=CALL_LIMIT_S)
+    back, text = child.call(
+        "run", kernel.target, kernel.launch, kernel.binary, sent, limit_s=CALL_LIMIT_S
+    )
     return [a.array() if isinstance(a, Stored) else a for a in back], text
 
 
