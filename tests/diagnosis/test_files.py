@@ -11,6 +11,7 @@ from warploom import cli
 from warploom.runtime import toolchain
 
 KERNELS = Path(__file__).with_name("kernels.cu")
+PROGRAM = Path(__file__).with_name("program.cu")
 DOTS = Path(__file__).parents[2] / "examples" / "fp8_dot.cu"
 COPY = "__global__ void copy(const float* x, float* out) { out[threadIdx.x] = x[threadIdx.x]; }\n"
 ARRAY = wl.tensor(wl.f32, 4096)
@@ -62,17 +63,31 @@ def test_source_as_people_save_it(tmp_path):
     assert "k.cu:7" in {step.instruction.place for step in found._model.work.steps}
 
 
+def test_a_whole_program_is_explained_without_its_host_code():
+    found = wl.explain(f"{PROGRAM}:scale", ARRAY, np.float32(2).tobytes(), grid=2, block=256)
+    assert found._facts.written_bytes == 2 * 256 * 4
+    line = next(n for n, text in enumerate(PROGRAM.read_text().splitlines(), 1) if "*= by" in text)
+    assert f"program.cu:{line}" in {step.instruction.place for step in found._model.work.steps}
+
+
+@pytest.mark.parametrize("count", [1, 4])
+def test_a_template_is_instantiated_by_its_name(count):
+    found = wl.explain(f"{PROGRAM}:ours::fill<float, {count}>", ARRAY, grid=1, block=32)
+    assert found._facts.written_bytes == 32 * 4 * count
+
+
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
         ("bad.cu", b"__global__ void k() {\n oops; }", r"does not compile:\s+bad.cu\(2\).*oops"),
-        ("host.cu", b"#include <vector>\nint main() {}", "Only device code"),
+        ("host.cu", b"#include <vector>\nint main() {}", "holds no kernel"),
+        ("lib.cu", b"#include <a/b.h>\n__global__ void k(B b) {}", r"(?s)\(2\).*out: .*<a/b.h>"),
         ("none.cu", b"__device__ int f() { return 1; }", "holds no kernel"),
         ("empty.cu", b"", "holds no kernel"),
-        ("template.cu", b"template <int N> __global__ void k() {}", "when it is instantiated"),
+        ("template.cu", b"template <int N> __global__ void k() {}", "to instantiate a template"),
         ("binary.cu", b"\x7fELF\0\0\1", "not text"),
         ("bad.ptx", b"hello", "does not assemble"),
-        ("empty.ptx", b"", "does not assemble|holds no kernel"),
+        ("empty.ptx", b"", "it is empty"),
         ("none.ptx", b".version 8.0\n.target sm_80\n.address_size 64\n", "holds no kernel"),
         ("bad.cubin", b"hello", "not a cubin"),
         ("notes.txt", b"", r"ends in \.cu"),

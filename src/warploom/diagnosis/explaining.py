@@ -71,7 +71,7 @@ def explain(
     if isinstance(kernel, str | os.PathLike):
         path, name = files.split_name(os.fsdecode(kernel))
         flags = [options] if isinstance(options, str) else options
-        module = files.read_module(path, _target(target, setting, whole=False), flags)
+        module = files.read_module(path, _target(target, setting, whole=False), flags, name)
         subjects = [files.subject_of(module, name, arguments, grid, block, shared_bytes)]
     elif grid is not None or block is not None or shared_bytes or options:
         raise Error("a Warploom kernel has its own launch: grid, block and the like are for files.")

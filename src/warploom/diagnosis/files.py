@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from warploom.diagnosis import chips, sass
+from warploom.diagnosis import chips, sass, sources
 from warploom.diagnosis.cubin import Entry, read_entries
 from warploom.diagnosis.subject import (
     Argument,
@@ -34,22 +34,6 @@ _MOST_THREADS = 1024
 _GRID_LIMITS, _BLOCK_LIMITS = (2**31 - 1, 65535, 65535), (1024, 1024, 64)
 _MOST_NAMES = 12  # in a message
 
-# NVRTC has no standard library. These stand in for the headers that device code often names.
-_INTEGERS = "#include <cuda/std/cstdint>\n" + "".join(
-    f"using cuda::std::{name};\n"
-    for name in (
-        *(f"{sign}int{bits}_t" for sign in ("", "u") for bits in (8, 16, 32, 64)),
-        *("intptr_t", "uintptr_t"),
-    )
-)
-_STAND_INS = {
-    **dict.fromkeys(("stdint.h", "cstdint"), _INTEGERS),
-    **dict.fromkeys(("float.h", "cfloat"), "#include <cuda/std/cfloat>\n"),
-    **dict.fromkeys(("limits.h", "climits"), "#include <cuda/std/climits>\n"),
-    **dict.fromkeys(("math.h", "cmath", "stdio.h", "cstdio", "stddef.h", "cstddef"), ""),
-    **dict.fromkeys(("stdlib.h", "cstdlib", "assert.h", "cassert", "cuda.h"), ""),
-}
-
 
 @dataclass(frozen=True, slots=True)
 class Module:
@@ -68,12 +52,20 @@ def split_name(text: str) -> tuple[Path, str | None]:
     return (Path(text), None) if whole or found is None else (Path(found[1]), found[2])
 
 
-def read_module(path: Path, chip: str, options: Sequence[str] = ()) -> Module:
-    """`chip` is what source is compiled for, and `options` are NVRTC's."""
+def read_module(
+    path: Path, chip: str, options: Sequence[str] = (), name: str | None = None
+) -> Module:
+    """`chip` is what source is compiled for, and `options` are NVRTC's.
+
+    A `name` with template arguments is instantiated.
+    """
     if path.suffix not in SUFFIXES:
         raise Error(f"cannot explain {path}: a kernel's file ends in {', '.join(SUFFIXES)}.")
     if options and path.suffix != ".cu":
         raise Error(f"compiler options apply to a .cu file, and {path} is already compiled.")
+    instance = name if name and "<" in name else None
+    if instance and path.suffix != ".cu":
+        raise Error(f"{path} is already compiled, so name its kernel with no template arguments.")
     try:
         if not path.is_file():
             raise Error(f"cannot explain {path}: there is no such file.")
@@ -84,20 +76,27 @@ def read_module(path: Path, chip: str, options: Sequence[str] = ()) -> Module:
         raise Error(f"cannot read {path}: {error.strerror}.") from None
     # A file that includes a user's header may have changed though its own text has not.
     build = _build.__wrapped__ if b'#include "' in data or options else _build
-    return build(path, data, chip, tuple(options))
+    return build(path, data, chip, tuple(options), instance)
 
 
 @functools.lru_cache(maxsize=8)
-def _build(path: Path, data: bytes, chip: str, options: tuple[str, ...]) -> Module:
+def _build(
+    path: Path, data: bytes, chip: str, options: tuple[str, ...], instance: str | None
+) -> Module:
     warnings = {}
+    if not data.strip():
+        raise Error(f"{path} holds no kernel: it is empty.")
     if path.suffix != ".cubin":
-        binary = _compile(path, _text(path, data), chip, options)
+        if path.suffix == ".cu":
+            binary = sources.compile_source(path, _text(path, data), chip, options, instance)
+        else:
+            binary = toolchain.assemble(_text(path, data), chip, name=path.name)
         data, warnings = binary.cubin, {k: r.warnings for k, r in binary.resources.items()}
     entries = read_entries(data, str(path)) if data else {}
     if not entries:
         raise Error(
             f"{path} holds no kernel. A kernel is a `__global__` function, or `.entry` in PTX; "
-            "a template becomes one only when it is instantiated."
+            f"to instantiate a template, name it as '{path.name}:scale<float, 4>'."
         )
     listing = toolchain.disassemble(data, lines=True)
     chip = sass.chip_of(listing)
@@ -111,28 +110,6 @@ def _text(path: Path, data: bytes) -> str:
     if "\0" in text:
         raise Error(f"{path} is not text. A compiled kernel's file must end in .cubin.")
     return text
-
-
-def _compile(path: Path, text: str, chip: str, options: tuple[str, ...]) -> toolchain.Binary:
-    if path.suffix == ".ptx":
-        return toolchain.assemble(text, chip, name=path.name)
-
-    def stand_in(include: re.Match[str]) -> str:
-        if include[1] not in _STAND_INS:
-            return include[0]
-        return f"{_STAND_INS[include[1]]}#line {text.count(chr(10), 0, include.start()) + 1}\n"
-
-    source = re.sub(r"^[ \t]*#[ \t]*include[ \t]*<([\w.]+)>", stand_in, text, flags=re.MULTILINE)
-    flags = [f"-I{path.parent}", *options]
-    try:
-        return toolchain.compile_cuda(source, chip, name=path.name, headers=True, options=flags)
-    except Error as error:
-        if not re.search("host function|could not open source file|cannot open source", str(error)):
-            raise
-        raise Error(
-            f"{error}\n\nOnly device code and CUDA's own headers compile here. Put host code "
-            "under `#ifndef __CUDACC_RTC__`, or explain the output of `nvcc -cubin -lineinfo`."
-        ) from None
 
 
 def subject_of(
@@ -191,6 +168,7 @@ def plain_name(symbol: str) -> str:
 def _entry(module: Module, name: str | None) -> Entry:
     if name is not None and name in module.entries:
         return module.entries[name]
+    name = name and name.partition("<")[0].rpartition("::")[2].strip()
     found = [symbol for symbol in module.entries if name in (None, plain_name(symbol))]
     if len(found) == 1:
         return module.entries[found[0]]
