@@ -73,5 +73,38 @@ SHARED(unsigned, 4)
 SHARED(uint2, 8)
 SHARED(uint4, 16)
 
+// All warps add to the same `spread` words, `stride` apart, or to their own if `spread` is large.
+#define ATOMIC(T)                                                           \
+  KERNEL atomic_##T(T* out, int spread, int stride) {                       \
+    atomicAdd(out + (thread_number() & spread - 1) * stride, threadIdx.x);  \
+  }
+
+ATOMIC(float)
+ATOMIC(unsigned)
+
+// Every block reads the same array, each from a place of its own, so all but one find it in L2.
+KERNEL reread(const uint4* x, unsigned* out, int count, int steps) {
+  unsigned sum = 0;
+#pragma unroll 4
+  for (int step = 0; step < steps; ++step)
+    sum += fold(x[(blockIdx.x * 7919 + step) * blockDim.x + threadIdx.x & count - 1]);
+  out[thread_number()] = sum;
+}
+
+KERNEL strided_load(const unsigned* x, unsigned* out, int stride) {
+  out[thread_number()] = x[thread_number() * stride];
+}
+
+// A transpose with 4,096 columns: each lane touches a line of its own, and every byte is used.
+KERNEL column_load(const unsigned* x, unsigned* out) {
+  out[thread_number()] = x[thread_number() % 4096 * 4096 + thread_number() / 4096];
+}
+
+KERNEL column_store(const unsigned* x, unsigned* out) {
+  out[thread_number() % 4096 * 4096 + thread_number() / 4096] = x[thread_number()];
+}
+
+KERNEL fill_16(uint4* out) { out[thread_number()] = {threadIdx.x}; }
+KERNEL copy_16(const uint4* x, uint4* out) { out[thread_number()] = x[thread_number()]; }
 KERNEL copy_4(const unsigned* x, unsigned* out) { out[thread_number()] = x[thread_number()]; }
 KERNEL nothing() {}

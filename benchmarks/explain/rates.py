@@ -46,6 +46,20 @@ def runs() -> Iterator[tuple[str, Run]]:
             f"{threads} threads",
             Run("copy_4", 16 * MI // threads, threads, (words(16 * MI),) * 2),
         )
+    yield "", Run("copy_16", 32768, 256, (words(32 * MI),) * 2)
+    yield "", Run("fill_16", 32768, 256, (words(32 * MI),))
+    for name in "column_load", "column_store":
+        yield "", Run(name, 65536, 256, (words(16 * MI),) * 2)
+    for stride in 2, 8, 16, 32:
+        arguments = words(2 * MI * stride), words(2 * MI), stride
+        yield f"stride {stride}", Run("strided_load", 8192, 256, arguments)
+    for mib in 4, 16, 64:
+        arguments = words(mib * MI // 4), words(256 * FULL), mib * MI // 16, 128
+        yield f"{mib} MiB", Run("reread", FULL, 256, arguments)
+    for name in "atomic_float", "atomic_unsigned":
+        for spread, stride in [(1, 1), (32, 1), (32, 32), (1024, 1), (MI // 4, 1)]:
+            arguments = words(spread * stride), spread, stride
+            yield f"{spread} words, stride {stride}", Run(name, 1024, 256, arguments)
     for blocks, threads in [(1, 32), (SMS, 256), (65536, 32), (65536, 256), (65536, 1024)]:
         yield f"{blocks} x {threads}", Run("nothing", blocks, threads, ())
 
