@@ -165,7 +165,8 @@ def _without_words(text: str) -> str:
 
 
 def _blanked(text: str, spans: Sequence[tuple[int, int]]) -> str:
-    pieces, at = [], 0
+    pieces: list[str] = []
+    at = 0
     for start, end in spans:
         pieces += text[at:start], re.sub(r"[^\n]", " ", text[start:end])
         at = end
