@@ -204,21 +204,22 @@ class _Sampler:
 
     def weigh(self, count: int, warp_at: Callable[[int], tuple[int, int]]) -> dict[int, float]:
         """Samples of `range(count)`, and how many each stands for."""
-        sizes = {0: self.size(*warp_at(0))}
+        runs = {0: self.trace(*warp_at(0)).counts[:, 0]}
         wanted = [count // 2, count - 1]
-        while wanted and len(sizes) < _MOST_SAMPLES and self.can_go_on():
+        while wanted and len(runs) < _MOST_SAMPLES and self.can_go_on():
             point = wanted.pop()
-            sizes[point] = self.size(*warp_at(point))
+            runs[point] = self.trace(*warp_at(point)).counts[:, 0]
+            # Two roles may run as many instructions as each other, but not the same ones.
             doubts = {
-                (low + high) // 2: abs(sizes[low] - sizes[high]) * (high - low - 1)
-                for low, high in itertools.pairwise(sorted(sizes))
+                (low + high) // 2: np.abs(runs[low] - runs[high]).sum() * (high - low - 1)
+                for low, high in itertools.pairwise(sorted(runs))
             }
             worst = max(doubts, key=doubts.__getitem__, default=0)
-            if not wanted and doubts.get(worst, 0) > _ALIKE * count * max(sizes.values()):
+            if not wanted and doubts.get(worst, 0) > _ALIKE * count * max(map(sum, runs.values())):
                 wanted.append(worst)
-        weights = dict.fromkeys(sizes, 1.0)
-        weights[max(sizes)] += count - 1 - max(sizes)
-        for low, high in itertools.pairwise(sorted(sizes)):
+        weights = dict.fromkeys(runs, 1.0)
+        weights[max(runs)] += count - 1 - max(runs)
+        for low, high in itertools.pairwise(sorted(runs)):
             weights[low] += (high - low - 1) / 2
             weights[high] += (high - low - 1) / 2
         return weights
