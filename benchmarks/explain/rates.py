@@ -14,7 +14,7 @@ from warploom.tuning.turns import card_turn
 
 PIPES = (
     *("float_fma", "half_fma", "integer_multiply", "permute", "exponential", "half_to_float"),
-    *("fp8_to_half", "float_to_bf16", "int_to_float", "float_to_int", "shuffle"),
+    *("fp8_to_half", "float_to_fp8", "float_to_bf16", "int_to_float", "float_to_int", "shuffle"),
 )
 FULL = 8 * SMS  # blocks of 256 threads
 

@@ -26,9 +26,9 @@ WIDEST_BYTES = 16
 _SHARPNESS = 4  # of the smooth maximum: two equal floors give 1.19 times either
 _LINK_BYTES = 64  # a cycle, between one SM and L2
 _L2_BYTES = 21  # a cycle for each SM, when all ask at once
-_GLOBAL_ACCESS_CYCLES = 2  # the least that one holds the load-store pipe
-_MISS_CYCLES = 3.7  # a line that misses in L1, however little of it is wanted
+_MISS_CYCLES = 3.3  # a line that misses in L1, however little of it is wanted
 _BLOCK_START_CYCLES = 300  # from the end of one block to the start of the next in its place
+_STRAGGLER_CYCLES = 100  # that a block's slowest load adds, for each doubling of its warps
 _DISPATCH_CYCLES = 1.2  # between one block of the grid and the next
 
 
@@ -163,7 +163,7 @@ class Model:
             filled = total["lanes"] * self.width_bytes / LINE_BYTES
             passes = passes - self.is_global * np.maximum(total["least_passes"] - filled, 0)
         passes = passes * np.where(self.is_load, 1 + (_MISS_CYCLES - 1) * self._missing, 1)
-        least = total["runs"] * kept * ~self.is_shared * _GLOBAL_ACCESS_CYCLES
+        least = total["runs"] * kept * ~self.is_shared
         return np.maximum(passes, least) * (kept > 0) * (passes > 0)
 
     def _waiting_cycles(self, mended: Collection[str], kept: np.ndarray) -> float:
@@ -174,7 +174,9 @@ class Model:
         if self.spills_past_l1():
             waited = waited * np.where(self.is_local, CACHED_LATENCY / 35, 1)
         path = float((work.path["runs"] * self.stalls + waited) @ kept)
-        path += _BLOCK_START_CYCLES * self._fewer_threads(mended)
+        loads = bool(work.total["runs"] @ self.is_load) * self._missing
+        straggling = _STRAGGLER_CYCLES * math.log2(work.occupancy.block_warps) * loads
+        path += (_BLOCK_START_CYCLES + straggling) * self._fewer_threads(mended)
 
         rounds = max(math.ceil(math.ceil(self.mean_blocks) / self.resident_blocks), work.skew)
         if "ragged wave" in mended:

@@ -80,7 +80,7 @@ def cost_of(instruction: Instruction, chip: Chip) -> Cost:
     if opcode in ("F2F", "F2I", "I2F", "FRND"):
         return on("conversion", "xu")
     if opcode in ("F2FP", "I2FP", "I2I", "I2IP", "F2IP"):
-        return on("conversion", "alu", 2 if instruction.has("E4M3", "E5M2") else 1)
+        return on("conversion", "alu")
     if opcode == "HADD2" and instruction.has("F32"):
         return on("conversion", "half")
     if opcode == "HFMA2" and instruction.operands[1:3] == ("-RZ", "RZ"):
