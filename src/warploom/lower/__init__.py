@@ -1,11 +1,12 @@
 """From any `Proc` to the one program that the simulator runs and the emitter prints."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from warploom.ir import Proc, verify
 from warploom.isa.targets import Target
 from warploom.lower.binding import bind_loops
+from warploom.lower.binding.overflow import largest_indices
 from warploom.lower.calls import describe_launch, encode_calls
 from warploom.lower.fragments import check_ownership, expand_elements
 from warploom.lower.inline import inline_calls
@@ -35,6 +36,7 @@ def lower(proc: Proc, target: Target) -> Lowered:
     """Raises `TargetError` for what the target lacks, and `Error` for operands that do not fit."""
     verify(proc)
     proc = inline_calls(proc)
+    indices = largest_indices(proc) if proc.grid is None else ()
     if proc.grid is None:
         proc = bind_loops(proc)
     proc = assign_layouts(proc)
@@ -43,4 +45,5 @@ def lower(proc: Proc, target: Target) -> Lowered:
     proc = expand_elements(proc)
     check_ownership(proc)
     proc = encode_calls(proc)
-    return Lowered(proc, describe_launch(proc, shared_bytes), target, offsets)
+    launch = replace(describe_launch(proc, shared_bytes), indices=indices)
+    return Lowered(proc, launch, target, offsets)

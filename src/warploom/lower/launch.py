@@ -51,7 +51,8 @@ class MapRecipe:
 class Launch:
     """The entry function takes the tensor maps by value, then `parameters`, then `sizes`.
 
-    Cluster dimensions are compiled in. The other fields mean what they do in `ir.Grid`.
+    Cluster dimensions are compiled in. `indices` are values that the kernel computes in 32 bits.
+    The other fields mean what they do in `ir.Grid`.
     """
 
     entry: str
@@ -64,6 +65,7 @@ class Launch:
     cluster: int = 1
     persistent: bool = False
     dependent: bool = False
+    indices: tuple[Formula, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -151,6 +153,11 @@ def bind(launch: Launch, arguments: Sequence[Any]) -> Binding:
     for name, _ in launch.sizes:
         values.setdefault(name, 0)  # the stride of a dimension that nothing steps along
 
+    if (reach := max((evaluate(f, values) for f in launch.indices), default=0)) > MAX_EXTENT:
+        raise Error(
+            f"at these sizes an index of `{launch.entry}` reaches {reach}, and indices have 32 "
+            "bits. Fuse fewer loops, or call it on parts of the arrays."
+        )
     blocks = [max(0, evaluate(extent, values)) for extent in (*launch.blocks, 1, 1)[:3]]
     blocks[0] += -blocks[0] % launch.cluster
     for axis, count, limit in zip("xyz", blocks, _GRID_LIMITS, strict=True):
