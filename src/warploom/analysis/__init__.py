@@ -10,6 +10,7 @@ from warploom.analysis.dependences import (
     conflicting,
     counterexample,
     precedes,
+    unmatched,
     unwritten,
 )
 from warploom.analysis.regions import Box, box_of
@@ -18,5 +19,5 @@ from warploom.analysis.solver import Point, Query, all_of, any_of, earlier
 __all__ = [
     "Access", "Box", "Collision", "Point", "Query", "accesses", "all_of", "always", "any_of",
     "apart", "box_of", "carried", "collision", "conflicting", "counterexample", "earlier",
-    "in_bounds", "inlined", "precedes", "unwritten",
+    "in_bounds", "inlined", "precedes", "unmatched", "unwritten",
 ]  # fmt: skip

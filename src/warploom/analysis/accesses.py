@@ -43,6 +43,11 @@ class Access:
     def reads(self) -> bool:
         return not self.writes or self.reduce is not None
 
+    @property
+    def hidden(self) -> set[ir.Var]:
+        """The variables that a call's meaning binds, which the caller cannot name."""
+        return {v for v in (*self.loaded, *(loop.var for loop in self.loops)) if "'" in v.name}
+
     def commutes_with(self, other: "Access") -> bool:
         """Reductions may change order. Not narrow float sums, which round or saturate each time."""
         wide = self.buffer.dtype == f32 or self.buffer.dtype.is_integer

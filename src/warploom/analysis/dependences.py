@@ -164,6 +164,19 @@ def unwritten(
     Only writes in the same iteration of the first `depth` loops count, and if `ordered` only
     earlier ones.
     """
+    found, point = _without_write(use, writes, depth, ordered)
+    return found.element(point, use) if found else None
+
+
+def unmatched(use: Access, writes: Sequence[Access], depth: int) -> str | None:
+    """An iteration of `use` whose element none of `writes` is sure to touch, at any time."""
+    found, point = _without_write(use, writes, depth, ordered=False)
+    return (found.iteration(point) or "the top level") if found else None
+
+
+def _without_write(
+    use: Access, writes: Sequence[Access], depth: int, ordered: bool
+) -> tuple[Solution | None, Point]:
     query = Query()
     point = query.at(use)
     ways = []
@@ -174,5 +187,4 @@ def unwritten(
         if ordered:
             parts.append(earlier(other, write.time, point, use.time))
         ways.append(other.exists(all_of(parts)))
-    found = query.solve(point.runs(use.guards), ways)
-    return found.element(point, use) if found else None
+    return query.solve(point.runs(use.guards), ways), point

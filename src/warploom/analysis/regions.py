@@ -30,6 +30,7 @@ def box_of(uses: Sequence[Access], depth: int, lets: Collection[ir.Var] = ()) ->
     differ, or the inner part has no bound, the box takes the whole dimension.
     """
     inner = {*lets, *(loop.var for use in uses for loop in use.loops[depth:])}
+    inner.update(*(use.hidden for use in uses))
     facts = [use.facts() for use in uses]
     origin, shape, moving = [], [], []
     for dim, whole in enumerate(uses[0].buffer.shape):

@@ -111,12 +111,6 @@ class _Stage:
         else:
             writers = {id(a.owner) for a in inside if a.writes and isinstance(a.owner, ir.Call)}
             self.uses = [a for a in inside if not a.writes and id(a.owner) not in writers]
-        if not self.writes and isinstance(self.by, tuple | list):
-            others = {v for v in tree.bound_variables(self.block) if v.name not in self.by}
-            picked = [
-                a for a in self.uses if not any(others & walk.variables(i) for i in a.indices)
-            ]
-            self.uses = picked or self.uses
         if not self.uses:
             refuse(
                 f"{self.what}: nothing there {'writes' if self.writes else 'only reads'} it",
@@ -134,7 +128,8 @@ class _Stage:
 
     def _picked(self, by: Sequence[str]) -> list[Access]:
         """The reads that loops `by` index, where others read the buffer too, as in `a @ a.T`."""
-        if not isinstance(by, tuple | list) or len(set(by)) != len(by):
+        named = isinstance(by, tuple | list) and all(isinstance(name, str) for name in by)
+        if not named or len(set(by)) != len(by):
             raise ScheduleError(f"`by` is a tuple of different loops' names, not {by!r}.")
         others = {var for var in tree.bound_variables(self.block) if var.name not in by}
         picked = [u for u in self.uses if not any(walk.variables(i) & others for i in u.indices)]
@@ -191,7 +186,7 @@ class _Stage:
         return [test for test in common if outer or walk.variables(test) & set(cell)]
 
     def _of_cell(self, guard: ir.Expr, use: Access, cell: Sequence[ir.Expr]) -> ir.Expr | None:
-        inner = self.inner | {loop.var for loop in use.loops[self.depth :]}
+        inner = self.inner | use.hidden | {loop.var for loop in use.loops[self.depth :]}
         if tree.loads(guard):
             return None
         if not walk.variables(guard) & inner:

@@ -32,12 +32,17 @@ class _Move:
             if writers := [stmt for stmt in side if self.buffer in walk.written((stmt,))]:
                 break
         if len(writers) != 1:
-            other = "reverse_compute_at" if forwards else "compute_at"
+            if writers:
+                advice = "Move it before it is decomposed."
+            elif self.buffer in walk.written((self.host,)):
+                advice = "Name a loop of another nest than its own."
+            else:
+                advice = f"Try {'reverse_compute_at' if forwards else 'compute_at'}."
             refuse(
                 f"{self.what}: one nest {'before' if forwards else 'after'} that loop must write "
                 f"it, and {len(writers)} do",
                 writers[-1] if writers else self.loop,
-                "Move it before it is decomposed." if writers else f"Try {other}.",
+                advice,
             )
         self.nest = writers[0]
         self.depth = len(tree.loops_of(self.path))
@@ -248,7 +253,7 @@ def _require_once(move: _Move, ranges: Mapping[ir.Var, Range]) -> None:
             found,
             "Name a loop outside the reduction, whose iterations write different elements.",
         )
-    if missed := analysis.unwritten(old, [new], move.depth, ordered=False):
+    if missed := analysis.unmatched(old, [new], move.depth):
         refuse(
             f"{move.what}: {missed} would never run",
             move.nest,

@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from warploom import ir
+from warploom import ir, isa
 from warploom.errors import Error, ScheduleError
 from warploom.isa.declare import Instruction
 from warploom.schedule import (
@@ -29,6 +29,7 @@ from warploom.schedule import (
     tensorize,
     tree,
     unit_loops,
+    windows,
 )
 
 
@@ -229,7 +230,9 @@ class Schedule:
 
         The operands are found from the nest, and `options` are passed on to the instruction.
         """
-        return self._apply(tensorize.tensorize, loop, instruction, **options)
+        finds_geometry = instruction is isa.tma_load_im2col and "pixel" not in options
+        step = windows.tensorize if finds_geometry else tensorize.tensorize
+        return self._apply(step, loop, instruction, **options)
 
     def multicast(self, buffer: str, across: str, blocks: int = 2) -> Schedule:
         """Has `pipeline` load a shared tile once for `blocks` neighbouring iterations of `across`.

@@ -69,14 +69,26 @@ def tensorize(proc: ir.Proc, loop: str, instruction: Instruction, **options: Any
         raise ScheduleError(
             f"tensorize takes an instruction, such as wl.isa.wgmma, not {instruction!r}."
         )
-    nest = _Nest(proc, loop)
+    if "multicast" in options:
+        raise ScheduleError(
+            "a multicast writes other blocks' memory, which no nest means. Use the steps "
+            "multicast and pipeline."
+        )
+    nest = Nest(proc, loop)
     parameters = inspect.signature(instruction).parameters
+    name = inspect.unwrap(instruction).__name__
     extra: ir.Block = ()
     if "barrier" in parameters and "barrier" not in options:
         barrier = ir.Buffer(tree.Names(proc).fresh(f"{loop}_barrier"), mbarrier, (), "shared")
         options["barrier"] = ir.View.whole(barrier)
         extra = (ir.Alloc(barrier, source=nest.stmt.source),)
-    free = [p for p in parameters.values() if p.name not in options and p.kind != p.VAR_KEYWORD]
+    taken = {*options, "multicast"}
+    free = [p for p in parameters.values() if p.name not in taken and p.kind != p.VAR_KEYWORD]
+    unknown = set(options) - set(parameters)
+    if unknown and all(p.kind != p.VAR_KEYWORD for p in parameters.values()):
+        raise ScheduleError(
+            f"{name} has no option `{min(unknown)}`. It takes ({', '.join(parameters)})."
+        )
     failures = []
     for operands in itertools.islice(nest.candidates(free), _MAX_CANDIDATES):
         try:
@@ -90,16 +102,12 @@ def tensorize(proc: ir.Proc, loop: str, instruction: Instruction, **options: Any
     wanted = ", ".join(p.name for p in free if p.default is p.empty)
     counted = _Failure(-2, f"it takes ({wanted}), and the nest uses {nest.buffers()}.", {})
     closest = max([counted, *failures], key=lambda failure: failure.progress)
-    raise nest.mismatch(
-        inspect.unwrap(instruction).__name__,
-        closest.text,
-        _meaning(instruction, closest, nest, options),
-    )
+    raise nest.mismatch(name, closest.text, _meaning(instruction, closest, nest, options))
 
 
 def substitute_call(proc: ir.Proc, loop: str, call: ir.Call) -> ir.Proc:
     """Replaces a nest with this very call, if their meanings agree."""
-    nest = _Nest(proc, loop)
+    nest = Nest(proc, loop)
     if difference := nest.difference(call):
         raise nest.mismatch(call.callee.name, difference.text, _text(call))
     return nest.replaced_by(call, ())
@@ -117,7 +125,7 @@ def _text(call: ir.Call) -> str:
     return f"# {ir.print_block((call,))}\n{ir.print_block(analysis.inlined(call, '_'))}"
 
 
-def _meaning(instruction: Instruction, failure: _Failure, nest: "_Nest", options: dict) -> str:
+def _meaning(instruction: Instruction, failure: _Failure, nest: "Nest", options: dict) -> str:
     """The loops of the member that came closest, or failing that the family's description."""
     if failure.call:
         return _text(failure.call)
@@ -139,7 +147,7 @@ def _meaning(instruction: Instruction, failure: _Failure, nest: "_Nest", options
     return inspect.getdoc(instruction) or "(a meaning that depends on its operands)"
 
 
-class _Nest:
+class Nest:
     """A loop, or the call that blockize made of one, and the operands that it might have."""
 
     def __init__(self, proc: ir.Proc, name: str) -> None:
@@ -243,6 +251,9 @@ class _Nest:
             for port, arg in zip(call.callee.ports, call.args, strict=True):
                 if isinstance(arg, ir.View) and arg.buffer.space == "global":
                     self._require_aligned(arg, port.alignment_bytes, call)
+            if any(port.clips and port.writes for port in call.callee.ports):
+                for view in views:
+                    self._require_set(view, call)
         placed = dataclasses.replace(call, source=self.every[-1].stmt.source)
         return tree.replaced(
             self.proc, self.stmt, (*before, *tree.guarded(self.condition, (placed,)))
@@ -263,6 +274,24 @@ class _Nest:
                 f"start on a multiple of {alignment_bytes} bytes",
                 self.every[-1].stmt,
                 "Choose tiles and rows of whole multiples, or leave the nest as loops.",
+            )
+
+    def _require_set(self, view: ir.View, call: ir.Call) -> None:
+        """A store that clips reads all of its tile, even what lies past the edge."""
+        reads = [a for a in self.every if a.buffer == view.buffer and not a.writes]
+        names = tree.Names(self.proc)
+        cell = [ir.Var(names.fresh("cell")) for _ in view.shape]
+        read = ir.Let(
+            ir.Var(names.fresh("x"), view.dtype), ir.Load(view.buffer, view.indices(cell))
+        )
+        sweep = tree.nest(cell, view.shape, (read,), None)
+        trial = tree.replaced(self.proc, self.stmt, (ir.If(self.condition, sweep),))
+        if reads and (element := tree.unset_read(trial, sweep, reads, len(self.loops))):
+            refuse(
+                f"tensorize `{self.name}` with {call.callee.name}: it reads the whole tile, and "
+                f"{element} may not be set",
+                self.every[-1].stmt,
+                f"Apply pad first, to a loop around what writes `{view.buffer.name}`.",
             )
 
     def _require_apart(self, uses: list[Access], call: ir.Call) -> None:

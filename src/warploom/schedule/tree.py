@@ -124,14 +124,20 @@ def unset_read(
 ) -> str | None:
     """An element of a temporary that the `added` statements read, and that may hold no value.
 
-    Those that the accesses `before` the step read, in the same iteration of `depth` loops, do.
+    Those that the accesses `before` the step read, in the same iteration of `depth` loops, hold
+    one, unless those accesses set it themselves.
     """
     every = analysis.accesses(proc.body)
     for use in within(every, added):
         if use.reads and use.buffer.space != "global" and use.buffer == before[0].buffer:
             writes = [a for a in every if a.writes and a.buffer.name == use.buffer.name]
             if element := analysis.unwritten(use, writes, use.scope):
-                reads = [access for access in before if access.reads]
+                sets = [access for access in before if not access.reads]
+                reads = [
+                    read
+                    for read in before
+                    if read.reads and not any(analysis.precedes(a, read, depth) for a in sets)
+                ]
                 return element if analysis.unwritten(use, reads, depth, ordered=False) else None
     return None
 
@@ -209,7 +215,8 @@ def conjunction(parts: Iterable[ir.Expr]) -> ir.Expr:
 def common_guards(uses: Sequence[analysis.Access]) -> list[ir.Expr]:
     """The tests, of indices and sizes alone, under which all of these accesses stand."""
     each = [conjuncts(*use.guards) for use in uses] or [[]]
-    return [test for test in each[0] if not loads(test) and all(test in own for own in each)]
+    common = [test for test in each[0] if not loads(test) and all(test in own for own in each)]
+    return [test for test in common if not walk.variables(test) & uses[0].hidden]
 
 
 def loads(expr: ir.Expr) -> list[ir.Load]:
