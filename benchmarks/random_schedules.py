@@ -4,7 +4,8 @@
 
 Each step must be refused, or leave every array as the unscheduled program leaves it. Values are
 small integers, so sums are exact in any order. The report counts the accepted steps, since refusing
-everything would pass too. `--first N --sequences 1` repeats a sequence that failed.
+everything would pass too, and sets apart those that left the program as it was.
+`--first N --sequences 1` repeats a sequence that failed.
 """
 
 import argparse
@@ -12,6 +13,7 @@ import collections
 import multiprocessing
 import os
 import random
+import re
 import sys
 import traceback
 from collections.abc import Callable
@@ -27,6 +29,10 @@ from warploom.ir import walk
 STEPS_PER_SEQUENCE = 12
 KINDS = ["block.x", "block.x", "block.y", "thread.x", "thread.x", "thread.y", "warp", "warpgroup"]
 SPACES = ["local", "shared", "fragment"]
+# The verifier may object to an operand's space. For anything else, the step built a broken program.
+BROKEN = re.compile(r"cannot apply \w+\(.*?\): (?!isa\.|add_pair)")
+# Only lowering knows an operand's layout, and where barriers go.
+UNFIT = re.compile(r"isa\.|cannot place a barrier")
 
 
 @isa.instruction(
@@ -110,10 +116,30 @@ class Stages:
             for j in wl.loops(j=self.columns):
                 out[i, j] = x[i, self.picks[j]] + first
 
+    def counted(self, out: Any, x: Any, y: Any) -> None:
+        for i, j in self.cells():
+            out[i, j] = 1
+            for k in wl.loops(k=self.picks[j]):
+                out[i, j] += x[i, k] + y[i, j]
+
     def recurrence(self, out: Any, x: Any, y: Any) -> None:
-        """Updates `out` in place, like the three that follow."""
+        """Updates `out` in place, like those that follow."""
         for i, j in self.cells():
             out[i, j] = self.near(out, i + self.offset(), j + self.offset()) + x[i, j]
+
+    def wavefront(self, out: Any, x: Any, y: Any) -> None:
+        for i, j in self.cells():
+            out[i, j] = self.near(out, i + self.rng.choice([-1, 1]), j + 1) - x[i, j]
+
+    def repeated(self, out: Any, x: Any, y: Any) -> None:
+        for turn, i, j in wl.loops(turn=2, i=self.rows, j=self.columns):
+            out[i, j] += self.near(out if self.offset() else x, i, j + turn - 1)
+
+    def cleared(self, out: Any, x: Any, y: Any) -> None:
+        for i in wl.loops(i=self.rows):
+            with wl.when(out[i, 0] > 0):
+                for j in wl.loops(j=self.columns):
+                    out[i, j] = x[i, j] - 3
 
     def scattered(self, out: Any, x: Any, y: Any) -> None:
         for i, j in self.cells():
@@ -134,8 +160,8 @@ class Stages:
 
 
 SETTERS = ["elementwise", "shifted", "window", "product", "summed", "triangle"]
-SETTERS += ["branching", "gathered"]
-UPDATERS = ["recurrence", "scattered", "swapped", "strided"]
+SETTERS += ["branching", "gathered", "counted"]
+UPDATERS = ["recurrence", "wavefront", "repeated", "cleared", "scattered", "swapped", "strided"]
 
 
 def random_program(rng: random.Random) -> tuple[wl.Proc, list[np.ndarray]]:
@@ -172,15 +198,17 @@ def reads(stmts: list[ir.Stmt]) -> list[str]:
 
 def random_step(
     rng: random.Random, s: wl.Schedule, known: set[str]
-) -> tuple[str, Callable[[], wl.Schedule]]:
-    """A step on names that exist, and that often stand where it needs them."""
+) -> tuple[str, Callable[[], wl.Schedule]] | None:
+    """A step on names that exist, and that often stand where it needs them; None with no loops."""
     stmts = list(walk.statements(s.proc.body))
     loops = [stmt for stmt in stmts if isinstance(stmt, ir.For)]
     if not loops:
-        return "split", lambda: s.split("i", 2)
+        return None
     # A loop that the last step made is the likeliest to be worked on next.
     fresh = [loop for loop in loops if loop.var.name not in known]
-    loop = rng.choice(fresh if fresh and rng.random() < 0.4 else loops)
+    pool = fresh if fresh and rng.random() < 0.4 else loops
+    (loop,) = rng.choices(pool, [3 if loop.kind == "serial" else 1 for loop in pool])
+    plain = 1 if loop.kind == "serial" else 0.1
     name, inside = loop.var.name, list(walk.statements(loop.body))
     inner = [stmt.var.name for stmt in inside if isinstance(stmt, ir.For)] or [name]
     read = rng.choice(reads(inside) or ["a"])
@@ -194,32 +222,37 @@ def random_step(
         if isinstance(stmt, ir.Store) and stored in reads([stmt])
     ]
     reduces = any(isinstance(stmt, ir.Store) and stmt.reduce for stmt in inside)
-    copies = len(inside) <= 2 and loop.extent in (ir.Const(2), ir.Const(4))
-    order = [name, *rng.sample(inner, min(len(inner), rng.randint(1, 2)))]
-    rng.shuffle(order)
+    guarded = any(isinstance(stmt, ir.If) for stmt in inside)
+    private = 0.2 if own == "p" else 1
+    short = len(inside) <= 2 and loop.extent in (ir.Const(2), ir.Const(4))
+    copies = short and (reduces or private == 1)
+    order = rng.sample(inner, min(len(inner), rng.randint(1, 2)))
+    order.insert(rng.randint(1, len(order)), name)
     options = {"by": tuple(inner[: rng.randint(1, 2)])} if rng.random() < 0.2 else {}
     space, last = rng.choice(SPACES), rng.choice([name, inner[-1]])
     mover = isa.cp_async if "shared" in stored else isa.copy
     choices: list[tuple[float, str, tuple[Any, ...], dict[str, Any]]] = [
-        (5, "split", (name, rng.randint(1, 5)), {}),
-        (2, "fuse", (name, inner[0]), {}),
-        (5, "reorder", tuple(order), {}),
-        (6, "bind", (name, rng.choice(KINDS)), {}),
-        (1, "unroll", (name,), {}),
+        (5 * plain, "split", (name, rng.randint(1, 5)), {}),
+        (3 if inner != [name] else 0.3, "fuse", (name, inner[0]), {}),
+        (2 if loop.extent == ir.Const(1) else 0.1, "squeeze", (name,), {}),
+        (8 if inner != [name] else 0.1, "reorder", tuple(order), {}),
+        (7 * plain, "bind", (name, rng.choice(KINDS)), {}),
+        (plain, "unroll", (name,), {}),
         (2, "vectorize", (inner[-1],), {}),
         (3, "cache_read", (read, space, name), options),
         (3, "cache_write", (stored, space, name), options),
         (8 if feeds else 0.3, "compute_at", (rng.choice(sorted(feeds) or [read]), name), {}),
         (8 if fed else 0.3, "reverse_compute_at", (rng.choice(fed or [own]), name), {}),
-        (2, "inline", (own,), {}),
+        (2 * private, "inline", (own,), {}),
         (3 if reduces else 0.2, "decompose_reduction", (stored, name), {}),
         (4 if reduces else 0.2, "rfactor", (last,), {}),
-        (3, "pad", (name,), {}),
-        (1, "set_space", (own, space), {}),
-        (1, "set_layout", (own,), {"row_padding": rng.randint(0, 4)}),
-        (1, "transpose", (own,), {}),
-        (1, "blockize", (name,), {}),
-        (12 if copies else 0.5, "tensorize", (name, add_pair if reduces else mover), {}),
+        (3 if reduces and stored not in "pq" else 0.1, "subtotal", (stored, name), {}),
+        (6 if guarded and own != "p" else 0.5, "pad", (name,), {}),
+        (private, "set_space", (own, space), {}),
+        (private, "set_layout", (own,), {"row_padding": rng.randint(0, 4)}),
+        (private, "transpose", (own,), {}),
+        (1.5, "blockize", (name,), {}),
+        (8 if copies else 0.3, "tensorize", (name, add_pair if reduces else mover), {}),
     ]
     _, step, args, options = rng.choices(choices, [weight for weight, *_ in choices])[0]
     return step, lambda: getattr(s, step)(*args, **options)
@@ -228,22 +261,24 @@ def random_step(
 @dataclass
 class Tally:
     accepted: collections.Counter[str] = field(default_factory=collections.Counter)
+    idle: collections.Counter[str] = field(default_factory=collections.Counter)
     refused: collections.Counter[str] = field(default_factory=collections.Counter)
-    unfit: int = 0  # accepted, and then refused for want of memory or for an operand's layout
+    unfit: int = 0  # accepted, and then refused by lowering
     faults: list[str] = field(default_factory=list)
 
     def add(self, other: "Tally") -> None:
         self.accepted += other.accepted
+        self.idle += other.idle
         self.refused += other.refused
         self.unfit += other.unfit
         self.faults += other.faults
 
     def __str__(self) -> str:
-        steps = sorted({*self.accepted, *self.refused})
-        rows = [(step, self.accepted[step], self.refused[step]) for step in steps]
-        rows = [("step", "accepted", "refused"), *rows]  # type: ignore[list-item]
-        rows.append(("all", self.accepted.total(), self.refused.total()))
-        table = "\n".join(f"{step:20}{yes:>10}{no:>10}" for step, yes, no in rows)
+        counters = self.accepted, self.idle, self.refused
+        rows: list[tuple[Any, ...]] = [("step", "accepted", "no change", "refused")]
+        rows += [(step, *(c[step] for c in counters)) for step in sorted(set().union(*counters))]
+        rows.append(("all", *(counter.total() for counter in counters)))
+        table = "\n".join("{:20}{:>10}{:>11}{:>10}".format(*row) for row in rows)
         return f"{table}\n{self.unfit} more did not fit the hardware. {len(self.faults)} faults."
 
 
@@ -261,16 +296,23 @@ def run_sequence(seed: int) -> Tally:
     try:
         expected = simulated(proc, arrays)
         for _ in range(STEPS_PER_SEQUENCE):
-            before, (step, apply) = s, random_step(rng, s, walk.names(before.proc))
+            if not (chosen := random_step(rng, s, walk.names(before.proc))):
+                break
+            before, (step, apply) = s, chosen
             try:
                 s = apply()
-            except wl.ScheduleError:
+            except wl.ScheduleError as error:
+                if BROKEN.match(str(error)):
+                    raise
                 tally.refused[step] += 1
+                continue
+            if s.proc == before.proc:
+                tally.idle[step] += 1
                 continue
             try:
                 results = simulated(s.proc, arrays)
             except wl.Error as error:
-                if not isinstance(error, wl.TargetError) and not str(error).startswith("isa."):
+                if not isinstance(error, wl.TargetError) and not UNFIT.match(str(error)):
                     raise
                 s, tally.unfit = before, tally.unfit + 1
                 continue
@@ -290,8 +332,10 @@ def main() -> int:
     args = parser.parse_args()
     total, seeds = Tally(), range(args.first, args.first + args.sequences)
     with multiprocessing.Pool(args.jobs) as pool:
-        for tally in pool.imap(run_sequence, seeds, chunksize=10):
+        for done, tally in enumerate(pool.imap(run_sequence, seeds, chunksize=10), 1):
             total.add(tally)
+            if done % 500 == 0:
+                print(f"{done} sequences, {len(total.faults)} faults", file=sys.stderr)
     for fault in total.faults[:5]:
         print(fault, file=sys.stderr)
     for fault in total.faults:
