@@ -178,6 +178,41 @@ def test_accumulate_is_chosen_at_run_time(conforms, keep):
     conforms(onto, a, b, keep, gives=[2 * product(a, b) + 1000 * keep])
 
 
+@pytest.mark.parametrize(
+    ("starts", "loop", "fences"),
+    [
+        ([0, 0], None, 2),
+        ([0, 16], None, 2),
+        ([0, 32, 64, 96], None, 1),
+        ([0, 32, 64, 96], lambda k: k * 32, 1),
+        ([0, 32, 0, 32], lambda k: k % 2 * 32, 5),
+    ],
+    ids=["twice", "overlapping", "apart", "apart in a loop", "again in a loop"],
+)
+def test_a_repeated_product_is_fenced_so_that_no_assembler_drops_it(conforms, starts, loop, fences):
+    @wl.kernel
+    def again(a, b, out):
+        isa.launch(1, threads=128)
+        a_tile, b_tile = staged(a, False), staged(b, True)
+        publish()
+        acc = wl.alloc(wl.f32, 64, 16, space="fragment")
+        for i, j in isa.elements(acc):
+            acc[i, j] = 0
+        isa.wgmma_fence()
+        for k in map(loop, wl.loops("unroll", k=4)) if loop else starts:
+            isa.wgmma(acc, a_tile[:, k : k + 32], b_tile[k : k + 32])
+        isa.wgmma_commit()
+        isa.wgmma_wait()
+        for i, j in isa.elements(acc):
+            out[i, j] = acc[i, j]
+
+    a, b = integers(wl.f16, 64, 128), integers(wl.f16, 128, 16)
+    wanted = sum(product(a[:, k : k + 32], b[k : k + 32]) for k in starts)
+    kernel = conforms(again, a, b, gives=[wanted])
+    assert kernel.ptx.count("wgmma.fence") == fences
+    assert kernel.sass.count("HGMMA.64x16x16") == 2 * len(starts)
+
+
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize(
     ("dtype", "columns"), [(wl.f16, 8), (wl.bf16, 40), (wl.bf16, 128)], ids=str

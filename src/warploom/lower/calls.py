@@ -10,6 +10,7 @@ from warploom.errors import Error
 from warploom.ir import walk
 from warploom.ir.dtypes import i64
 from warploom.lower.launch import Launch, MapRecipe, Parameter, to_formula
+from warploom.lower.repeats import fence_repeats
 
 
 def encode_calls(proc: ir.Proc) -> ir.Proc:
@@ -27,7 +28,7 @@ def encode_calls(proc: ir.Proc) -> ir.Proc:
             raise type(error)(ir.located(f"{call.callee.name}: {error}", call.source)) from None
         return (dataclasses.replace(call, assembly=assembly),)
 
-    proc = dataclasses.replace(proc, body=walk.rewrite(proc.body, encode))
+    proc = fence_repeats(dataclasses.replace(proc, body=walk.rewrite(proc.body, encode)))
     maps = tensor_maps(proc)
 
     def prefetch_each(call: ir.Stmt) -> ir.Block:
