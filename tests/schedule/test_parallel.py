@@ -64,11 +64,13 @@ def test_an_index_read_from_memory_may_reach_any_element():
     @wl.kernel
     def scattered(picks, y):
         for i in wl.loops(i=4):
-            y[picks[i]] = i
+            y[picks[i]] += i
 
     s = wl.Schedule(scattered.trace(wl.tensor(wl.i32, 4), wl.tensor(wl.i32, 4)))
 
-    assert "not affine" in refusal(s.bind, "i", "thread.x")
+    message = refusal(s.bind, "i", "thread.x")
+
+    assert "not affine" in message and "Keep `i` serial" in message
 
 
 def test_threads_may_wait_for_each_other_and_blocks_may_not():
@@ -131,6 +133,23 @@ def test_what_threads_pass_on_moves_to_shared_memory(device, kind, barriers, cop
     assert_same(plain, s, device=device)
     assert set(calls(s)) == barriers
     assert storage(s) == {"row": ("shared", (*copies, 8))}
+
+
+def test_a_barrier_in_a_loop_whose_extent_differs_by_thread_needs_warps():
+    @wl.kernel
+    def repeated(counts, y):
+        for i in wl.loops(i=2):
+            for _ in wl.loops(turn=counts[i] + 2):
+                for j in wl.loops(j=4):
+                    y[i, j] += 1
+                y[i, 0] += y[i, 3]
+
+    plain = wl.Schedule(repeated.trace(wl.tensor(wl.i32, 2), wl.tensor(wl.i32, 2, 4)))
+    s = plain.bind("j", "thread.x")
+
+    assert_same(plain, s.bind("i", "warp"))
+    with pytest.raises(wl.ScheduleError, match="bind the loops around it to warps"):
+        lowered(s.bind("i", "thread.y"))
 
 
 def test_what_stays_with_a_thread_stays_in_its_registers():

@@ -5,6 +5,7 @@ from contractions import (
     assert_exact,
     convolution,
     convolved,
+    einsum,
     instructions,
     integers,
     matmul,
@@ -167,6 +168,43 @@ def test_im2col_finds_its_geometry_in_the_nest(device, batch, taps, geometry):
 
     assert instructions(s) == {"tma_load_im2col"}
     assert_exact(d, wanted)
+
+
+@pytest.mark.parametrize(
+    ("size", "shift", "words"),
+    [
+        (20, 0, None),
+        (18, 0, "may not end on a multiple of 16 bytes"),
+        ("N", 0, "may not end on a multiple of 16 bytes"),
+        (20, 4, "may start at a negative index"),
+    ],
+)
+def test_a_tma_store_is_refused_where_it_would_not_clip_as_the_nest_does(size, shift, words):
+    @wl.kernel
+    def counted(y):
+        for tile, i in wl.loops(tile=3, i=8):
+            at = tile * 8 + i - shift
+            with wl.when((at >= 0) & (at < y.shape[0])):
+                y[at] = at
+
+    plain = start(counted, (size,))
+    s = plain.cache_write("y", "shared", at="tile", into=("j",)).pad("tile")
+    if words is None:
+        assert_same(plain, s.tensorize("j", isa.tma_store))
+    else:
+        assert words in refusal(s.tensorize, "j", isa.tma_store)
+
+
+def test_a_fragment_that_is_the_wrong_way_round_needs_transpose():
+    a, b, d = operands(16, 16, 16)
+    weight = b.T.copy()
+    s = wl.Schedule(einsum.trace(a, weight, d, spec="ik,jk->ij")).reorder("k", "i", "j")
+    s = s.set_space("acc", "fragment").cache_read("a", "fragment").cache_read("b", "fragment")
+
+    assert 'transpose("b_fragment")' in refusal(s.tensorize, "k", isa.mma)
+    wl.simulate(s.transpose("b_fragment").tensorize("k", isa.mma).proc, a, weight, d)
+
+    assert_exact(d, wide(a) @ wide(b))
 
 
 def test_a_failed_tensorize_shows_both_bodies_and_can_be_mended():

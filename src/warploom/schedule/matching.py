@@ -193,7 +193,9 @@ def _expr(a: ir.Expr, b: ir.Expr, context: Context) -> Difference | None:
     match a, b:
         case ir.Load(buffer, indices), ir.Load(other, others) if buffer.name == other.name:
             wrong = [_expr(x, y, context) is not None for x, y in zip(indices, others, strict=True)]
-            return Difference(1 + wrong.count(False), miss.text) if any(wrong) else None
+            turned = buffer.space == "fragment" and set(indices) == set(others)
+            advice = f' Turn it round with transpose("{buffer.name}").' * turned
+            return Difference(1 + wrong.count(False), miss.text + advice) if any(wrong) else None
         case ir.Op(kind, args), ir.Op(other_kind, others) if kind == other_kind:
             orders = [others, others[::-1]] if kind in _COMMUTATIVE else [others]
             misses = [_arguments(args, order, context) for order in orders]

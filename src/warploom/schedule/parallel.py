@@ -62,11 +62,12 @@ def check(proc: ir.Proc, step: str = "bind") -> None:
         if found := analysis.carried(every, loop):
             name = loop.var.name
             reduces = found.first.commutes_with(found.second)
+            indexed = any(loop.var in walk.variables(index) for index in found.first.indices)
             refuse(
                 f"{what}: its iterations {'update' if reduces else 'depend on'} the same element",
                 found,
                 f'Use rfactor("{name}") to give each its own partial result.'
-                if reduces
+                if reduces and not indexed
                 else _advice(found, loop),
             )
     if (threads := span(proc.body)) > MAX_THREADS:

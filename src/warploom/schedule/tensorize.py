@@ -12,7 +12,7 @@ from warploom import analysis, ir
 from warploom.analysis import Access
 from warploom.errors import Error, ScheduleError
 from warploom.ir import walk
-from warploom.ir.dtypes import mbarrier
+from warploom.ir.dtypes import i64, mbarrier
 from warploom.isa.declare import Instruction
 from warploom.schedule import matching, tree
 from warploom.schedule.tree import refuse
@@ -251,9 +251,10 @@ class Nest:
             for port, arg in zip(call.callee.ports, call.args, strict=True):
                 if isinstance(arg, ir.View) and arg.buffer.space == "global":
                     self._require_aligned(arg, port.alignment_bytes, call)
-            if any(port.clips and port.writes for port in call.callee.ports):
-                for view in views:
-                    self._require_set(view, call)
+                if isinstance(arg, ir.View) and port.clips and port.writes:
+                    self._require_clean_edges(arg, call)
+                    for view in views:
+                        self._require_set(view, call)
         placed = dataclasses.replace(call, source=self.every[-1].stmt.source)
         return tree.replaced(
             self.proc, self.stmt, (*before, *tree.guarded(self.condition, (placed,)))
@@ -274,6 +275,27 @@ class Nest:
                 f"start on a multiple of {alignment_bytes} bytes",
                 self.every[-1].stmt,
                 "Choose tiles and rows of whole multiples, or leave the nest as loops.",
+            )
+
+    def _require_clean_edges(self, view: ir.View, call: ir.Call) -> None:
+        """A TMA store clips in whole 16 bytes, and only at the far edge."""
+        what, array = f"tensorize `{self.name}` with {call.callee.name}", view.buffer
+        dims = [d for d in view.dims if array.element_strides[d] == ir.Const(1, i64)]
+        inner = max(dims, key=lambda dim: (array.shape[dim] != ir.Const(1), dim), default=None)
+        if inner is not None:
+            multiple = math.gcd(*self.context.facts.congruence(array.shape[inner]))
+            if multiple * view.dtype.size_bytes % 16:
+                refuse(
+                    f"{what}: the rows of `{array.name}` may not end on a multiple of 16 bytes, "
+                    "and it would overwrite what follows them",
+                    self.every[-1].stmt,
+                    "Leave the store as loops, and vectorize it.",
+                )
+        if not all(self.context.always(ir.op("le", 0, start)) for start in view.origin):
+            refuse(
+                f"{what}: {ir.print_view(view)} may start at a negative index",
+                self.every[-1].stmt,
+                "Tile the output from 0, or leave the store as loops.",
             )
 
     def _require_set(self, view: ir.View, call: ir.Call) -> None:
