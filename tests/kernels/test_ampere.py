@@ -53,7 +53,7 @@ def test_a_broadcast_operand_is_repacked_once(place):
     problem = Matmul(8, 16, 24, batch=3, unaligned="b")
     operands = kernels.packed_operands(problem)
     plan = kernels.plan(problem, SMALL, operands | {"b": shared(operands["b"])}, A100)
-    assert plan.scratch_bytes == {"packed_b": 16 * 24 * 2}
+    assert plan.scratch_bytes == {"b copy": 16 * 24 * 2}
     check(problem, SMALL, place, A100, b=shared)
 
 

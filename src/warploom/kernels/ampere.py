@@ -8,24 +8,35 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
-from warploom import isa, lang
+from warploom import ir, isa
 from warploom.errors import Error
 from warploom.ir.dtypes import DType, f32
-from warploom.isa.fragments import DEPTH_BYTES
-from warploom.kernels.launching import LAUNCH_US, Argument, Contiguous
-from warploom.kernels.plan import Plan, Strided
-from warploom.kernels.products import ConvProduct, MatmulProduct, product_of, product_sizes
-from warploom.kernels.repack import Copy, repack_all, repack_us
+from warploom.kernels import sums
+from warploom.kernels.epilogue import Epilogue
+from warploom.kernels.indexing import divisors
+from warploom.kernels.launching import LAUNCH_US, Argument, Contiguous, Sized, launches_early, step
+from warploom.kernels.loops import ProductLoops
+from warploom.kernels.plan import Plan, Scalar, Step, Strided
+from warploom.kernels.products import product_sizes
+from warploom.kernels.repack import repack_all, repack_us
 from warploom.kernels.settings import as_config, read_settings
-from warploom.kernels.tiles import Tile, adding_us, block_count, split_counts, tiles_plan
+from warploom.kernels.tiles import adding_us, block_count, split_counts
 from warploom.kernels.vectors import VECTOR_BYTES, vector_length
-from warploom.lang import Array, Value
+from warploom.kernels.wgmma.forms import Form, cut, form_of, set_conv_outputs
+from warploom.kernels.wgmma.launches import sums_of
 from warploom.problems import Config, Conv2d, Dot, Gpu, Matmul, Problem
+from warploom.schedule import Schedule
+from warploom.schedule.auto.warps import onto_mma
 
 _LINE_BYTES = 128  # a panel's depth, and the span of its swizzle
-_SUM_PADDING = 8  # floats after each row of sums, so that a warp's stores use every bank
 _SIDES = (16, 32, 64, 128, 256)
 _ROUND_TRIP_US = 0.6
+_SIZES = ("parts", "batches", "M", "N")
+_VECTORS: dict[str, tuple[str | int, ...]] = {
+    "bias": ("batches", "N"),
+    "scale_a": ("batches", "M", 1),
+    "scale_b": ("batches", 1, "N"),
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,17 +100,41 @@ def estimate(problem: Problem, config: Config, gpu: Gpu) -> float:
 
 def plan(problem: Problem, config: Config, operands: Mapping[str, Strided], gpu: Gpu) -> Plan:
     served, shape, splits = _served(problem, config, gpu)
-    copies: list[Copy] = []
+    epilogue = Epilogue.of(served)
     if isinstance(served, Conv2d):
-        served, inputs, length = _conv_inputs(served, operands, copies)
-        engine = _Engine(shape, shape.dtype, (True, True), length, shape.dtype.is_fp8)
+        form, inputs, run = _image_inputs(served, operands)
+        alpha = beta = None
     else:
-        inputs, along_k = _matmul_inputs(served, shape, operands, copies)
-        length = VECTOR_BYTES // shape.dtype.size_bytes
-        engine = _Engine(shape, served.b, along_k, length, _promotes(served))
-    product = tiles_plan(served, engine, splits, inputs, operands, gpu)
-    scratch = {c.dst.base: math.prod(c.dst.shape) * c.dst.dtype.size_bytes for c in copies}
-    return Plan((*repack_all(copies, gpu), *product.steps), {**scratch, **product.scratch_bytes})
+        form, run = form_of(served, operands), 0
+        inputs = _matrix_inputs(form, epilogue.gated and splits == 1)
+        alpha, beta = Scalar("alpha"), Scalar("beta") if "c" in operands else None
+
+    terms, kind = dict(form.outputs), sums_of(served)
+    if kind == "scaled":
+        inputs["blocks_a"] = Sized(terms.pop("scale_a"), ("batches", "M", "blocks"))
+        inputs["blocks_b"] = Sized(terms.pop("scale_b"), ("batches", "blocks", "columns"))
+    last: list[Step] = []
+    if splits == 1:
+        d = terms["d"]
+        outputs: dict[str, Argument] = {**terms, "alpha": alpha, "beta": beta}
+        if not epilogue.gated:
+            outputs |= {n: Sized(terms[n], sizes) for n, sizes in _VECTORS.items() if n in terms}
+        if "c" in terms:
+            outputs["c"] = Sized(terms["c"], _SIZES[1:], 2 if terms["c"].strides[2] == 1 else None)
+    else:
+        batches, m, n, _ = product_sizes(served)
+        whole = form.scratch("partial", f32, splits, batches, m, n + -n % 4)
+        d, outputs = replace(whole, shape=(splits, batches, m, n)), {}
+        last.append(sums.finish(d, epilogue, terms, alpha, beta, gpu))
+        epilogue = Epilogue(f32)
+    wide = d.vector_bytes() == VECTOR_BYTES
+    sizes = _SIZES[splits == 1 :]
+    outputs["d"] = Sized(d, sizes, len(sizes) - 1 if wide else None)
+
+    kernel = _Kernel(ProductLoops(epilogue, shape.depth, kind, run), shape, launches_early(gpu))
+    first = [each for copies in form.before for each in repack_all(copies, gpu)]
+    main = step(kernel, **inputs, **outputs)
+    return Plan((*first, main, *last, *repack_all(form.after, gpu)), form.scratch_bytes)
 
 
 @dataclass(frozen=True, slots=True)
@@ -121,151 +156,97 @@ class _Shape:
 
     @property
     def shared_bytes(self) -> int:
-        panels = self.stages * (self.rows + self.columns) * _LINE_BYTES
-        return max(panels, self.rows * (self.columns + _SUM_PADDING) * f32.size_bytes)
+        staged = self.threads // 32 * 16 * _LINE_BYTES  # it lies over A's stages
+        lines = self.stages * _LINE_BYTES
+        return max(lines * self.rows, staged) + lines * self.columns
 
 
 @dataclass(frozen=True, slots=True)
-class _Engine:
-    """A stage is lines of 128 bytes, one for each row of the tile and one for each column.
-
-    A factor that is contiguous `along_k` has its rows or columns in the lines. The other kind is
-    cut into squares of 64, each with a line for every k, and ldmatrix turns them as it loads.
-    With `promotes`, each panel is summed by itself and then added in float32.
-    """
-
+class _Kernel:
     name: ClassVar[str] = "mma_tiles"
 
+    loops: ProductLoops
     shape: _Shape
-    b_dtype: DType
-    along_k: tuple[bool, bool]
-    length: int  # elements in one cp.async
-    promotes: bool
+    dependent: bool
 
-    def __call__(self, tile: Tile) -> Array:
-        shape, across = self.shape, self.shape.columns // self.shape.warp_columns
-        extents = (shape.stages, shape.rows + shape.columns, shape.depth)
-        layout = isa.Layout.swizzled(extents, shape.dtype.size_bytes)
-        a_lines = lang.alloc(shape.dtype, *extents, space="shared", layout=layout)
-        b_lines = lang.alloc(self.b_dtype, *extents, space="shared", layout=layout, over=a_lines)
-        top = isa.warp_index() // across * shape.warp_rows
-        left = isa.warp_index() % across * shape.warp_columns
-        own = self._zeros()
+    def __call__(self, **given: Any) -> None:
+        self.loops(given)
 
-        def fill(slot: Value, panel: Value) -> None:
-            self._fill(tile, "a", a_lines[slot, : shape.rows], panel)
-            self._fill(tile, "b", b_lines[slot, shape.rows :], panel)
+    def scheduled(self, proc: ir.Proc) -> ir.Proc:
+        shape, gated = self.shape, self.loops.epilogue.gated
+        # A gated tile is half gates and half values: two products that share A.
+        products = [("k", "b"), ("value_k", "values")][: 1 + gated]
+        columns, warp_columns = shape.columns // len(products), shape.warp_columns // len(products)
 
-        def use(slot: Value, panel: Value) -> None:
-            part, step = (
-                self._zeros() if self.promotes else own,
-                shape.depth * DEPTH_BYTES // _LINE_BYTES,
-            )
-            for k in range(0, shape.depth, step):
-                a = lang.alloc(shape.dtype, shape.warp_rows, step, space="fragment")
-                b = lang.alloc(self.b_dtype, step, shape.warp_columns, space="fragment")
-                isa.ldmatrix(a, self._window("a", a_lines[slot, : shape.rows], top, k, step))
-                isa.ldmatrix(b, self._window("b", b_lines[slot, shape.rows :], left, k, step).T)
-                isa.mma(part, a, b)
-            if self.promotes:
-                for i, j in isa.elements(part):
-                    own[i, j] += _scaled(tile, part[i, j], top + i, left + j, panel)
+        s = Schedule(proc).split("i", shape.rows).split("j", columns)
+        # Neighbouring groups of an image share its lines, so they run together.
+        outer = ("io", "batch") if self.loops.run else ("batch", "io")
+        s = s.reorder(*outer, "jo", "panel", "ii", "ji")
+        s = s.cache_read("a", "shared", at="panel", by=None if gated else ("ii", "k"))
+        for k, factor in products:
+            s = s.cache_read(factor, "shared", at="panel", by=(k, "ji"))
+        s = s.pad("jo")
+        for total in ("sums", "value_sums")[: 1 + gated]:
+            s = s.set_space(total, "fragment")
+        for k, factor in products:
+            s = onto_mma(s, k, ("a_shared", f"{factor}_shared"), shape.warp_rows, warp_columns)
+        caches = ["a_shared", *(f"{factor}_shared" for _, factor in products)]
+        proc = s.bind("jo", "block.x").pipeline("panel", caches, shape.stages, stores=["d"]).proc
+        return _dependent(proc) if self.dependent else proc
 
-        tile.pipeline(shape.stages, fill, use)
-        padded = shape.columns + _SUM_PADDING
-        sums = lang.alloc(f32, 1, shape.rows, padded, space="shared", over=a_lines)
-        for i, j in isa.elements(own):
-            sums[0, top + i, left + j] = own[i, j]
-        return sums
 
-    def _zeros(self) -> Array:
-        sums = lang.alloc(f32, self.shape.warp_rows, self.shape.warp_columns, space="fragment")
-        for i, j in isa.elements(sums):
-            sums[i, j] = 0
-        return sums
+def _dependent(proc: ir.Proc) -> ir.Proc:
+    """`pipeline` knows no target, and only Hopper has dependent launch."""
+    assert proc.grid is not None
+    turn = isa.wait_for_previous_kernel.select(), isa.let_next_kernel_start.select()
+    return replace(proc, body=(*turn, *proc.body), grid=replace(proc.grid, dependent=True))
 
-    def _window(self, factor: str, lines: Array, start: Value, k: int, step: int) -> Array:
-        """A warp's rows or columns, by one instruction's depth."""
-        count, side = (
-            self.shape.warp_rows if factor == "a" else self.shape.warp_columns,
-            self.shape.depth,
+
+def _matrix_inputs(form: Form, gated: bool) -> dict[str, Argument]:
+    batches = form.outputs["d"].shape[0]
+    inputs: dict[str, Argument] = {}
+
+    def add(name: str, array: Strided, lines: str, transposed: bool) -> None:
+        stride = array.strides[0] if array.shape[0] == batches else 0
+        array = replace(
+            array, shape=(batches, *array.shape[2:]), strides=(stride, *array.strides[2:])
         )
-        if self.along_k[factor == "b"]:
-            return lines[start : start + count, k : k + step]
-        first, offset = start // side * side + k, start // count % (side // count) * count
-        return lines[first : first + step, offset : offset + count].T
+        inputs[name] = Sized(array, ("batches", lines, "K"), 1 if transposed else 2)
 
-    def _fill(self, tile: Tile, factor: str, lines: Array, panel: Value) -> None:
-        (count, side), length, threads = lines.shape, self.length, self.shape.threads
-        pieces = side // length
-        for turn in lang.loops("unroll", turn=lang.ceil_div(count * pieces, threads)):
-            number = turn * threads + isa.thread_index()
-            line, offset = number // pieces, number % pieces * length
-            along_k = self.along_k[factor == "b"]
-            index, depth = (
-                (line, offset) if along_k else (line // side * side + offset, line % side)
-            )
-            with lang.when(line < count):
-                i, k = lang.let(tile.index(factor, index), "i"), lang.let(panel * side + depth, "k")
-                target = lines[line, offset : offset + length]
-                if isinstance(tile.product, ConvProduct):
-                    array, (*at, c) = tile.product.locate(tile.given, factor, tile.batch, i, k)
-                    c = c // length * length
-                    isa.cp_async(target, array[*at, c : c + length], tile.inside(factor, i, k))
-                else:
-                    isa.cp_async(target, tile.run(factor, i, k, length, along_k))
+    add("a", form.a, "M", form.sources[0].transposed)
+    lines = form.b.shape[2] // (1 + gated)
+    half = replace(form.b, shape=(*form.b.shape[:2], lines, form.b.shape[3]))
+    for number, name in enumerate(("b", "values")[: 1 + gated]):
+        offset = half.offset + number * lines * half.strides[2]
+        add(name, replace(half, offset=offset), "N", form.sources[1].transposed)
+    return inputs
 
 
-def _scaled(tile: Tile, value: Value, i: Value, j: Value, panel: Value) -> Value:
-    """A panel of FP8 is one block of its scales. Sums past the edge take the last ones."""
-    if isinstance(tile.product, MatmulProduct) and tile.product.block_scaled:
-        for factor, within, size in (("a", i, "m"), ("b", j, "n")):
-            index = lang.minimum(tile.index(factor, within), tile.given[size] - 1)
-            value *= tile.product.block_scale(tile.given, factor, tile.batch, index, panel)
-    return value
+def _image_inputs(
+    problem: Conv2d, operands: Mapping[str, Strided]
+) -> tuple[Form, dict[str, Argument], int]:
+    """Channels become last, and whole runs: as many as one cp.async moves."""
+    form, run = Form(), _piece_bytes(problem) // problem.dtype.size_bytes
+    set_conv_outputs(form, problem, operands)
+    padding = -problem.in_channels % run
 
+    def in_runs(array: Strided) -> Strided:
+        if padding or vector_length(array) < run:
+            return form.copied(array, (*array.shape[:3], array.shape[3] + padding))
+        return array
 
-def _matmul_inputs(
-    problem: Matmul, shape: _Shape, operands: Mapping[str, Strided], copies: list[Copy]
-) -> tuple[dict[str, Argument], tuple[bool, bool]]:
-    """Appends to `copies` the repacking of any factor that cp.async and ldmatrix cannot follow."""
-    inputs, full = product_of(problem).inputs(operands), VECTOR_BYTES // problem.a.size_bytes
-
-    def prepare(name: str, factor: Strided, extent: int, seam: int) -> bool:
-        turnable = not problem.a.is_fp8 and extent % shape.depth == 0
-        if vector_length(factor) < full and turnable and vector_length(factor, 1, seam) == full:
-            inputs[name] = Contiguous(factor, 1)
-            return False
-        if vector_length(factor) < full:
-            batch, rows, k = factor.shape
-            distinct = batch if factor.strides[0] else 1
-            packed = Strided.packed(f"packed_{name}", factor.dtype, distinct, rows, k + -k % full)
-            copies.append(Copy(replace(factor, shape=(distinct, rows, k)), packed))
-            strides = (packed.strides[0] * (distinct > 1), *packed.strides[1:])
-            factor = replace(packed, shape=factor.shape, strides=strides)
-        inputs[name] = Contiguous(factor)
-        return True
-
-    a = prepare("a", operands["a"], shape.rows, 0)
-    seam = problem.n - problem.out_columns
-    b = prepare("b", operands["b"].permuted(0, 2, 1), shape.columns, seam)
-    return inputs, (a, b)
-
-
-def _conv_inputs(
-    problem: Conv2d, operands: Mapping[str, Strided], copies: list[Copy]
-) -> tuple[Conv2d, dict[str, Argument], int]:
-    """The problem and its inputs once channels are last, and padded to whole copies."""
-    length = _piece_bytes(problem) // problem.dtype.size_bytes
-    padding = -problem.in_channels % length
-    arrays = dict(operands)
-    for name in ("x", "w"):
-        *outer, channels = (given := operands[name]).shape
-        if padding or vector_length(given) < length:
-            arrays[name] = Strided.packed(f"packed_{name}", given.dtype, *outer, channels + padding)
-            copies.append(Copy(given, arrays[name]))
-    inputs = ConvProduct().inputs(arrays) | {name: Contiguous(arrays[name]) for name in "xw"}
-    return replace(problem, in_channels=problem.in_channels + padding), inputs, length
+    x, w = in_runs(operands["x"]), in_runs(operands["w"])
+    filters = cut(form.merged(w, 1, 3), 0, problem.groups)
+    filters = cut(filters, 2, filters.shape[2] // run)
+    inputs: dict[str, Argument] = {
+        "a": Contiguous(x),
+        "b": Sized(filters, ("batches", "N", "runs", run), 3),
+        **divisors(taps_across=w.shape[2], channels=w.shape[3]),
+        **divisors(out_height=problem.out_size[0], out_width=problem.out_size[1]),
+    }
+    for name in ("stride", "dilation", "padding"):
+        inputs[f"{name}_y"], inputs[f"{name}_x"] = getattr(problem, name)
+    return form, inputs, run
 
 
 def _piece_bytes(problem: Matmul | Conv2d) -> int:
@@ -290,12 +271,6 @@ def _repacking_us(problem: Matmul | Conv2d, gpu: Gpu) -> float:
     return repack_us(2 * moved, gpu) if moved else 0.0
 
 
-def _promotes(problem: Matmul | Conv2d) -> bool:
-    if isinstance(problem, Conv2d):
-        return problem.dtype.is_fp8
-    return problem.a.is_fp8 and (problem.scale_a == "block" or not problem.fast_accumulate)
-
-
 def _shape(problem: Matmul | Conv2d, settings: Settings) -> _Shape:
     dtype, s = problem.dtype if isinstance(problem, Conv2d) else problem.a, settings
     return _Shape(dtype, s.rows, s.columns, s.warp_rows, s.warp_columns, s.stages)
@@ -318,7 +293,7 @@ def _served(problem: Problem, config: Config, gpu: Gpu) -> tuple[Matmul | Conv2d
         )
     if not 32 <= shape.threads <= 256:
         raise Error(f"{config} does not make a block of 1 to 8 warps.")
-    if _promotes(problem) and shape.warp_rows * shape.warp_columns > 32 * 32:
+    if sums_of(problem) != "running" and shape.warp_rows * shape.warp_columns > 32 * 32:
         raise Error(f"{config} has no registers left to promote FP8 sums in.")
     if isinstance(problem, Conv2d) and (shape.rows + shape.columns) * _LINE_BYTES > (
         16 * shape.threads * _piece_bytes(problem)

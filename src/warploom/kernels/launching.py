@@ -7,7 +7,7 @@ the traced arguments, by name, traces its body.
 import inspect
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 from warploom import ir, isa, lang
 from warploom.ir.dtypes import f32, i32
@@ -24,12 +24,32 @@ class Body(Hashable, Protocol):
     def __call__(self, *args: Any, **arguments: Any) -> None: ...
 
 
+@runtime_checkable
+class Loops(Protocol):
+    """A kernel whose body is plain loops."""
+
+    def scheduled(self, proc: ir.Proc) -> ir.Proc: ...
+
+
 @dataclass(frozen=True, slots=True)
 class Contiguous:
     """An array whose stride along `axis` is compiled in as 1, as wide accesses need."""
 
     array: Strided
     axis: int = -1
+
+
+@dataclass(frozen=True, slots=True)
+class Sized:
+    """An array with a name for each size, so that a schedule knows which sizes are equal.
+
+    Its stride along `axis`, if there is one, is compiled in as 1. All are, if it is `packed`.
+    """
+
+    array: Strided
+    sizes: tuple[str | int, ...]
+    axis: int | None = None
+    packed: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,7 +60,7 @@ class Typed:
     dtype: ir.DType
 
 
-Argument = Strided | Contiguous | Typed | Scalar | int | None
+Argument = Strided | Contiguous | Sized | Typed | Scalar | int | None
 
 
 def step(kernel: Body, **arguments: Argument) -> Step:
@@ -59,7 +79,8 @@ def build(kernel: Body, types: tuple[tuple[str, lang.Tensor | ir.DType], ...]) -
     parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_ONLY) for name in names]
     body.__dict__["__signature__"] = inspect.Signature(parameters)
     body.__name__ = kernel.name
-    return lang.kernel(body).trace(*(kind for _, kind in types))
+    proc = lang.kernel(body).trace(*(kind for _, kind in types))
+    return kernel.scheduled(proc) if isinstance(kernel, Loops) else proc
 
 
 def contiguous_if(condition: bool, array: Strided, axis: int = -1) -> Strided | Contiguous:
@@ -79,13 +100,16 @@ def take_turn(dependent: bool) -> None:
 
 
 def _declared(
-    name: str, argument: Strided | Contiguous | Typed | Scalar | int
+    name: str, argument: Strided | Contiguous | Sized | Typed | Scalar | int
 ) -> tuple[lang.Tensor | ir.DType, Strided | Scalar | int]:
     match argument:
         case Strided():
             return _tensor(name, argument, None), argument
         case Contiguous(array, axis):
             return _tensor(name, array, axis % len(array.shape)), array
+        case Sized(array, sizes, axis, packed):
+            strides = None if packed else _tensor(name, array, axis).strides
+            return lang.Tensor(array.dtype, sizes, strides), array
         case Typed(value, dtype):
             return dtype, value
         case Scalar():

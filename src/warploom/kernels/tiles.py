@@ -1,6 +1,6 @@
 """What the kernels with one block to a tile share: the walk over tiles, split-K and the stores.
 
-An `Engine` computes one tile's sums, on the FMA units or with mma.sync, and leaves them in shared
+An `Engine` computes one tile's sums on the FMA units, and leaves them in the block's shared
 memory. From there they are finished and stored in whole lines, whatever the output's strides.
 """
 

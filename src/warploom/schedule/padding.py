@@ -104,7 +104,7 @@ class _Padder:
         own = [_where_not(access, guard) for access in tree.within(every, (store,))]
         write, name = own[-1], store.buffer.name
         reason = next(filter(None, (_unsafe(access, every) for access in own)), None)
-        if not reason and any(map(_divides_by_data, walk.subexprs(store.value))):
+        if not reason and any(_may_fault(node, write) for node in walk.subexprs(store.value)):
             reason = "an added iteration might divide an integer by zero.\n  Leave the guard."
         if not reason and (change := self.change(write, every)):
             reason = (
@@ -140,10 +140,13 @@ def _where_not(access: Access, guard: ir.Expr) -> Access:
     return dataclasses.replace(access, guards=(*access.guards, ir.op("not", guard)))
 
 
-def _divides_by_data(node: ir.Expr) -> bool:
+def _may_fault(node: ir.Expr, write: Access) -> bool:
     match node:
-        case ir.Op("floordiv" | "mod" | "shl" | "shr", (_, divisor)):
-            return not isinstance(divisor, ir.Const)
+        case ir.Op("floordiv" | "mod", (_, divisor)) if not isinstance(divisor, ir.Const):
+            return not analysis.always(ir.op("ne", divisor, 0), write.loops, (), write.loaded)
+        case ir.Op("shl" | "shr", (_, bits)):  # one that never changes is as safe as it was
+            changing = {loop.var for loop in write.loops} | write.loaded
+            return bool(tree.loads(bits) or walk.variables(bits) & changing)
     return False
 
 
@@ -247,7 +250,30 @@ def _is_zero_unless(test: ir.Expr, value: ir.Expr, write: Access, every: list[Ac
     if read is None or load.buffer == write.buffer or any(map(tree.loads, load.indices)):
         return False
     skipped = _where_not(dataclasses.replace(read, guards=write.guards), test)
+    # A test that the fill repeats word for word needs no solver, so it need not be affine.
+    repeated = _fill_conditions(read, every)
+    rest = tree.conjunction(each for each in tree.conjuncts(test) if each not in repeated)
+    unsure = _where_not(dataclasses.replace(read, guards=write.guards), rest)
     query = analysis.Query()
-    point = query.at(skipped)
-    maybe = all_of([point.runs(skipped.guards), _nonzero(load, point, every)])
+    point = query.at(unsure)
+    maybe = all_of([point.runs(unsure.guards), _nonzero(load, point, every)])
     return not query.solve(maybe) and not _unsafe(skipped, every)
+
+
+def _fill_conditions(read: Access, every: Sequence[Access]) -> list[ir.Expr]:
+    """If one statement fills the cache: the tests without which the element read was set to 0."""
+    fills = [a for a in every if a.writes and a.buffer.name == read.buffer.name]
+    match fills:
+        case [
+            Access(stmt=ir.Store(_, cell, ir.Op("select", (test, _, ir.Const(0))), None)) as fill
+        ]:
+            changing = {loop.var for loop in fill.loops[fill.scope :]} | fill.loaded
+            values = {
+                v: i for v, i in zip(cell, read.indices, strict=True) if isinstance(v, ir.Var)
+            }
+            return [
+                walk.substitute_expr(each, values)
+                for each in tree.conjuncts(test)
+                if not tree.loads(each) and walk.variables(each) & changing <= set(values)
+            ]
+    return []

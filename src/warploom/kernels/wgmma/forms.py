@@ -95,7 +95,7 @@ def form_of(problem: Matmul | Conv2d, operands: Mapping[str, Strided]) -> Form:
         return form
     if problem.dtype == f32:
         raise Error("a float32 convolution does not run on tensor cores.")
-    _set_conv_outputs(form, problem, operands)
+    set_conv_outputs(form, problem, operands)
     x, w = operands["x"], operands["w"]
     if _is_narrow(problem):
         problem, x, w = _folded(form, problem, x, w)
@@ -140,16 +140,16 @@ def halve(form: Form) -> None:
     form.b = replace(form.b, shape=(batches, 2, lines // 2, depth), strides=strides)
 
 
-def _set_conv_outputs(form: Form, problem: Conv2d, operands: Mapping[str, Strided]) -> None:
+def set_conv_outputs(form: Form, problem: Conv2d, operands: Mapping[str, Strided]) -> None:
     d = operands["d"]
     if _merged(d, (3, 1)) is None:
         d = form.scratch("d copy", d.dtype, *d.shape)
         form.after.append(Copy(d, operands["d"]))
     for name, array in (("d", d), ("c", operands.get("c"))):
         if array:
-            form.outputs[name] = _cut(form.merged(array, 3, 1), 1, problem.groups).permuted(1, 0, 2)
+            form.outputs[name] = cut(form.merged(array, 3, 1), 1, problem.groups).permuted(1, 0, 2)
     if "bias" in operands:
-        form.outputs["bias"] = _cut(operands["bias"], 0, problem.groups)
+        form.outputs["bias"] = cut(operands["bias"], 0, problem.groups)
 
 
 def _is_narrow(problem: Conv2d) -> bool:
@@ -201,13 +201,13 @@ def _set_image(form: Form, problem: Conv2d, x: Strided, w: Strided) -> None:
         channels = _padded(w.shape[3], w.dtype, 32)
         if channels != w.shape[3]:
             groups = form.copied(
-                _cut(x, 3, problem.groups), (*x.shape[:3], problem.groups, channels)
+                cut(x, 3, problem.groups), (*x.shape[:3], problem.groups, channels)
             )
             x, w = form.merged(groups, 1, 1, 1, 2), form.copied(w, (*w.shape[:3], channels))
         depths = (size // w.dtype.size_bytes for size in (32, 64, 128, 256))
         form.depths = tuple(depth for depth in depths if channels % depth == 0)
     form.a = form.for_tma(x)
-    form.b = _cut(form.for_tma(form.merged(w, 1, 2, 1)), 0, problem.groups).permuted(0, 2, 1, 3)
+    form.b = cut(form.for_tma(form.merged(w, 1, 2, 1)), 0, problem.groups).permuted(0, 2, 1, 3)
     form.sources = Source(x.dtype, image=True), Source(w.dtype, constant=form.b.constant)
     pairs = (*problem.out_size, *problem.stride, *problem.padding, *problem.dilation)
     form.geometry = dict(zip(GEOMETRY, (problem.filter[1], *pairs), strict=True))
@@ -233,7 +233,7 @@ def _set_windows(form: Form, problem: Conv2d, x: Strided, w: Strided) -> None:
         shape=(problem.groups, problem.batch, *problem.out_size, *w.shape[1:]),
         strides=(w.shape[3] * channel, image, *steps, channel),
     )
-    filters = form.merged(_cut(w, 0, problem.groups), 1, 1, 3)
+    filters = form.merged(cut(w, 0, problem.groups), 1, 1, 3)
     _set_matrices(form, form.merged(windows, 1, 3, 3), filters, False, False)
 
 
@@ -249,7 +249,7 @@ def _merged(array: Strided, counts: Sequence[int]) -> Strided | None:
     return replace(array, shape=tuple(shape), strides=tuple(strides))
 
 
-def _cut(array: Strided, axis: int, parts: int) -> Strided:
+def cut(array: Strided, axis: int, parts: int) -> Strided:
     """`axis` becomes two: so many parts, and the index within one."""
     inner = array.shape[axis] // parts
     shape = (*array.shape[:axis], inner, *array.shape[axis + 1 :])
@@ -266,7 +266,7 @@ def _with_axis(array: Strided, axis: int, size: int, stride: int) -> Strided:
 
 def vector(array: Strided, halves: int) -> Strided:
     """A [batch, n] array as the kernel takes a bias or a scale: [batch, half, index]."""
-    return _cut(array, 1, halves)
+    return cut(array, 1, halves)
 
 
 def _minor_last(rank: int, minor: int) -> list[int]:

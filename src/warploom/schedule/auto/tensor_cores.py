@@ -7,13 +7,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from warploom import ir, isa
+from warploom import ir
 from warploom.errors import ScheduleError
 from warploom.ir import walk
 from warploom.isa.targets import Target
 from warploom.schedule import tree
 from warploom.schedule.auto import contraction
 from warploom.schedule.auto.contraction import Contraction, Loops, contiguous_variables, extent
+from warploom.schedule.auto.warps import onto_mma, onto_wgmma
 from warploom.schedule.pipelining import nests, parts, specialised
 
 if TYPE_CHECKING:
@@ -85,9 +86,9 @@ def schedule(s: Schedule, target: Target) -> Schedule:
     if found.a.dtype.is_fp8:  # tensor cores drop low bits of FP8 sums, so those are kept short
         s = s.subtotal(sums, at=named.step)
     if family == "wgmma":
-        s = _onto_wgmma(s, named, tile)
+        s = onto_wgmma(s, named.k, tile[0] // tile[2])
     else:
-        s = _onto_mma(s, named, tile, 32 // found.a.dtype.size_bytes)
+        s = onto_mma(s, named.k, (named.a, named.b), tile[0] // tile[2], tile[1] // tile[3])
     s = s.bind(named.row, "block.y").bind(named.column, "block.x")
 
     warps = tile[2] * tile[3] * (4 if family == "wgmma" else 1)
@@ -187,28 +188,6 @@ def _cut_depth(
     blocks = tree.Names(s.proc).fresh(f"{lead.var.name}o")
     s = _cut(s, inner, depth, (blocks, named.k))
     return s.fuse(*(loop.var.name for loop in outer), blocks, into=named.step), depth
-
-
-def _onto_wgmma(s: Schedule, named: _Names, tile: Sequence[int]) -> Schedule:
-    group = tree.Names(s.proc).fresh("group")
-    s = s.split(named.i, tile[0] // tile[2], into=(group, named.i))
-    return s.tensorize(named.i, isa.wgmma).bind(group, "warpgroup")
-
-
-def _onto_mma(s: Schedule, named: _Names, tile: Sequence[int], depth: int) -> Schedule:
-    names = tree.Names(s.proc)
-    down, across, warp, part = map(names.fresh, ("warp_row", "warp_column", "warp", "part"))
-    s = s.split(named.i, tile[0] // tile[2], into=(down, named.i))
-    s = s.split(named.j, tile[1] // tile[3], into=(across, named.j))
-    s = s.split(named.k, depth, into=(part, named.k))
-    s = s.reorder(down, across, part, named.i, named.j, named.k).fuse(down, across, into=warp)
-    for cache in (named.a, named.b):
-        held = names.fresh(cache.replace("_shared", "_held"))
-        s = s.cache_read(cache, "fragment", at=part, name=held)
-        loops = tree.loops_of(walk.statements(s.proc.body))
-        copy = next(x for x in loops if [b.name for b in walk.written((x,))] == [held])
-        s = s.tensorize(copy.var.name, isa.ldmatrix)
-    return s.tensorize(named.i, isa.mma).unroll(part).bind(warp, "warp")
 
 
 def _clustered(s: Schedule, named: _Names, tile: Sequence[int]) -> Schedule:

@@ -35,14 +35,23 @@ class Compute:
         self.notes: list[str] = []
         self._stagings: list[Staging] = []
 
-    def allocate(self, stores: Sequence[ir.Buffer], tma: bool) -> None:
-        """Sets aside the shared memory through which `stores` are written."""
+    def allocate(
+        self, stores: Sequence[ir.Buffer], tma: bool, spare: ir.Buffer | None = None
+    ) -> None:
+        """Sets aside the shared memory through which `stores` are written.
+
+        `spare` is memory that is free once the pipelined loop has ended.
+        """
         team = self.team
         if stores and not any(nests.is_call(c, "wgmma", "mma") for c in nests.calls_in(self.body)):
             nests.refuse("only the sums of isa.wgmma and isa.mma can be staged.")
         for array in stores:
             output = Output.find(self.body, array)
-            staging = Staging(output, team.threads // 32, team.kind, tma, team.facts)
+            later = self.parts.loop.var in tree.bound_variables(
+                self.body[: self.body.index(output.nest)]
+            )
+            over = spare if later and not self._stagings else None
+            staging = Staging(output, team.threads // 32, team.kind, tma, team.facts, over)
             if staging.usable:
                 self._stagings.append(staging)
             else:

@@ -36,22 +36,32 @@ def vector_elements(fill: Fill, slots: Slots, facts: ir.Facts) -> int:
     copy, dim = fill.copied(), fill.along_memory()
     if copy is None or dim is None or dim != slots.order[-1]:
         return 0
-    (conditions, element), var = copy, fill.indices[dim]
-    inner = nests.contiguous_dim(element.buffer)
-    parts = None if inner is None else nests.steps_of(element.indices[inner], [var])
-    moves = sum(var in walk.variables(index) for index in element.indices)
-    varying = [condition for condition in conditions if var in walk.variables(condition)]
-    if parts is None or parts[1] != {var: 1} or moves > 1:
-        return 0
-    if not all(nests.holds_in_bounds(condition, element, facts) for condition in varying):
-        return 0
-    size = element.dtype.size_bytes
-    for width in (16 // size, 8 // size, 4 // size):
-        starts = (parts[0], fill.tile.shape[dim])
-        aligned = width and all(nests.is_multiple(start, width, facts) for start in starts)
-        if aligned and nests.rows_align(element.buffer, width * size):
-            return width
-    return 0
+    size = copy[1].dtype.size_bytes
+    widths = (n // size for n in (16, 8, 4) if n >= size and fill.tile.extents[dim] * size % n == 0)
+    return next((n for n in widths if _has_runs(*copy, fill.indices[dim], n, facts)), 0)
+
+
+def _has_runs(
+    conditions: list[ir.Expr], element: ir.Load, var: ir.Var, width: int, facts: ir.Facts
+) -> bool:
+    """Whether each `width` values of `var` read one aligned run, which only a row's end can cut."""
+    inner, lane = nests.contiguous_dim(element.buffer), ir.Var("#lane")
+    if inner is None or not nests.rows_align(element.buffer, width * element.dtype.size_bytes):
+        return False
+    known = ir.Facts({**facts.ranges, lane: (0, width - 1)})
+
+    def in_run(expr: ir.Expr) -> ir.Expr:
+        return known.simplify(walk.substitute_expr(expr, {var: var * width + lane}))
+
+    indices = [in_run(index) for index in element.indices]
+    parts = nests.steps_of(indices.pop(inner), [lane])
+    tests = [in_run(each) for each in conditions if not nests.holds_in_bounds(each, element, facts)]
+    return (
+        parts is not None
+        and (parts[1] == {lane: 1} or width == 1)
+        and nests.is_multiple(parts[0], width, known)
+        and not any(lane in walk.variables(expr) for expr in (*indices, *tests))
+    )
 
 
 def copy_async(
@@ -71,7 +81,7 @@ def copy_async(
     dims = [dim for dim in slots.order if dim in fill.indices]
     for places in _shares(fill, dims, width, ir.op("thread_index"), threads):
         at = {**values, **{fill.indices[dim]: place for dim, place in places.items()}}
-        origin = tuple(walk.substitute_expr(index, at) for index in element.indices)
+        origin = tuple(facts.simplify(walk.substitute_expr(i, at)) for i in element.indices)
         isa.cp_async(
             ir.View(slots.buffer, slots.element(stage, places), shape, (len(slots.order),)),
             ir.View(element.buffer, origin, shape, (inner,)),

@@ -24,7 +24,8 @@ def build(
     rings = [(f, Slots.allocate(f.tile, depth, f.along_memory(), parts.body)) for f in fills]
     gathered = [f.tile.name for f, slots in rings if not copies.vector_elements(f, slots, facts)]
     tiles.launch(threads, dependent=False)
-    compute.allocate(stores, tma=False)
+    ends = tiles.order is None and len(parts.path) == 1  # the ring is used once
+    compute.allocate(stores, tma=False, spare=rings[0][1].buffer if ends else None)
 
     def pipelined(loop: ir.For) -> None:
         def start(iteration: ir.Expr, stage: ir.Expr) -> None:
@@ -56,7 +57,7 @@ def build(
             for _, slots in rings:
                 body = slots.redirected(body, stage.expr)
             emit(products.completed(body))
-        if tiles.order is not None or len(parts.path) > 1:
+        if stores or not ends:
             isa.sync_threads()
 
     compute.begin()

@@ -92,7 +92,15 @@ class Output:
 class Staging:
     """The shared memory for one output, and the code that stores through it."""
 
-    def __init__(self, output: Output, warps: int, unit: str, tma: bool, facts: ir.Facts) -> None:
+    def __init__(
+        self,
+        output: Output,
+        warps: int,
+        unit: str,
+        tma: bool,
+        facts: ir.Facts,
+        over: ir.Buffer | None = None,
+    ) -> None:
         self.output, self.facts = output, facts
         self.band = 64 if unit == "warpgroup" else ROWS  # rows that the unit's warps hold at once
         self.box = box = output.box(facts) if tma else None
@@ -105,8 +113,10 @@ class Staging:
         piece = (output.columns, ROWS) if self.flipped else (ROWS, output.columns)
         shape, dtype = (warps, 1 + self.by_tma, *piece), output.element.dtype
         layout = ir.Layout.swizzled(shape, dtype.size_bytes)
+        name = f"{output.store.buffer.name}_staged"
+        under = None if over is None else lang.Array(ir.View.whole(over))
         self.pieces = lang.alloc(
-            dtype, *shape, space="shared", layout=layout, name=f"{output.store.buffer.name}_staged"
+            dtype, *shape, space="shared", layout=layout, name=name, over=under
         )
         self._turn: Any = None
 

@@ -16,6 +16,7 @@ from warploom.ir.simplify import from_linear, linear
 from warploom.lang.builder import current
 from warploom.schedule import tree
 from warploom.schedule.pipelining import nests
+from warploom.schedule.pipelining.hoisting import with_loads_first
 from warploom.schedule.pipelining.nests import ZERO, Nest, refuse
 from warploom.schedule.pipelining.parts import UNITS, Parts, require_independent
 
@@ -83,6 +84,7 @@ class Team:
                 refuse(f"no instruction says which {self.kind} holds which part of `{f.name}`.")
             self._shares[f] = share
         self._seen: dict[ir.Buffer, set[tuple[int, tuple[Share, tuple[ir.Expr, ...]]]]] = {}
+        self._around = [*self.parts.tile_loops, ir.For(self.unit, ir.Const(self.count), ())]
         body = self._block(body)
         self._check_outputs(body)
         return body
@@ -158,7 +160,13 @@ class Team:
         return from_linear(own, 0, index.dtype)
 
     def _block(self, block: ir.Block) -> ir.Block:
-        return tuple(map(self._statement, block))
+        result: list[ir.Stmt] = []
+        for stmt in block:
+            if isinstance(stmt, ir.For) and (elements := self._elements(stmt)) is not None:
+                result += with_loads_first(elements, self._around, self.parts.proc)
+            else:
+                result.append(self._statement(stmt))
+        return tuple(result)
 
     def _statement(self, stmt: ir.Stmt) -> ir.Stmt:
         if isinstance(stmt, ir.Alloc) and stmt.buffer in self._shares:
@@ -168,8 +176,6 @@ class Team:
             if any(buffer.space != "fragment" for buffer in walk.written((stmt,))):
                 refuse(f"`{stmt.callee.name}` writes memory. Store with plain loops.", stmt.source)
             return walk.replace(stmt, args=tuple(args))
-        if isinstance(stmt, ir.For) and (elements := self._elements(stmt)) is not None:
-            return elements
         read = {e.buffer for expr in walk.own_exprs(stmt) for e in tree.loads(expr)}
         if isinstance(stmt, ir.Store) or read & walk.written(self.parts.body):
             refuse(
@@ -177,7 +183,9 @@ class Team:
                 'a fragment once. Keep sums in a "fragment", and index them by plain loops.',
                 stmt.source,
             )
-        stmt = walk.map_blocks(stmt, self._block)
+        outer = self._around
+        self._around = [*outer, stmt] if isinstance(stmt, ir.For) else outer
+        stmt, self._around = walk.map_blocks(stmt, self._block), outer
         if isinstance(stmt, ir.For) and stmt.var in _register_variables(stmt.body):
             return walk.replace(stmt, kind="unroll")
         return stmt
