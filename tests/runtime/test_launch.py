@@ -106,7 +106,7 @@ def test_the_same_address_with_another_shape_gets_another_map(fake, handmade):
 
 
 def test_remembered_maps_are_bounded(fake, handmade, monkeypatch):
-    monkeypatch.setattr(tensor_maps, "MOST_ADDRESSES", 4)
+    monkeypatch.setattr(tensor_maps, "MOST_MAPS", 4)
     launch = bound(handmade(TILED)).launch
 
     for address in 16, 32, 48, 64, 80, 16:

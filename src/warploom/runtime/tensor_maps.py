@@ -4,6 +4,7 @@ A map is a function of its geometry and an address alone, so one that is kept ca
 memory is freed and used again.
 """
 
+import collections
 import ctypes
 import functools
 import threading
@@ -16,7 +17,7 @@ from warploom.runtime import driver
 
 MAP_BYTES = 128
 ADDRESS_ALIGNMENT_BYTES = 16
-MOST_ADDRESSES = 1024  # for one geometry; a caching allocator soon repeats itself
+MOST_MAPS = 16384  # in all, about 5 MB; a caching allocator soon repeats its addresses
 
 # Only a reducing store reads the type; FP8 and the rest of the one-byte types move as bytes.
 _TYPE_NAMES = {"f32": "FLOAT32", "f16": "FLOAT16", "bf16": "BFLOAT16"}
@@ -26,6 +27,8 @@ _TYPE_NAMES = {"f32": "FLOAT32", "f16": "FLOAT16", "bf16": "BFLOAT16"}
 _LAST_FAULTY_DRIVER = 13010
 _SMALL_ARRAY_BYTES = 128 << 10
 _FAULTY_BIT = 85
+
+_kept: collections.deque[tuple[dict[int, bytes], int]] = collections.deque()
 
 
 class TensorMaps:
@@ -63,9 +66,11 @@ class TensorMaps:
             if self._needs_mending:
                 self._map[_FAULTY_BIT // 8] &= ~(1 << _FAULTY_BIT % 8)
             encoded = self._map.tobytes()
-        if len(self.known) >= MOST_ADDRESSES:
-            self.known.clear()  # keeping an order of use would slow every hit
         self.known[address] = encoded
+        _kept.append((self.known, address))
+        while len(_kept) > MOST_MAPS:  # the oldest goes: an order of use would slow every hit
+            known, oldest = _kept.popleft()
+            known.pop(oldest, None)
         return encoded
 
 
