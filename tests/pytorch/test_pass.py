@@ -163,3 +163,12 @@ def test_a_tall_result_is_given_aligned_rows(monkeypatch, problems, layer, rows,
 )
 def test_only_a_conversion_that_leaves_the_graph_is_folded(after, left):
     assert rewritten(lambda x, w: after(F.linear(x, w)), W, W) == ["matmul", *left]
+
+
+def test_a_result_stays_narrow_and_a_bias_is_read_unconverted(problems):
+    def block(x, weight, bias, residual):
+        return (F.linear(x, weight, bias.float().sin().to(BF16)) + residual).float().sin()
+
+    left = rewritten(block, X, W, BIAS, RESULT)
+    assert left == ["convert_element_type", "sin", "matmul", "convert_element_type", "sin"]
+    assert [(p.out.name, p.bias, p.residual) for p in problems] == [("bf16", True, True)]

@@ -69,8 +69,9 @@ def can_replace(editor: Editor, old: Node) -> bool:
 
 
 def _refit(editor: Editor, product: Node, end: Node, changes: Arguments) -> Node | None:
-    """The product with these changes, in place of `end` and the conversions that follow it."""
-    *_, end = (node for node in onward(end) if _have_one_shape(node, end))
+    """The product with these changes, in place of `end` and any narrowing that follows it."""
+    ends = [node for node in onward(end) if _have_one_shape(node, end)]
+    end = min(reversed(ends), key=lambda node: value(node).element_size())
     if not can_replace(editor, end):
         return None
     given = arguments(product) | changes | {"out_dtype": value(end).dtype}

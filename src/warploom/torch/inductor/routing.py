@@ -5,7 +5,15 @@ from torch.fx import Node
 
 from warploom.torch import library
 from warploom.torch.aten import Arguments, translate, why_not
-from warploom.torch.inductor.editing import RESHAPES, Editor, arguments, aten, value
+from warploom.torch.inductor.editing import (
+    CONVERSIONS,
+    RESHAPES,
+    Editor,
+    arguments,
+    aten,
+    keeps_values,
+    value,
+)
 
 _OPS = {"matmul": library.MATMUL, "conv2d": library.CONV2D, "dot": library.DOT}
 _WEIGHTS = {"matmul": ("b", 2), "conv2d": ("weight", 4)}  # the argument, and its rank
@@ -27,6 +35,8 @@ def route(editor: Editor, constant_weights: bool) -> None:
             first = value(given["a" if name == "matmul" else "x"])
             if why_not(first, name == "conv2d") or first.is_cuda != on_gpu or first.is_meta:
                 continue
+            if (bias := given.get("bias")) and bias.target in CONVERSIONS and keeps_values(bias):
+                given["bias"] = bias.args[0]  # we read any type, which saves autocast's kernel
         else:
             continue
         if name == "conv2d" and editor.free_layouts:
