@@ -7,6 +7,7 @@ modules imported before the clock starts. A process's first kernel also pays for
 the tables. With no GPU, the clock stops at the kernel's binary, which nothing can load.
 """
 
+import concurrent.futures
 import json
 import os
 import statistics
@@ -22,6 +23,7 @@ from warploom import runtime
 from warploom.ir.dtypes import f16
 from warploom.problems import H100, Matmul
 from warploom.tuning.calls import precompile, public_call
+from warploom.tuning.compilers import usable_cores
 from warploom.tuning.operands import rotating_operands
 
 PROBLEMS = {
@@ -53,15 +55,17 @@ def in_fresh_process(cache: str) -> dict[str, float]:
     return json.loads(subprocess.check_output(command, env=environment))
 
 
+def cold_then_warm() -> dict[str, dict[str, float]]:
+    with tempfile.TemporaryDirectory() as cache:
+        return {state: in_fresh_process(cache) for state in TARGETS_MS}
+
+
 def main() -> None:
     print(runtime.card(0).name if runtime.device_count() else "no GPU: loading is not timed")
-    runs = {state: [] for state in TARGETS_MS}
-    for _ in range(REPEATS):
-        with tempfile.TemporaryDirectory() as cache:
-            for samples in runs.values():
-                samples.append(in_fresh_process(cache))
+    with concurrent.futures.ThreadPoolExecutor(max(1, usable_cores() // 4)) as threads:
+        runs = list(threads.map(lambda _: cold_then_warm(), range(REPEATS)))
     met = [
-        at_most(f"{name}, {state}, ms", statistics.median(r[name] for r in runs[state]), target)
+        at_most(f"{name}, {state}, ms", statistics.median(r[state][name] for r in runs), target)
         for state, target in TARGETS_MS.items()
         for name in PROBLEMS
     ]

@@ -41,7 +41,9 @@ PROBLEMS = [
     Dot(8, 65536, e4m3, e4m3),
 ]
 THREADS, STREAMS, STAGES = 4, 6, 10
-SETTLED = 4  # stages after which the caches and the allocator should have stopped growing
+# As in a server, most calls repeat a size. The others are enough to overflow the operators' tables.
+USUAL_SIZES, ANY_SIZE = 16, 0.25
+SETTLED = 5  # stages after which the caches and the allocator should have stopped growing
 MOST_GROWTH_MIB = 16
 
 
@@ -53,6 +55,7 @@ class Subject:
         self.axis = int(isinstance(problem, Matmul))
         self.size = "batch" if isinstance(problem, Conv2d) else "m"
         self.rows = getattr(problem, self.size)
+        self.usual = random.Random(0).choices(range(1, self.rows + 1), k=USUAL_SIZES)
         self.by_row = {"a", "x", "c", "d", "scale_a"} | ({"b"} if problem.op == "dot" else set())
         (self.operands,) = rotating_operands(problem, device, cover_bytes=0)
         for name, tensor in self.operands.items():
@@ -65,7 +68,7 @@ class Subject:
 
     def differs(self, draw: random.Random) -> torch.Tensor:
         """Makes one call. The answer stays on the device, so that nothing waits for it."""
-        rows = draw.randint(1, self.rows)
+        rows = draw.randint(1, self.rows) if draw.random() < ANY_SIZE else draw.choice(self.usual)
         window = self.axis, draw.randint(0, self.rows - rows), rows
         operands = {
             n: x.narrow(*window) if n in self.by_row else x for n, x in self.operands.items()
