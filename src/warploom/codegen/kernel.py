@@ -96,7 +96,7 @@ class _Printer:
                 busy = set()
             match stmt:
                 case ir.For(var, extent, body, kind):
-                    if kind == "unroll" or _synchronises(body):
+                    if kind == "unroll" or _stays_rolled(body):
                         self.lines.append(
                             (depth, f"#pragma unroll{' 1' * (kind != 'unroll')}", None)
                         )
@@ -224,10 +224,10 @@ def _qualifier(call: ir.Call) -> str:
     return "pure" if call.callee.unit == "thread" and walk.written((call,)) else "volatile"
 
 
-def _synchronises(block: ir.Block) -> bool:
-    """Unrolling a loop that waits at barriers only makes it longer."""
+def _stays_rolled(block: ir.Block) -> bool:
+    """Unrolling a loop that waits at barriers, or prefetches, only makes it longer."""
     calls = (stmt.callee for stmt in walk.statements(block) if isinstance(stmt, ir.Call))
-    return any(isinstance(c, ir.Instr) and c.effect not in (None, "prefetch") for c in calls)
+    return any(isinstance(c, ir.Instr) and c.effect is not None for c in calls)
 
 
 def _wgmma_fragments(proc: ir.Proc) -> set[str]:

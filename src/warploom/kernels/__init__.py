@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Protocol
 
 from warploom.errors import Error, TargetError
-from warploom.kernels import ampere, depthwise, dot, fma, plain, wgmma
+from warploom.kernels import ampere, depthwise, dot, fma, plain, thin, wgmma
 from warploom.kernels.operands import packed_operands
 from warploom.kernels.plan import Plan, Recipe, Scalar, Step, Strided
 from warploom.problems import Config, Conv2d, Gpu, Problem
@@ -32,6 +32,7 @@ class Family(Protocol):
 
 FAMILIES: dict[str, Family] = {
     "wgmma": wgmma,
+    "thin": thin,
     "dot": dot,
     "fma": fma,
     "depthwise": depthwise,

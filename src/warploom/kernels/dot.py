@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 from warploom import isa, lang
 from warploom.errors import Error
 from warploom.ir.dtypes import f32
+from warploom.isa.fragments import accumulator_layout
 from warploom.kernels.launching import LAUNCH_US, contiguous_if, launches_early, step, take_turn
 from warploom.kernels.plan import Plan, Step, Strided
 from warploom.kernels.settings import as_config, read_settings
@@ -19,9 +20,11 @@ from warploom.kernels.vectors import (
     combine,
     load_or_zero,
     move,
+    multiply_vectors,
     phase_of,
     vector_length,
     widen,
+    words_of,
 )
 from warploom.lang import Array, Value
 from warploom.problems import Config, Dot, Gpu, Problem
@@ -39,6 +42,7 @@ class Settings:
 
     With `split_k` above 1 that many blocks share a row too, and a second kernel adds their sums.
     With `prefetch`, a block asks L2 for its first vectors while the kernel before still runs.
+    With `mma`, the tensor cores multiply whole vectors, which spares FP8 most of its conversions.
     """
 
     lanes: int = 32
@@ -46,6 +50,7 @@ class Settings:
     threads: int = 256
     split_k: int = 1
     prefetch: bool = True
+    mma: bool = False
 
 
 _ADDING = Settings(lanes=32, unroll=8, threads=128, prefetch=False)
@@ -73,6 +78,8 @@ def estimate(problem: Problem, config: Config, gpu: Gpu) -> float:
     if not isinstance(problem, Dot):
         raise Error(f"the dot family serves dot products, not a {problem.op}.")
     settings = _settings(config)
+    if settings.mma and (settings.lanes < 4 or problem.a == f32):
+        raise Error("mma needs at least 4 lanes for a row, and elements of at most 16 bits.")
     lanes, unroll, splits = settings.lanes, settings.unroll, settings.split_k
     blocks = lang.ceil_div(problem.m, settings.threads // lanes) * splits
     turns = max(1, math.ceil(_vectors(problem) / (lanes * unroll * splits)))
@@ -120,8 +127,9 @@ def _launch(
         (factors["a"].offset % full, full) if length < full and in_step else (None, length)
     )
     turns = lang.ceil_div(factors["a"].shape[1] // length, settings.lanes * settings.unroll)
+    mma = settings.mma and length == full
     return step(
-        _Sums(settings.lanes, settings.unroll, settings.threads, length, launches_early(gpu)),
+        _Sums(settings.lanes, settings.unroll, settings.threads, length, mma, launches_early(gpu)),
         **{name: contiguous_if(length > 1, factor) for name, factor in factors.items()},
         d=d,
         phase=phase,
@@ -146,6 +154,7 @@ class _Sums:
     unroll: int
     threads: int
     length: int
+    mma: bool
     dependent: bool
 
     def __call__(self, d: Array, turns: Value, longer_splits: Value, **given: Any) -> None:
@@ -200,6 +209,9 @@ class _Sums:
                 for i, (exists, sources) in enumerate(wanted):
                     for registers, source in zip(held, sources, strict=True):
                         load_or_zero(registers[i], source, exists)
+            if self.mma:
+                add(0, _quad_sum(*held))
+                continue
             for i in range(unroll):
                 for j, values in enumerate(zip(*(widen(x[i]) for x in held), strict=True)):
                     add(i + j, *values)
@@ -214,6 +226,19 @@ class _Sums:
         total = combine(own, operator.add, lanes, self.threads)
         with lang.when((row < rows) & (lane == 0)):
             d[row, split] = math.prod(weights, start=total)
+
+
+def _quad_sum(x: Array, y: Array) -> Value:
+    """The sum of products of four neighbouring threads, in one of them, and zero in the others."""
+    sums = lang.alloc(f32, 16, 8, space="fragment", layout=accumulator_layout(8, rows=16))
+    for i, j in isa.elements(sums):
+        sums[i, j] = 0.0
+    lefts, rights = words_of(x), words_of(y)
+    for u in lang.loops("unroll", u=x.shape[0]):
+        multiply_vectors(sums, lefts[u : u + 1], rights[u], x.dtype, y.dtype)
+    own, quad = lang.alloc(f32, 4, over=sums), isa.lane_index() // 4
+    diagonal = lang.select(quad % 2 == 0, own[0], own[1])
+    return lang.select(isa.lane_index() % 4 == quad // 2, diagonal, 0)
 
 
 def _vectors(problem: Dot) -> int:

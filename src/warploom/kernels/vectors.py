@@ -6,6 +6,7 @@ from typing import Any
 
 from warploom import isa, lang
 from warploom.ir.dtypes import DType, e4m3, e5m2, f16, f32, i32, u32
+from warploom.isa import fragments
 from warploom.kernels.plan import Strided
 from warploom.lang import Array, Value
 
@@ -70,6 +71,31 @@ def widen(run: Array) -> list[Value]:
             _WIDEN_FP8[run.dtype](halves[i : i + 2], halves[i + 2 : i + 4], run[i : i + 4])
         run = halves
     return [lang.let(lang.cast(run[i], f32), "wide") for i in range(length)]
+
+
+def words_of(vectors: Array) -> Array:
+    """The registers of a local buffer, whose last axis is one vector."""
+    return lang.alloc(u32, *vectors.shape[:-1], VECTOR_BYTES // 4, over=vectors, name="words")
+
+
+def multiply_vectors(sums: Array, lefts: Array, right: Array, *dtypes: DType) -> None:
+    """A warp adds to a 16x8 fragment the dot products of its quads' vectors, given as words.
+
+    `sums[8 * h + i, j]` gains quad i's `lefts[h]` times quad j's `right`. A sum does not care in
+    which order its terms come, so the elements need not lie where mma believes them to.
+    """
+    layouts = fragments.a_layout(dtypes[0], 16), fragments.b_layout(dtypes[1])
+    a, b = (
+        lang.alloc(dtype, *layout.shape, space="fragment", layout=layout, name="operand")
+        for dtype, layout in zip(dtypes, layouts, strict=True)
+    )
+    a_words, b_words = lang.alloc(u32, 2, 2, over=a), lang.alloc(u32, 2, over=b)
+    for half in lang.loops("unroll", half=2):
+        for word in range(2):
+            b_words[word] = right[2 * half + word]
+            for h in range(2):
+                a_words[word, h] = lefts[h, 2 * half + word] if h < lefts.shape[0] else 0
+        isa.mma(sums, a, b)
 
 
 def combine(value: Value, how: Callable[[Value, Value], Value], lanes: int, threads: int) -> Value:

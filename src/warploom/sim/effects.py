@@ -22,7 +22,7 @@ from warploom.sim.plan import Plan
 from warploom.sim.reports import Site, fault, party
 from warploom.sim.tiles import Issue
 
-_HINTS = ("prefetch", "prefetch_tensor_maps", "applypriority", "let_next_kernel_start")
+HINTS = ("pause", "prefetch", "prefetch_tensor_maps", "applypriority", "let_next_kernel_start")
 
 
 class _Flag(NamedTuple):
@@ -37,7 +37,7 @@ def handler_of(site: Site, call: ir.Call, plan: Plan) -> Handler | None:
     """None for a call that changes nothing."""
     instr = site.instr
     assert instr is not None
-    if instr.effect in _HINTS:
+    if instr.effect in HINTS:
         return None
     signature: Any
     if instr.effect is None and instr.meaning:
@@ -139,6 +139,7 @@ class _Effects(Signature):
 
     def wgmma_wait(self, block: Block, lanes: Lanes) -> None:
         self._wait(block, lanes, "wgmma")
+        block.knowledge.meet(lanes)
 
     def cp_async_commit(self, block: Block, lanes: Lanes) -> None:
         block.queues["cp_async"].commit(lanes)

@@ -1,6 +1,6 @@
 """The producers: one thread for each operand keeps the ring of stages full."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,6 +28,12 @@ class Window:
     filter_width: Any
     channels: Any  # of one group
 
+    @staticmethod
+    def of(given: Mapping[str, Any], channels: Any) -> "Window":
+        width, *sizes = (given[name] for name in GEOMETRY)
+        out_size, stride, padding, dilation = zip(sizes[::2], sizes[1::2], strict=True)
+        return Window(out_size, stride, padding, dilation, width, channels)
+
 
 class Feed:
     """One side's stages, and the loads that fill them.
@@ -52,20 +58,28 @@ class Feed:
         stored = self.stages[stage, piece]
         return stored.T if self.source.transposed else stored
 
-    def produce(self, ring: isa.Ring, work: Work, prefetch: Any) -> None:
+    def produce(self, ring: isa.Ring, work: Work, prefetch: Any, lead: Any, hold: Any) -> None:
         cursor, options = ring.cursor(), self._options()
         for item in work.items():
             if not self.source.constant:
                 with lang.when(item.number == 0):
                     self._prefetch(item, prefetch)
                     isa.wait_for_previous_kernel()
+            left = lang.alloc(i32, name="steps_left")
+            left[()] = (work.count - 1 - item.number) * work.steps + item.steps
             for position in self._positions(item, item.steps):
                 barrier = cursor.acquire(self.spec.stage_bytes[self.side])
                 self._load(cursor.stage, item, position, barrier, options)
                 cursor.advance()
+                if self.side == int(self.spec.tiling.swap):
+                    left[()] -= 1
+                    with lang.when(left[()] == lang.minimum(lead, item.steps - 1)):
+                        isa.let_next_kernel_start()
         if self.side == int(self.spec.tiling.swap):
-            # No sooner: the next kernel's prefetch should keep memory busy while we finish.
-            isa.let_next_kernel_start()
+            with lang.when(work.count == 0):
+                isa.wait_for_previous_kernel()
+                isa.let_next_kernel_start()
+                isa.pause(hold)
         if max(self.spec.sharers) > 1:  # our barriers must outlive our neighbours' last arrivals
             for _ in lang.loops(drained=ring.stages):
                 cursor.wait_until_empty()

@@ -6,13 +6,14 @@
 Every size and stride is symbolic, so one binary serves all problems of its kind.
 """
 
-import inspect
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
 from warploom import isa, lang
 from warploom.ir import DType, Proc
 from warploom.ir.dtypes import f32, i32
+from warploom.kernels import launching
 from warploom.kernels.wgmma.feed import GEOMETRY, Feed, Window
 from warploom.kernels.wgmma.products import Multiplier
 from warploom.kernels.wgmma.spec import Source, Spec
@@ -20,44 +21,49 @@ from warploom.kernels.wgmma.splits import ClusterSplit, StreamSplit
 from warploom.kernels.wgmma.stores import Stores
 from warploom.kernels.wgmma.team import Consumer
 from warploom.kernels.wgmma.terms import Terms
-from warploom.kernels.wgmma.work import Item, Place, Work
+from warploom.kernels.wgmma.work import Item, Place, Work, work_arguments
+
+_COUNTS = ("clusters", "prefetch", "lead", "spare", "hold")
 
 
-@lang.kernel
-def wgmma_gemm(
-    a: Any, b: Any, d: Any, c: Any, bias: Any, scale_a: Any, scale_b: Any, partials: Any,
-    flags: Any, alpha: Any, beta: Any, clusters: Any, slices: Any, group: Any, prefetch: Any,
-    filter_w: Any, out_h: Any, out_w: Any, stride_y: Any, stride_x: Any, pad_y: Any,
-    pad_x: Any, dilation_y: Any, dilation_x: Any, *, spec: Spec,
-) -> None:  # fmt: skip
+@dataclass(frozen=True, slots=True)
+class _Kernel:
+    name: ClassVar[str] = "wgmma_gemm"
+
+    spec: Spec
+
+    def __call__(self, **given: Any) -> None:
+        _trace(self.spec, given)
+
+
+def _trace(spec: Spec, given: Mapping[str, Any]) -> None:
     t = spec.tiling
     first_producer = 4 * t.consumers
     warps = first_producer + (4 if spec.registers else 2)
     isa.launch(
-        clusters * t.cluster,
+        (given["clusters"] + given["spare"]) * t.cluster,
         threads=32 * warps,
         cluster=t.cluster,
         persistent=t.cluster_k == 1,
         dependent=True,
         blocks_per_sm=spec.blocks_per_sm,
     )
-    window, steps = None, lang.ceil_div(b.shape[3], t.tile_k)
-    if spec.a.image:
-        pairs = (out_h, out_w), (stride_y, stride_x), (pad_y, pad_x), (dilation_y, dilation_x)
-        window, steps = Window(*pairs, filter_w, b.shape[3]), steps * b.shape[1]
+    a, b, d, c = given["a"], given["b"], given["d"], given.get("c")
+    window = Window.of(given, channels=b.shape[3]) if spec.a.image else None
     if t.swap:
         a, b, d, c = b, a, d.permute(0, 2, 1), c and c.permute(0, 2, 1)
 
     place = Place(spec)
+    work = Work(spec, place, given)
     feeds = Feed(spec, 0, a, place, window), Feed(spec, 1, b, place, window)
     ring = isa.Ring(t.stages, 4 * t.team * (t.cluster_m + t.cluster_n - 1), producers=2)
-    terms = Terms(spec, {"bias": bias, "scale_a": scale_a, "scale_b": scale_b}, alpha, beta)
+    terms = Terms(spec, given)
     stores = Stores(spec, terms, d, c)
     split: ClusterSplit | StreamSplit | None = None
     if t.cluster_k > 1:
         split = ClusterSplit(spec, place, feeds[t.tile_n > t.tile_m].stages)
     elif t.stream_k:
-        split = StreamSplit(spec, partials, flags)
+        split = StreamSplit(spec, given["partials"], given["flags"])
 
     with lang.when(isa.thread_index() == 32):
         isa.prefetch_tensor_maps()
@@ -73,14 +79,13 @@ def wgmma_gemm(
 
     budgets = spec.registers or (None, None)
     with isa.role("producer", range(first_producer, warps), budgets[0]):
-        work = Work(spec, place, d.shape, steps, slices, group)
         for feed in feeds:
             with lang.when(isa.warp_index() == first_producer + feed.side):
                 with lang.when(isa.elect()):
-                    feed.produce(ring, work, prefetch)
+                    feed.produce(ring, work, given["prefetch"], given["lead"], given["hold"])
     with isa.role("consumer", range(first_producer), budgets[1]):
-        consumer, work = Consumer(t), Work(spec, place, d.shape, steps, slices, group)
-        multiplier = Multiplier(spec, ring, feeds, place, consumer.member, (scale_a, scale_b))
+        consumer, scales = Consumer(t), (given.get("scale_a"), given.get("scale_b"))
+        multiplier = Multiplier(spec, ring, feeds, place, consumer.member, scales)
         _consume(consumer, multiplier, work, stores, split)
 
 
@@ -108,7 +113,7 @@ def _consume(
             stores.store(sums, lambda chunk: split.owns(consumer, chunk))
         elif isinstance(split, StreamSplit):
             with lang.when(item.last):
-                split.collect(consumer, sums, item)
+                split.collect(consumer, sums, work.helpers(item))
                 stores.store(sums)
             with lang.otherwise():
                 split.hand_on(consumer, sums)
@@ -145,15 +150,16 @@ def parameters(spec: Spec) -> dict[str, lang.Tensor | DType]:
         types["partials"] = lang.tensor(f32, "blocks", t.consumers, *quads)
         types["flags"] = lang.tensor(i32, "blocks", t.consumers)
     types |= {"alpha": f32, "beta": sink.c and f32}
-    types |= dict.fromkeys(("clusters", "slices", "group", "prefetch"), i32)
+    types |= dict.fromkeys(_COUNTS, i32)
+    for name, value in work_arguments(1, 1, (1, 1), 1, 1, 1).items():
+        types[name] = value.dtype if isinstance(value, launching.Typed) else i32
     if spec.a.image:
         types |= dict.fromkeys(GEOMETRY, i32)
     return {name: kind for name, kind in types.items() if kind}
 
 
 def build(spec: Spec) -> Proc:
-    absent = dict.fromkeys(inspect.signature(wgmma_gemm.function).parameters)
-    return wgmma_gemm.trace(**absent | parameters(spec) | {"spec": spec})
+    return launching.build(_Kernel(spec), tuple(parameters(spec).items()))
 
 
 def _operand(name: str, source: Source) -> lang.Tensor:

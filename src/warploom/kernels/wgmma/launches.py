@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 from warploom.errors import Error
 from warploom.ir.dtypes import f32, i32
@@ -15,12 +16,13 @@ from warploom.kernels.settings import read_settings
 from warploom.kernels.wgmma import kernel
 from warploom.kernels.wgmma.forms import Form, follows, halve, vector
 from warploom.kernels.wgmma.spec import MAX_CLUSTER, SCALE_BLOCK, Sink, Spec, Sums, Tiling
+from warploom.kernels.wgmma.work import work_arguments
 from warploom.problems import Config, Conv2d, Gpu, Matmul
 
 MAX_SPLIT = 1024
 _POLICIES = ("", "evict_first", "evict_last")
-# Clusters cannot span GPCs, so larger ones leave more SMs out. These are an H100 SXM's, of 132.
-_USABLE_SMS = {1: 132, 2: 132, 3: 120, 4: 128, 5: 120, 6: 108, 7: 112, 8: 120}
+# Clusters cannot span GPCs, so larger ones leave more SMs out. These are an H200's, of 132.
+_USABLE_SMS = {1: 132, 2: 132, 3: 117, 4: 120, 5: 110, 6: 102, 7: 105, 8: 120}
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,19 +49,22 @@ class Settings:
     stream_k: bool = False
     group: int = 8
     per_sm: int = 1
-    prefetch: int = 4
+    prefetch: int = 0
+    lead: int = 0
+    hold: int = 0
     direct: bool = False
     policy_a: str = ""
     policy_b: str = ""
+    policy_d: str = ""
 
 
 def settings_of(config: Config) -> Settings:
     sizes = dict.fromkeys(("cluster_m", "cluster_n"), range(1, MAX_CLUSTER + 1))
     return read_settings(
-        Settings, config, tile_m=range(64, 257, 64), tile_n=range(8, 257, 8), tile_k=range(257),
+        Settings, config, tile_m=range(64, 257, 64), tile_n=range(8, 257, 8), tile_k=range(1025),
         stages=range(1, 33), consumers=range(3), cluster_k=range(MAX_CLUSTER + 1), **sizes,
         split_k=range(1, MAX_SPLIT + 1), group=range(1, 129), per_sm=(1, 2), prefetch=range(257),
-        policy_a=_POLICIES, policy_b=_POLICIES,
+        policy_a=_POLICIES, policy_b=_POLICIES, policy_d=_POLICIES,
     )  # fmt: skip
 
 
@@ -122,6 +127,8 @@ def launch_of(problem: Matmul | Conv2d, form: Form, settings: Settings, gpu: Gpu
     a, b = form.sources
     if s.policy_a or s.policy_b:
         a, b = replace(a, policy=s.policy_a), replace(b, policy=s.policy_b)
+    if s.policy_d:
+        sink = replace(sink, policy=s.policy_d)
     spec = _spec(tiling, a, b, kind, sink)
 
     batches, m, n = form.outputs["d"].shape
@@ -176,11 +183,15 @@ def plan_of(
     scalars: dict[str, Scalar | float] = {"alpha": 1.0, "beta": 1.0}
     if isinstance(problem, Matmul):
         scalars = {name: Scalar(name) for name in scalars}
-    arguments = {
+    s, batches = launch.settings, outputs["d"].shape[0]
+    walk = work_arguments(batches, launch.slices, launch.grid, s.group, launch.steps, s.split_k)
+    arguments: dict[str, Any] = {
         "a": form.a, "b": form.b,
         **_epilogue_arguments(outputs, spec), **scalars, **form.geometry,
-        "clusters": launch.clusters, "slices": launch.slices, "group": launch.settings.group,
-        "prefetch": launch.settings.prefetch,
+        **{name: getattr(value, "value", value) for name, value in walk.items()},
+        "clusters": launch.clusters,
+        "prefetch": s.prefetch, "lead": s.lead, "hold": s.hold,
+        "spare": max(0, launch.resident - launch.clusters) * bool(launch.settings.hold),
     }  # fmt: skip
 
     first: list[Step] = []

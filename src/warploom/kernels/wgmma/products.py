@@ -34,7 +34,7 @@ class Multiplier:
         feeds: tuple[Feed, Feed],
         place: Place,
         member: Any,
-        block_scales: tuple[Array, Array],
+        block_scales: tuple[Any, Any],
     ) -> None:
         self.spec, self.ring, self.feeds, self.place = spec, ring, feeds, place
         self.member, self.block_scales = member, block_scales

@@ -133,7 +133,7 @@ def _with_stages(
     for room in rooms:
         most = min(_MOST_STAGES, room // stage_bytes)
         for stages in range(most, max(1, most - 4), -1):
-            sized = replace(settings, stages=stages, prefetch=min(stages, 12))
+            sized = replace(settings, stages=stages)
             try:
                 spec = launch_of(problem, form, sized, gpu).spec
             except Error:

@@ -88,6 +88,7 @@ class Sink:
     c_by_tma: bool = False  # C is laid out as the output is, and TMA can follow it
     scale_a: str = "none"
     scale_b: str = "none"
+    policy: str = ""
 
 
 class Chunk(NamedTuple):
@@ -137,7 +138,10 @@ class Spec:
         rules = [
             (t.tile_m % (ROWS * t.team * row_halves) == 0, "each consumer takes rows in 64s"),
             (t.tile_n % (8 * column_halves) == 0, "columns come in 8s"),
-            (depth_bytes in (32, 64, 128, 256), "a step is 32, 64, 128 or 256 bytes deep"),
+            (
+                depth_bytes in [32 << n for n in range(6)],
+                "a step is 32, 64, ... 1024 bytes deep",
+            ),
             (t.cluster <= MAX_CLUSTER, f"a cluster has at most {MAX_CLUSTER} blocks"),
             (t.consumers == 2 or not t.pingpong, "ping-pong takes two consumers"),
             (t.pingpong + t.stream_k + (t.cluster_k > 1) < 2, "ping-pong and splits do not mix"),

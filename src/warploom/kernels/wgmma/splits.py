@@ -11,7 +11,7 @@ from warploom import isa, lang
 from warploom.ir.dtypes import f32
 from warploom.kernels.wgmma.spec import ROWS, Chunk, Spec
 from warploom.kernels.wgmma.team import Consumer
-from warploom.kernels.wgmma.work import Item, Place
+from warploom.kernels.wgmma.work import Place
 from warploom.lang import Array
 
 
@@ -101,8 +101,8 @@ class StreamSplit:
         with lang.when(consumer.leads):
             isa.flag_set(self.flags[block, consumer.index, ...], 1)
 
-    def collect(self, consumer: Consumer, sums: Array, item: Item) -> None:
-        for helper in lang.loops(helper=item.helpers):
+    def collect(self, consumer: Consumer, sums: Array, helpers: Any) -> None:
+        for helper in lang.loops(helper=helpers):
             block = lang.let(isa.block_index() - (helper + 1) * self.spec.tiling.cluster)
             with lang.when(consumer.leads):
                 isa.flag_wait(self.flags[block, consumer.index, ...], 1)

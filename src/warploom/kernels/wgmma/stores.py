@@ -102,7 +102,8 @@ class Stores:
         isa.fence_proxy_async()
         consumer.sync()
         with lang.when(consumer.leads):
-            isa.tma_store(self._region(self.d, chunk), slot)
+            policy = isa.cache_policy(spec.sink.policy) if spec.sink.policy else None
+            isa.tma_store(self._region(self.d, chunk), slot, policy)
             isa.bulk_commit()
             if spec.stages_c and turn + spec.slots < len(spec.chunks):
                 isa.bulk_wait(0, read=True)

@@ -38,16 +38,16 @@ class _Vector:
 
 
 class Terms:
-    """`arrays` holds those of bias, scale_a and scale_b that the sink has."""
+    """`given` holds alpha, and those of beta, bias, scale_a and scale_b that the sink has."""
 
-    def __init__(self, spec: Spec, arrays: Mapping[str, Array], alpha: Any, beta: Any) -> None:
+    def __init__(self, spec: Spec, given: Mapping[str, Any]) -> None:
         sink, m_side = spec.sink, int(spec.tiling.swap)
-        self.spec, self.alpha, self.beta = spec, alpha, beta
+        self.spec, self.alpha, self.beta = spec, given["alpha"], given.get("beta")
         modes = {"scale_a": sink.scale_a, "scale_b": sink.scale_b}
-        self.scalars = [arrays[name] for name, mode in modes.items() if mode == "tensor"]
+        self.scalars = [given[name] for name, mode in modes.items() if mode == "tensor"]
         names = [name for name, mode in modes.items() if mode == "row"] + ["bias"] * bool(sink.bias)
         self.vectors = {
-            name: _Vector(spec, m_side if name == "scale_a" else 1 - m_side, arrays[name], name)
+            name: _Vector(spec, m_side if name == "scale_a" else 1 - m_side, given[name], name)
             for name in names
         }
 

@@ -1,0 +1,210 @@
+"""Linear layers on at most 16 rows, which are all memory traffic.
+
+Weights go straight from global memory to the registers that mma.sync reads. There is no ring to set
+up and nothing to exchange between blocks, so loads start at once and blocks can be small and many.
+"""
+
+import functools
+import operator
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from warploom import isa, lang
+from warploom.errors import Error
+from warploom.ir.dtypes import f32, i64
+from warploom.isa.policies import LINE_BYTES
+from warploom.kernels.epilogue import Epilogue
+from warploom.kernels.launching import Contiguous, launches_early, step
+from warploom.kernels.plan import Plan, Strided
+from warploom.kernels.products import MatmulProduct
+from warploom.kernels.settings import read_settings
+from warploom.kernels.vectors import VECTOR_BYTES, multiply_vectors, words_of
+from warploom.lang import Array, Value
+from warploom.problems import Config, Gpu, Matmul, Problem
+
+_ROWS = 16
+_PIECE_BYTES = 4 * VECTOR_BYTES  # of a row, that one load of a warp takes
+_MOST_BATCHES = 65535
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    """A block's `warps` share K for `columns` of B. Each has `unroll` loads of a row in flight.
+
+    `prefetch` bytes of each column are brought to L2 while the kernel before is ending, and the
+    next kernel may do the same once we have `lead` turns to go.
+    """
+
+    columns: int = 16
+    warps: int = 8
+    unroll: int = 4
+    prefetch: int = 2048
+    lead: int = 1
+    policy_b: str = ""
+
+
+def candidates(problem: Problem, gpu: Gpu, split_k: int) -> list[Config]:
+    return []
+
+
+def estimate(problem: Problem, config: Config, gpu: Gpu) -> float:
+    problem, settings = _served(problem), _settings(config)
+    if Epilogue.of(problem).gated and settings.columns % 16:
+        raise Error("a gate and a value each take columns in 8s.")
+    return 1.3 + problem.bytes_moved / gpu.bytes_per_us
+
+
+def plan(problem: Problem, config: Config, operands: Mapping[str, Strided], gpu: Gpu) -> Plan:
+    problem, s = _served(problem), _settings(config)
+    rows, epilogue = 8 if problem.m <= 8 else _ROWS, Epilogue.of(problem)
+    kernel = _Thin(rows, s.columns, s.warps, s.unroll, s.policy_b, epilogue, launches_early(gpu))
+    launch = step(
+        kernel,
+        a=Contiguous(operands["a"]),
+        b=Contiguous(operands["b"].permuted(0, 2, 1)),
+        **MatmulProduct(False).outputs(operands),
+        prefetch=min(s.prefetch, problem.k * problem.b.size_bytes) // LINE_BYTES,
+        prefetching_blocks=gpu.sms * 32 // s.warps,
+        lead=s.lead,
+    )
+    return Plan((launch,))
+
+
+@dataclass(frozen=True, slots=True)
+class _Thin:
+    """`a` is [batch, row, k], with at most `rows` rows, and `b` is [batch, column, k]."""
+
+    name: ClassVar[str] = "thin_gemm"
+
+    rows: int
+    columns: int
+    warps: int
+    unroll: int
+    policy: str
+    epilogue: Epilogue
+    dependent: bool
+
+    @property
+    def outputs(self) -> int:
+        return self.columns // (1 + self.epilogue.gated)
+
+    def __call__(self, a: Array, b: Array, lead: Value, **given: Any) -> None:
+        batches, _, n = given["d"].shape
+        blocks = lang.ceil_div(n, self.outputs)
+        isa.launch(blocks, batches, threads=32 * self.warps, dependent=self.dependent)
+        batch = isa.block_index("y")
+        if self.dependent:
+            self._prefetch(b[batch], n, given["prefetch"], given["prefetching_blocks"])
+            isa.wait_for_previous_kernel()
+        sums = self._multiply(a[batch], b[batch], n, lead)
+        self._finish(sums, batch, given)
+
+    def _column(self, n: Value, number: Any) -> Value:
+        """Which of B's columns is the block's `number`-th. Those past the end repeat the last."""
+        output = lang.minimum(isa.block_index() * self.outputs + number % self.outputs, n - 1)
+        return lang.let(output + number // self.outputs * n, "column")
+
+    def _prefetch(self, b: Array, n: Value, lines: Value, blocks: Value) -> None:
+        line, threads = LINE_BYTES // b.dtype.size_bytes, 32 * self.warps
+        sharers = threads // self.columns
+        column, place = isa.thread_index() // sharers, isa.thread_index() % sharers
+        with lang.when((isa.block_index() < blocks) & (column < self.columns)):
+            row = b[self._column(n, column)]
+            for turn in lang.loops(turn=lang.ceil_div(lines - place, sharers)):
+                first = (turn * sharers + place) * line
+                isa.prefetch(row[first : first + 1])
+
+    def _multiply(self, a: Array, b: Array, n: Value, lead: Value) -> Array:
+        """Each warp's sums over its share of K."""
+        (m, k), length = a.shape, VECTOR_BYTES // a.dtype.size_bytes
+        piece, groups = 4 * length, self.columns // 8
+        line, span = isa.lane_index() // 4, self.warps * self.unroll * piece
+        hint = {"policy": isa.cache_policy(self.policy)} if self.policy else {}
+        lines = [(a[line + 8 * h], line + 8 * h < m, {}) for h in range(self.rows // 8)]
+        lines += [(b[self._column(n, 8 * g + line)], True, hint) for g in range(groups)]
+
+        sums = lang.alloc(f32, _ROWS, self.columns, space="fragment", name="sums")
+        held = lang.alloc(a.dtype, self.unroll, self.rows // 8, length, name="rows")
+        weights = lang.alloc(b.dtype, self.unroll, groups, length, name="weights")
+        for i, j in isa.elements(sums):
+            sums[i, j] = 0.0
+
+        def load(first: Value, whole: bool) -> None:
+            for u in range(self.unroll):
+                at = first + u * piece
+                slots = [*(held[u, h] for h in range(self.rows // 8))]
+                slots += [weights[u, g] for g in range(groups)]
+                for slot, (source, exists, options) in zip(slots, lines, strict=True):
+                    with lang.when(exists if whole else (at < k) & exists):
+                        isa.copy(slot, source[at : at + length], **options)
+
+        _clear(held)
+        turns = lang.let(lang.ceil_div(k, span), "turns")
+        for turn in lang.loops(turn=turns):
+            start = lang.let(turn * span + isa.warp_index() * self.unroll * piece)
+            first = lang.let(lang.cast(start + isa.lane_index() % 4 * length, i64))
+            with lang.when(start + self.unroll * piece <= k):
+                load(first, True)
+            with lang.otherwise():
+                _clear(held)
+                _clear(weights)
+                load(first, False)
+            if self.dependent:
+                with lang.when(turn + lead >= turns):
+                    isa.let_next_kernel_start()
+            self._add_products(sums, held, weights)
+        if self.dependent:
+            isa.let_next_kernel_start()
+        return sums
+
+    def _add_products(self, sums: Array, rows: Array, weights: Array) -> None:
+        lefts, rights = words_of(rows), words_of(weights)
+        for u, g in lang.loops("unroll", u=self.unroll, g=self.columns // 8):
+            part = sums[:, 8 * g : 8 * g + 8]
+            multiply_vectors(part, lefts[u], rights[u, g], rows.dtype, weights.dtype)
+
+    def _finish(self, sums: Array, batch: Value, given: Mapping[str, Any]) -> None:
+        """Adds the warps' sums in a fixed order."""
+        d, threads = given["d"], 32 * self.warps
+        shares = lang.alloc(f32, self.warps, self.rows, self.columns + 8, space="shared")
+        for i, j in isa.elements(sums):
+            with lang.when(i < self.rows):
+                shares[isa.warp_index(), i, j] = sums[i, j]
+        isa.sync_threads()
+
+        def total(i: Value, j: Value) -> Value:
+            return functools.reduce(operator.add, (shares[w, i, j] for w in range(self.warps)))
+
+        for lap in lang.loops("unroll", lap=lang.ceil_div(self.rows * self.outputs, threads)):
+            number = lap * threads + isa.thread_index()
+            i, j = lang.let(number // self.outputs), lang.let(number % self.outputs)
+            column = lang.let(isa.block_index() * self.outputs + j)
+            with lang.when((i < lang.minimum(d.shape[1], self.rows)) & (column < d.shape[2])):
+                totals = [total(i, first + j) for first in range(0, self.columns, self.outputs)]
+                place = (batch, i, column)
+                d[place] = MatmulProduct(False).finish(given, self.epilogue, place, totals)
+
+
+def _clear(vectors: Array) -> None:
+    words = words_of(vectors)
+    for u, line, word in lang.loops("unroll", u=words.shape[0], line=words.shape[1], word=4):
+        words[u, line, word] = 0
+
+
+def _served(problem: Problem) -> Matmul:
+    if not isinstance(problem, Matmul) or problem.m > _ROWS or problem.batch > _MOST_BATCHES:
+        raise Error(f"the thin family serves GEMMs of at most {_ROWS} rows.")
+    if problem.a == f32 or problem.scale_a == "block":
+        raise Error("the thin family serves neither float32 nor scales by block.")
+    ragged = problem.k * problem.a.size_bytes % VECTOR_BYTES or set(problem.unaligned or "") - {"d"}
+    if problem.trans_a or not problem.trans_b or ragged:
+        raise Error("the thin family needs both operands in aligned vectors along K.")
+    return problem
+
+
+def _settings(config: Config) -> Settings:
+    return read_settings(
+        Settings, config, columns=range(8, 65, 8), warps=(2, 4, 8, 16), unroll=(1, 2, 4, 8),
+        prefetch=range(1 << 16), lead=range(1 << 10), policy_b=("", "evict_first", "evict_last"),
+    )  # fmt: skip
