@@ -166,7 +166,7 @@ UPDATERS = ["recurrence", "wavefront", "repeated", "cleared", "scattered", "swap
 
 def random_program(rng: random.Random) -> tuple[wl.Proc, list[np.ndarray]]:
     """Up to three nests that feed each other, and arrays to run them on."""
-    rows, columns = rng.randint(1, 7), rng.choice([1, 2, 3, 4, 4, 5, 6, 8])
+    rows, columns = rng.randint(1, 7), rng.choice([1, 2, 3, 4, 4, 5, 6, 8, 8])
     symbolic, count = rng.random() < 0.25, rng.choice([1, 1, 2, 2, 3])
 
     @wl.kernel
@@ -194,6 +194,26 @@ def random_program(rng: random.Random) -> tuple[wl.Proc, list[np.ndarray]]:
 def reads(stmts: list[ir.Stmt]) -> list[str]:
     nodes = [n for stmt in stmts for e in walk.own_exprs(stmt) for n in walk.subexprs(e)]
     return [node.buffer.name for node in nodes if isinstance(node, ir.Load)]
+
+
+def likely_instruction(loop: ir.For) -> tuple[Any, float]:
+    """An instruction between the spaces that the nest uses, and how much it is worth a try."""
+    inside = list(walk.statements(loop.body))
+    stores = [stmt for stmt in inside if isinstance(stmt, ir.Store)]
+    if len(stores) != 1:
+        return add_pair, 0.1
+    loads = [node for node in walk.subexprs(stores[0].value) if isinstance(node, ir.Load)]
+    short = len(inside) <= 2 and loop.extent in (ir.Const(2), ir.Const(4))
+    match stores[0].buffer.space, *(load.buffer.space for load in loads):
+        case "local", "global" if short and stores[0].reduce:
+            return add_pair, 20
+        case "shared", "global":
+            return isa.cp_async if short else isa.tma_load, 20
+        case "global", "shared":
+            return isa.tma_store, 20
+        case ("local", "global" | "shared") | ("global" | "shared", "local") if short:
+            return isa.copy, 20
+    return isa.copy, 0.1
 
 
 def random_step(
@@ -224,13 +244,11 @@ def random_step(
     reduces = any(isinstance(stmt, ir.Store) and stmt.reduce for stmt in inside)
     guarded = any(isinstance(stmt, ir.If) for stmt in inside)
     private = 0.2 if own == "p" else 1
-    short = len(inside) <= 2 and loop.extent in (ir.Const(2), ir.Const(4))
-    copies = short and (reduces or private == 1)
+    instruction, chance = likely_instruction(loop)
     order = rng.sample(inner, min(len(inner), rng.randint(1, 2)))
     order.insert(rng.randint(1, len(order)), name)
     options = {"by": tuple(inner[: rng.randint(1, 2)])} if rng.random() < 0.2 else {}
     space, last = rng.choice(SPACES), rng.choice([name, inner[-1]])
-    mover = isa.cp_async if "shared" in stored else isa.copy
     choices: list[tuple[float, str, tuple[Any, ...], dict[str, Any]]] = [
         (5 * plain, "split", (name, rng.randint(1, 5)), {}),
         (3 if inner != [name] else 0.3, "fuse", (name, inner[0]), {}),
@@ -252,7 +270,7 @@ def random_step(
         (private, "set_layout", (own,), {"row_padding": rng.randint(0, 4)}),
         (private, "transpose", (own,), {}),
         (1.5, "blockize", (name,), {}),
-        (8 if copies else 0.3, "tensorize", (name, add_pair if reduces else mover), {}),
+        (chance, "tensorize", (name, instruction), {}),
     ]
     _, step, args, options = rng.choices(choices, [weight for weight, *_ in choices])[0]
     return step, lambda: getattr(s, step)(*args, **options)
