@@ -352,12 +352,10 @@ def main() -> int:
     with multiprocessing.Pool(args.jobs) as pool:
         for done, tally in enumerate(pool.imap(run_sequence, seeds, chunksize=10), 1):
             total.add(tally)
+            for fault in tally.faults:
+                print(fault if len(total.faults) <= 5 else fault.splitlines()[0], file=sys.stderr)
             if done % 500 == 0:
                 print(f"{done} sequences, {len(total.faults)} faults", file=sys.stderr)
-    for fault in total.faults[:5]:
-        print(fault, file=sys.stderr)
-    for fault in total.faults:
-        print(fault.splitlines()[0], fault.strip().splitlines()[-1][:120], file=sys.stderr)
     print(f"{args.sequences} sequences of {STEPS_PER_SEQUENCE} steps\n{total}")
     return bool(total.faults)
 
