@@ -116,6 +116,29 @@ def test_a_barrier_may_not_run_a_phase_ahead_of_a_waiter(reports, waiter):
     reports(tick, says=["wrong phase", "`ticks`", "'ticker'", "'waiter'"])
 
 
+def test_a_warp_vouches_for_its_warpgroups_waits_only_after_a_wgmma_wait(reports):
+    @wl.kernel
+    def lap(*, slip):
+        isa.launch(1, threads=160)
+        ring = isa.Ring(1, releases=1)
+        with wl.when(isa.thread_index() == 0):
+            ring.init()
+        isa.sync_threads()
+        with isa.role("producer", warps=range(4, 5)), wl.when(isa.elect()):
+            for turn in wl.loops(turn=2):
+                isa.mbarrier_wait(ring.empty[0], 1 - turn)
+                isa.mbarrier_arrive(ring.full[0])  # !
+        with isa.role("consumer", warps=range(4)):
+            for turn in wl.loops(turn=2):
+                isa.mbarrier_wait(ring.full[0], turn)  # !
+                if not slip:
+                    isa.wgmma_wait()
+                with wl.when(isa.thread_index() == 0):
+                    ring.release(0)
+
+    reports(lap, says=["wrong phase", "`full[0]`", "Every waiter must signal"])
+
+
 @pytest.mark.parametrize("initialiser", [0, 32])
 def test_an_mbarrier_is_used_only_after_its_init_is_published(reports, initialiser):
     @wl.kernel

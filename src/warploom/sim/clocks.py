@@ -48,10 +48,10 @@ class Agents:
         return 1 + rank * self.per_block + self.first_barrier + number
 
     def speaking_for(self, rank: int, lanes: Lanes) -> np.ndarray:
-        """The agents whose past these threads share: themselves, their warps and warpgroups."""
+        """The agents whose past these threads share: themselves and their warps."""
         found = lanes.memo.get(("agents", rank))
         if found is None:
-            every = [self.unit(rank, lanes.threads, size) for size in self.starts]
+            every = [self.unit(rank, lanes.threads, size) for size in (1, WARP)]
             found = lanes.keep(("agents", rank), np.unique(np.concatenate(every)))
         return found
 
@@ -147,6 +147,14 @@ class Knowledge:
         clock = self.known(lanes)
         self._time.tick()
         return clock
+
+    def meet(self, lanes: Lanes) -> None:
+        """Whole warpgroups have run an instruction together, so each thread can vouch for that."""
+        now = self._time.tick()
+        for team in lanes.units(WARPGROUP):
+            agent = self._agents.unit(self._rank, team.first, WARPGROUP)
+            parts = self.parts(team)
+            self._replace(team, [(b, c.with_time((DONE, SEEN), agent, now)) for b, c in parts])
 
     def assign(self, lanes: Lanes, clock: Clock) -> None:
         """`clock` must hold all that `lanes` know."""

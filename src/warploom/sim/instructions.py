@@ -157,6 +157,8 @@ class DataCall(Signature):
             named = dict(zip(self.ranks, homes, strict=True))
             if self.instr.completion == "immediate":
                 self._evaluate(issue, lanes.pick(part, *numbers), named)
+                if self.unit == WARPGROUP:
+                    block.knowledge.meet(part)
             else:
                 self._start_in_group(issue, lanes.pick(part, *numbers), named)
 

@@ -65,6 +65,11 @@ def simulate(
             "kernel.trace(...), or a schedule's `proc`."
         )
     lowered = _lowered(_Same(proc), parse_target(target))
+    run(lowered, arguments, checks, sms, max_steps)
+
+
+def run(lowered: Lowered, arguments: Sequence[Any], checks: bool, sms: int, max_steps: int) -> None:
+    """`simulate`, for a program that is lowered already."""
     parameters = lowered.launch.parameters
     if len(arguments) == len(parameters):  # else `bind` refuses them
         arguments = tuple(map(host.describe, parameters, arguments))
