@@ -137,13 +137,13 @@ class GlobalArray(Array):
 
 
 def shared_arrays(plan: Plan, block: Block, writes: Writes | None) -> dict[str, SharedArray]:
-    arrays = {}
+    arrays: dict[str, SharedArray] = {}
     for buffers in plan.regions:
         tables = [plan.tables[buffer.name] for buffer in buffers]
         size = max(t.first * t.buffer.dtype.size_bytes + size_bytes(t.buffer) for t in tables)
         size += -size % 1024  # a swizzle moves elements within such a span
         grain = min(buffer.dtype.size_bytes for buffer in buffers)
-        history = writes and History(size // grain, "shared", writes)
+        history = History(size // grain, "shared", writes) if writes else None
         region = Region(np.full(size, host.POISON, np.uint8), grain, history)
         arrays |= {table.buffer.name: SharedArray(table, region, block) for table in tables}
     return arrays

@@ -185,7 +185,7 @@ class GlobalTile(MemoryTile):
         box = array.boxes.get((dims, self.shape))
         if box is None:
             steps = [array.strides[dim] for dim in dims]
-            box = sum(map(np.multiply, _every(1, *self.shape), [0, *steps]))
+            box = np.asarray(sum(map(np.multiply, _every(1, *self.shape), [0, *steps])))
             array.boxes[dims, self.shape] = box
         first = array.cells(self.origin)
         self._check_alignment(first, True)
