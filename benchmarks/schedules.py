@@ -3,7 +3,7 @@
     python benchmarks/schedules.py [gemm] [auto] [--compile-only]
 
 `gemm` races examples/scheduled_gemm.py on the suite's large group against the explicit kernel with
-the same tile, with M and K fixed and with them symbolic. `auto` races `auto()` on a matrix product
+the same tile, and the library's own schedule beside them. `auto` races `auto()` on a matrix product
 and on a convolution against the vendor. A kernel that spills is refused.
 """
 
@@ -25,7 +25,11 @@ import numpy as np
 from verdicts import at_least, at_most, finish
 
 import warploom as wl
-from warploom import dispatch, ir, ops, runtime
+from warploom import dispatch, ir, kernels, ops, runtime
+from warploom.kernels.wgmma import scheduled
+from warploom.kernels.wgmma.forms import form_of
+from warploom.kernels.wgmma.launches import launch_of, settings_of
+from warploom.ops.programs import load
 from warploom.problems import H100, Config, Conv2d, Matmul, Problem
 from warploom.tuning.turns import card_turn
 from warploom.workloads import read
@@ -52,26 +56,35 @@ def convolution(x, w, d):
         d[n, p, q, k] = acc[()]
 
 
-def loops(problem: Problem, symbolic: bool) -> wl.Schedule:
+def loops(problem: Problem) -> wl.Schedule:
     if isinstance(problem, Conv2d):
         shapes = (256, 14, 14, 256), (512, 3, 3, 256), (256, 14, 14, 512)
         return wl.Schedule(convolution.trace(*(wl.tensor(wl.f16, *shape) for shape in shapes)))
-    m, n, k = ("M", problem.n, "K") if symbolic else (problem.m, problem.n, problem.k)
+    m, n, k = problem.m, problem.n, problem.k
     a = wl.tensor(problem.a, m, k, strides=(1, "lda") if problem.trans_a else ("lda", 1))
     b = wl.tensor(problem.b, k, n, strides=(1, "ldb") if problem.trans_b else ("ldb", 1))
     return wl.Schedule(EXAMPLE["matmul"].trace(a, b, wl.tensor(problem.out, m, n)))
 
 
+def library_step(problem: Problem) -> kernels.Step:
+    form = form_of(problem, kernels.packed_operands(problem))
+    launch = launch_of(problem, form, settings_of(EXPLICIT), H100)
+    alpha, group = kernels.Scalar("alpha"), launch.settings.group
+    return scheduled.main_step(launch.spec, form, alpha, group, launch.clusters)
+
+
 def build(problem: Problem, name: str, run: str) -> tuple[runtime.Kernel, float]:
     """A contender, and the seconds that its steps took: none if this `run` has built it before."""
+    if name == "library":
+        return load(library_step(problem).recipe, H100), 0.0
     seconds = 0.0
 
     def program() -> ir.Proc:
         nonlocal seconds
-        start, began = loops(problem, name == "symbolic"), time.process_time()
-        scheduled = start.auto() if name == "auto" else EXAMPLE["schedule"](start)
+        start, began = loops(problem), time.process_time()
+        result = start.auto() if name == "auto" else EXAMPLE["schedule"](start)
         seconds = time.process_time() - began
-        return scheduled.proc
+        return result.proc
 
     return runtime.load(repr((problem, name, run)), "sm_90a", program), seconds
 
@@ -131,7 +144,7 @@ def main(arguments: Sequence[str]) -> None:
     large = large_group() if "gemm" in parts else []
     automatic = AUTOMATIC if "auto" in parts else {}
     wanted = [(problem, "auto") for problem in automatic]
-    wanted += [(problem, name) for problem in large for name in ("scheduled", "symbolic")]
+    wanted += [(problem, name) for problem in large for name in ("scheduled", "library")]
 
     run = uuid.uuid4().hex
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
@@ -142,7 +155,7 @@ def main(arguments: Sequence[str]) -> None:
         seconds = {key: job.result() for key, job in jobs.items()}
         for job in explicit:
             job.result()
-    kernels = {key: build(*key, run)[0] for key in wanted}
+    built = {key: build(*key, run)[0] for key in wanted}
     met = []
     if large:
         slowest = max(taken for (_, name), taken in seconds.items() if name != "auto")
@@ -152,12 +165,14 @@ def main(arguments: Sequence[str]) -> None:
 
     print(runtime.card(0).name)
     for problem, target in automatic.items():
-        times = race(problem, {"auto": launcher(kernels[problem, "auto"])})
+        times = race(problem, {"auto": launcher(built[problem, "auto"])})
         what = f"auto() on the {problem.op} against the vendor"
         met.append(at_least(what, times["vendor"] / times["auto"], target))
     ratios = []
     for problem in large:
-        ours = {name: launcher(kernels[problem, name]) for name in ("scheduled", "symbolic")}
+        ours = {"scheduled": launcher(built[problem, "scheduled"])}
+        kernel, clusters = built[problem, "library"], library_step(problem).arguments[-1]
+        ours["library"] = lambda x, k=kernel, n=clusters: k(x["a"], x["b"].mT, x["d"], 1.0, n)
         ours["explicit"] = functools.partial(ops.run, problem, EXPLICIT, gpu=gpu)
         times = race(problem, ours)
         ratios.append(times["explicit"] / times["scheduled"])

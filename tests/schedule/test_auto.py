@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from contractions import (
@@ -57,7 +59,7 @@ def test_one_kernel_serves_symbolic_sizes(device):
     types = (wl.tensor(wl.f16, *sizes) for sizes in ("MK", "KN", "MN"))
     s = wl.Schedule(matmul.trace(*types)).auto()
 
-    for m, n, k in (130, 264, 72), (1, 5, 0), (300, 8, 8):
+    for m, n, k in (130, 264, 72), (1, 8, 0), (300, 8, 8):
         a, b, d = (
             integers(m, k, dtype=wl.f16),
             integers(k, n, dtype=wl.f16),
@@ -65,6 +67,26 @@ def test_one_kernel_serves_symbolic_sizes(device):
         )
         run(device, s.proc, a, b, d)
         assert_exact(d, wide(a) @ wide(b))
+    assert "tma_store" in instructions(s)
+
+
+@pytest.mark.parametrize("m", [1, 2])
+def test_a_symbolic_row_that_tma_would_overrun_is_refused(m):
+    a, b = wl.tensor(wl.bf16, "M", 8), wl.tensor(wl.bf16, 8, "N", strides=(1, 8))
+    s = wl.Schedule(matmul.trace(a, b, wl.tensor(wl.bf16, "M", "N"))).auto()
+
+    with pytest.raises(wl.TargetError, match="`d`"):
+        wl.simulate(s.proc, integers(m, 8), integers(8, 5, order="F"), unset(m, 5))
+
+
+def test_more_pixels_than_an_index_can_count_are_refused():
+    x, d = (wl.tensor(wl.bf16, "N", 64, 64, 8) for _ in "xd")
+    s = wl.Schedule(convolution.trace(x, wl.tensor(wl.bf16, 8, 3, 3, 8), d, padding=1)).auto()
+    image = SimpleNamespace(dtype=wl.bf16, shape=(2**19, 64, 64, 8), strides=(32768, 512, 8, 1))
+    filters = SimpleNamespace(dtype=wl.bf16, shape=(8, 3, 3, 8), strides=(72, 24, 8, 1))
+
+    with pytest.raises(wl.Error, match="32 bits"):
+        wl.compile(s.proc).bind(0, [image, filters, image])
 
 
 @on_each_device

@@ -80,6 +80,27 @@ def test_sums_that_are_only_rounded_and_stored_leave_wgmma_asynchronous(out):
     assert kernel.resources.warnings == ()
 
 
+def test_a_bias_at_a_ragged_edge_is_read_once_a_column():
+    @wl.kernel
+    def leaky(a, b, bias, d):
+        for i, j in wl.loops(i=a.shape[0], j=b.shape[1]):
+            acc = wl.alloc(wl.f32)
+            acc[()] = 0
+            for k in wl.loops(k=64):
+                acc[()] += product(a[i, k], b[k, j])
+            biased = acc[()] + bias[j]
+            d[i, j] = wl.select(biased > 0, biased, biased * 0.5)
+
+    a, b, d = operands(70, 72, 64)
+    s = piped(tensorized(a, b, bias := integers(72), d, kernel=leaky), stores=["d"])
+
+    wl.simulate(s.proc, a, b, bias, d)
+
+    biased = wide(a) @ wide(b) + wide(bias)
+    assert_exact(d, np.where(biased > 0, biased, biased / 2))
+    assert wl.compile(s.proc).sass.count(" LDG.") == 64 // 4  # the columns that a thread holds
+
+
 def test_the_printed_program_traces_back(tmp_path):
     s = EXAMPLE["schedule"](wl.Schedule(matmul.trace(*operands(300, 264, 128))))
     (tmp_path / "printed.py").write_text(f"import warploom as wl\nfrom warploom import isa\n{s}")

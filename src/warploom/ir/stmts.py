@@ -159,7 +159,8 @@ class Grid:
 
     A `persistent` grid is cut to the blocks that fit on the card at once. A `dependent` one may
     start before the kernel ahead of it in the stream has ended. The compiler leaves each thread
-    few enough registers for `blocks_per_sm` blocks to share an SM.
+    few enough registers for `blocks_per_sm` blocks to share an SM. A launch is refused if one of
+    `indices`, functions of the sizes, passes 32 bits.
     """
 
     blocks: tuple[Expr, ...]
@@ -168,6 +169,7 @@ class Grid:
     persistent: bool = False
     dependent: bool = False
     blocks_per_sm: int = 1
+    indices: tuple[Expr, ...] = field(default=(), compare=False)
 
 
 @dataclass(frozen=True, slots=True)

@@ -32,7 +32,8 @@ class ProductLoops:
 
     def __call__(self, given: Traced) -> None:
         b, d = given["b"], given["d"]
-        panels = lang.ceil_div(b.shape[2], self.depth // max(self.run, 1))
+        # With at least one panel, the first product can set the sums.
+        panels = lang.maximum(lang.ceil_div(b.shape[2], self.depth // max(self.run, 1)), 1)
         if self.sums == "scaled":
             panels = given["blocks_a"].shape[2]
         factors = {"sums": b} | ({"value_sums": given["values"]} if self.epilogue.gated else {})

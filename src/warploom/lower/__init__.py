@@ -10,7 +10,7 @@ from warploom.lower.binding.overflow import largest_indices
 from warploom.lower.calls import describe_launch, encode_calls
 from warploom.lower.fragments import check_ownership, expand_elements
 from warploom.lower.inline import inline_calls
-from warploom.lower.launch import Launch
+from warploom.lower.launch import Launch, to_formula
 from warploom.lower.layouts import assign_layouts
 from warploom.lower.limits import check_target
 from warploom.lower.shared import plan_shared
@@ -36,7 +36,9 @@ def lower(proc: Proc, target: Target) -> Lowered:
     """Raises `TargetError` for what the target lacks, and `Error` for operands that do not fit."""
     verify(proc)
     proc = inline_calls(proc)
-    indices = largest_indices(proc) if proc.grid is None else ()
+    indices = (
+        largest_indices(proc) if proc.grid is None else tuple(map(to_formula, proc.grid.indices))
+    )
     if proc.grid is None:
         proc = bind_loops(proc)
     proc = assign_layouts(proc)

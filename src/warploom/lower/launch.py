@@ -221,6 +221,14 @@ def _geometry(
     extents = tuple(array.shape[dim] for dim in recipe.dims)
     strides: list[int] = []
     packed = extents[0] * size
+    # A lone row has no stride to check, and a store would pass its end.
+    length = (parameter.shape or ())[recipe.dims[0]]
+    by_length = isinstance(length, str) and length in parameter.strides
+    if parameter.written and by_length and packed % 16 and 0 not in extents:
+        raise TargetError(
+            f"TMA cannot follow `{parameter.name}`: its rows have {packed} bytes, and must be "
+            "multiples of 16 bytes."
+        )
     for dim in recipe.dims[1:]:
         unused = array.shape[dim] == 1 or 0 in extents
         stride = max(16, packed + -packed % 16) if unused else array.strides[dim] * size

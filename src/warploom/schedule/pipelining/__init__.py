@@ -14,7 +14,7 @@ from warploom.lang.snapshots import inline_snapshots
 from warploom.schedule import tree
 from warploom.schedule.pipelining import multistage, specialised
 from warploom.schedule.pipelining.nests import refuse
-from warploom.schedule.pipelining.parts import take_apart
+from warploom.schedule.pipelining.parts import Parts, take_apart
 from warploom.schedule.pipelining.tiles import Mark, Multicast, Persistent, check_marks
 
 __all__ = ["Mark", "Multicast", "Persistent", "Roles", "check_marks", "pipeline"]
@@ -53,7 +53,9 @@ def pipeline(
         else:
             notes += specialised.build(parts, depth, _budgets(roles), outputs, marks)
     body = walk.rewrite(inline_snapshots(builder.close_block(1), builder), _without_sure_guards)
-    result = ir.Proc(proc.name, proc.params, body, builder.grid)
+    assert builder.grid is not None
+    grid = walk.replace(builder.grid, indices=_last_indices(parts))
+    result = ir.Proc(proc.name, proc.params, body, grid)
     _check_size(result, depth)
     return result
 
@@ -77,6 +79,18 @@ def _budgets(roles: Roles) -> dict[str, int | None]:
 
 def _without_sure_guards(stmt: ir.Stmt) -> ir.Block:
     return stmt.body if isinstance(stmt, ir.If) and stmt.condition == tree.TRUE else (stmt,)
+
+
+def _last_indices(parts: Parts) -> tuple[ir.Expr, ...]:
+    """Where the last tile of each symbolic loop ends. Fused loops can take that past 32 bits."""
+    extents = {loop.var: loop.extent for loop in (*parts.tile_loops, *parts.path)}
+    ends = []
+    for stmt in walk.statements(parts.proc.body):
+        for node in (node for expr in walk.own_exprs(stmt) for node in walk.subexprs(expr)):
+            match node:
+                case ir.Op("mul", (ir.Var() as var, ir.Const(size))) if var in extents:
+                    ends.append((extents[var] + 1) * size)  # as far as rounding up reaches
+    return tuple(end for end in dict.fromkeys(ends) if not isinstance(end, ir.Const))
 
 
 def _check_size(proc: ir.Proc, depth: int) -> None:

@@ -67,7 +67,7 @@ class Output:
         if box is None or inner is None or self.columns * array.dtype.size_bytes < _VECTOR_BYTES:
             return None
         # TMA writes up to the next 16 bytes of a row, so rows must end on one.
-        ends = nests.is_multiple(array.shape[inner], _VECTOR_BYTES // array.dtype.size_bytes, facts)
+        ends = _rows_end_aligned(array, inner, facts)
         clips = all(nests.holds_in_bounds(guard, self.element, facts) for guard in self.guards)
         starts_inside = all(facts.bounds(start)[0] >= 0 for start in box.origin)
         return box if ends and clips and starts_inside else None
@@ -225,6 +225,13 @@ class Staging:
                         guard, indices = at(row, column + offset)
                         with lang.when(guard):
                             lang.Array(ir.View(array, indices, (), ()))[()] = run[offset]
+
+
+def _rows_end_aligned(array: ir.Buffer, inner: int, facts: ir.Facts) -> bool:
+    """A symbolic length that is also the rows' stride counts, as the launch checks that."""
+    length = array.shape[inner]
+    is_stride = isinstance(length, ir.Var) and array.strides is None and len(array.shape) > 1
+    return is_stride or nests.is_multiple(length, _VECTOR_BYTES // array.dtype.size_bytes, facts)
 
 
 def _runs(per_row: int, width: int) -> Iterator[tuple[lang.Value, lang.Value]]:
