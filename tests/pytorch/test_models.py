@@ -70,6 +70,14 @@ def test_a_swapped_layer_survives_pickling_and_a_cast_that_we_cannot_serve(probl
     assert type(layer) is nn.Linear
 
 
+@pytest.mark.parametrize("transform", [torch.func.jacfwd, torch.func.jacrev, torch.vmap])
+def test_a_swapped_layer_is_right_under_function_transforms(transform):
+    layer, x = nn.Linear(8, 8), torch.randn(3, 8)
+    expected = transform(layer)(x)
+    wt.accelerate(layer)
+    torch.testing.assert_close(transform(layer)(x), expected)
+
+
 def test_layers_that_measure_slower_or_are_refused_are_left(monkeypatch):
     def time(calls, x):
         if x.ndim == 4:

@@ -139,6 +139,12 @@ def test_a_gradient_that_we_lack_is_refused(options, cause):
         result.sum().backward()
 
 
+def test_forward_mode_is_refused_rather_than_given_a_tangent_of_zero():
+    x = torch.randn(4, 4)
+    with pytest.raises(wl.Error, match="no forward-mode derivative"):
+        torch.func.jvp(lambda a: wt.matmul(a, x), (x,), (x,))
+
+
 def test_autocast_lowers_the_factors_and_returns_float32_gradients(device):
     x, weight, bias = (integers(device, *s, dtype=F32) for s in [(3, 8), (8, 8), (8,)])
     weight.requires_grad_()

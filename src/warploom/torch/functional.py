@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch.autograd import forward_ad
 
 from warploom import ops
 from warploom.errors import Error
@@ -91,6 +92,8 @@ def perform_tracked(
 def _is_direct(first: Tensor, second: Tensor, options: dict[str, Any]) -> bool:
     if "out" in options:
         raise Error("the operators of warploom.torch take no `out`. Those of warploom do.")
+    if forward_ad._current_level >= 0:  # PyTorch would take the result's tangent to be zero
+        raise Error("Warploom's operators have no forward-mode derivative. Use PyTorch's here.")
     return (
         not torch.compiler.is_compiling()
         and type(first) in _PLAIN_TYPES

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 
 from warploom.errors import Error
 from warploom.torch import aten, functional
@@ -96,6 +97,8 @@ def _suits(x: Tensor, weight: Tensor) -> bool:
         and (x.is_cuda or x.is_cpu)
         and x.layout is torch.strided
         and not x.is_nested
+        and forward_ad._current_level < 0
+        and not torch._C._are_functorch_transforms_active()
         and (torch.compiler.is_compiling() or {type(x), type(weight)}.issubset(_PLAIN_TYPES))
     )
 
