@@ -22,7 +22,7 @@ from warploom.sim.plan import Plan
 from warploom.sim.reports import Site, fault, party
 from warploom.sim.tiles import Issue
 
-HINTS = ("pause", "prefetch", "prefetch_tensor_maps", "applypriority", "let_next_kernel_start")
+HINTS = ("prefetch", "prefetch_tensor_maps", "applypriority", "let_next_kernel_start")
 
 
 class _Flag(NamedTuple):

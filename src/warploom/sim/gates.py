@@ -95,7 +95,7 @@ class Gate:
             self._last, self._round = current, Round()
             if threads >= block.everyone.count and self.number == 0:
                 for history in block.histories:
-                    history.settle(not block.machine.plan.has_remote_writes)
+                    history.settle(block, not block.machine.plan.has_remote_writes)
         return current
 
     def wait(self, site: Site, lanes: Lanes, current: Round) -> Iterator[Wait]:

@@ -128,12 +128,15 @@ class History:
         self._indexed = 0
         self._settled = self._plain = True
 
-    def settle(self, forget_reads: bool) -> None:
+    def settle(self, owner: Block, forget_reads: bool) -> None:
         """All the threads of the block that owns this memory have met at a barrier."""
         self._settled = self._plain
         if forget_reads:
-            recent = self._reads[self._indexed :]
-            self._reads[self._indexed :] = [read for read in recent if read[0].time == NEVER]
+            self._reads[self._indexed :] = [
+                read
+                for read in self._reads[self._indexed :]
+                if read[0].time == NEVER or read[0].block is not owner
+            ]
 
     def read(self, access: Access, cells: Any, array: Named, own: bool) -> None:
         """`cells` is an array, or one cell for one thread. `own` memory is the reader's block's."""
