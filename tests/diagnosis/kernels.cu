@@ -81,3 +81,20 @@ template __global__ void templated<1>(float*);
 template __global__ void templated<2>(float*);
 __global__ void mangled(float* out) { *out = 1; }
 }  // namespace outer
+
+KERNEL naive_product(const float* a, const float* b, float* out, int n) {
+  const int row = blockIdx.y * blockDim.y + threadIdx.y, column = blockIdx.x * blockDim.x + threadIdx.x;
+  float sum = 0;
+  for (int k = 0; k < n; ++k) sum += a[row * n + k] * b[k * n + column];
+  out[row * n + column] = sum;
+}
+
+KERNEL neighbours(const float* x, float* out) {
+  const int i = blockIdx.x * blockDim.x + threadIdx.x;
+  out[i] = x[i] + x[i + 1] + x[i + 2];
+}
+
+KERNEL tally(const float* x, float* out, int mask) {
+  const int i = blockIdx.x * blockDim.x + threadIdx.x;
+  atomicAdd(out + (i & mask), x[i]);
+}

@@ -30,6 +30,27 @@ def test_nested_loops_are_counted_exactly_at_any_length(outer, inner):
     assert not found.doubts
 
 
+def test_what_warps_share_comes_from_l2_once_a_block():
+    n = 1024
+    found = explain("naive_product", *[floats(n, n)] * 3, n, grid=(32, 128), block=(32, 8))
+    panels_bytes = 32 * 128 * (32 + 8) * n * 4
+    assert found._facts.read_bytes == 2 * n * n * 4
+    assert found._model.reread_bytes + 2 * n * n * 4 == pytest.approx(panels_bytes, rel=0.1)
+
+
+def test_a_stencil_rereads_only_its_edges():
+    found = explain("neighbours", floats(2**20 + 2), floats(2**20), grid=4096, block=256)
+    assert found._model.reread_bytes == pytest.approx(4096 * 32, rel=0.01)
+
+
+@pytest.mark.parametrize(("sums", "contended"), [(1, True), (32, True), (1 << 22, False)])
+def test_atomics_are_blamed_only_where_they_meet(sums, contended):
+    found = explain("tally", floats(1 << 22), floats(sums), sums - 1, grid=4096, block=1024)
+    assert (found.causes[0] == "contended atomics") == contended
+    assert ("Try: sum within each warp" in str(found)) == contended
+    assert not found.doubts
+
+
 def test_a_loop_that_doubles_is_not_taken_for_one_that_counts():
     assert fmas(explain("doubling", floats(1), 0.5, 1 << 20)) == 32 * 20
 

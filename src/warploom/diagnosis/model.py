@@ -13,20 +13,30 @@ import numpy as np
 
 from warploom.diagnosis.accesses import LINE_BYTES, SECTOR_BYTES
 from warploom.diagnosis.chips import WARP_THREADS, Limits
-from warploom.diagnosis.opcodes import CACHED_LATENCY, GLOBAL_LATENCY, PIPE_NAMES, writes_memory
+from warploom.diagnosis.opcodes import (
+    CACHED_LATENCY,
+    GLOBAL_LATENCY,
+    PIPE_NAMES,
+    is_atomic,
+    writes_memory,
+)
 from warploom.diagnosis.subject import Subject
 from warploom.diagnosis.work import Work
 
 FAULTS = (
     "spills", "bank conflicts", "uncoalesced access", "conversion", "narrow loads", "ragged wave",
-    "occupancy",
+    "occupancy", "contended atomics",
 )  # fmt: skip
 WIDEST_BYTES = 16
 
 _SHARPNESS = 4  # of the smooth maximum: two equal floors give 1.19 times either
 _LINK_BYTES = 64  # a cycle, between one SM and L2
-_L2_BYTES = 21  # a cycle for each SM, when all ask at once
-_MISS_CYCLES = 3.3  # a line that misses in L1, however little of it is wanted
+_L2_READ_BYTES, _L2_STORE_BYTES = 36, 21  # a cycle for each SM, when all ask at once
+_KEPT_IN_L1 = 0.25  # an array up to this share of L1 stays there from one block to the next
+_MISS_CYCLES, _MISSED_LINE_CYCLES = 1.3, 1  # more, for a load that misses in L1 and each line
+_STRAY_STORE_CYCLES = 3  # more, for each line past those that a store's bytes would fill
+_ATOMIC_LINE_CYCLES = 4.9  # between two warps' atomics on one line
+_ATOMIC_FLOAT_CYCLES, _ATOMIC_INTEGER_CYCLES = 3.5, 1.5  # between two lanes' on one address
 _BLOCK_START_CYCLES = 300  # from the end of one block to the start of the next in its place
 _STRAGGLER_CYCLES = 100  # that a block's slowest load adds, for each doubling of its warps
 _DISPATCH_CYCLES = 1.2  # between one block of the grid and the next
@@ -34,7 +44,7 @@ _DISPATCH_CYCLES = 1.2  # between one block of the grid and the next
 
 @dataclass(frozen=True, slots=True)
 class Estimate:
-    """`floors` are microseconds: of "memory", "l2", "latency", "dispatch" and each pipe."""
+    """`floors` are microseconds: of "memory", "l2", "atomics", "latency", "dispatch", each pipe."""
 
     floors: Mapping[str, float]
     launch_us: float
@@ -43,7 +53,7 @@ class Estimate:
     def work_us(self) -> float:
         # An SM's pipes run side by side, and issue is counted as one of them.
         pipes = max(us for name, us in self.floors.items() if name in PIPE_NAMES)
-        memory = max(self.floors["memory"], self.floors["l2"])
+        memory = max(self.floors["memory"], self.floors["l2"], self.floors["atomics"])
         waits = max(self.floors["latency"], self.floors["dispatch"])
         return sum(us**_SHARPNESS for us in (pipes, memory, waits)) ** (1 / _SHARPNESS)
 
@@ -63,6 +73,7 @@ class Model:
             work.of_kind, ("global", "shared", "local", "conversion")
         )
         self.writes = work.each(lambda step: writes_memory(step.instruction)).astype(bool)
+        self.is_atomic = work.each(lambda step: is_atomic(step.instruction)).astype(bool)
         self.width_bytes = work.each(lambda step: step.cost.width_bytes)
         self.cycles = {
             pipe: work.each(lambda step, pipe=pipe: step.cost.cycles.get(pipe, 0))  # type: ignore[misc]
@@ -79,7 +90,10 @@ class Model:
         self.is_load = self.is_global & ~self.writes
         asked = SECTOR_BYTES * float(work.total["sectors"] @ self.is_load)
         loaded = self.moved_bytes()[0] - (subject.bulk_bytes or (0, 0))[0]
-        self._missing = min(loaded / asked, 1) if asked else 1  # the share that no cache holds
+        self.reread_bytes = self._reread_bytes()
+        # The shares of the loads that no cache holds, and that L1 does not.
+        self._missing = min(loaded / asked, 1) if asked else 1
+        self._missing_l1 = min((loaded + self.reread_bytes) / asked, 1) if asked else 1
 
         self.mean_blocks = work.blocks / limits.gpu.sms
         self.busiest_blocks = max(math.ceil(self.mean_blocks), work.skew)
@@ -90,6 +104,11 @@ class Model:
         """Read from and written to memory, if what is touched twice is found in a cache."""
         total = self.work.total
         touched = SECTOR_BYTES * total[column] * self.is_global
+        # Memory is read two sectors at a time, so a lone one brings its neighbour.
+        lone = (total[column] > 1.5 * total["least_sectors"]) & (
+            total[column] <= 2 * total["passes"]
+        )
+        touched *= 1 + lone * self.is_load
         unplaced = self.is_global.copy()
         moved = list(map(float, self.subject.bulk_bytes or (0, 0)))
         for region in self.work.regions:
@@ -100,6 +119,31 @@ class Model:
         for written in (False, True):
             moved[written] += touched[unplaced & (self.writes == written)].sum()
         return float(moved[0]), float(moved[1])
+
+    def _reread_bytes(self, column: str = "sectors") -> float:
+        """What comes from L2 more than once, because several blocks load it."""
+        work, again = self.work, 0.0
+        for region, block_bytes in zip(work.regions, work.footprints, strict=True):
+            size = region.end - region.start
+            if not region.written and size > _KEPT_IN_L1 * self.limits.chip.l1_bytes:
+                touched = SECTOR_BYTES * work.total[column][region.instructions].sum()
+                again += max(min(block_bytes * work.blocks, touched) - size, 0)
+        return again
+
+    def atomic_cycles(self) -> np.ndarray:
+        """How long each instruction's atomics queue in L2, if they spread evenly over its range."""
+        total, cycles = self.work.total, np.zeros(len(self.stalls))
+        for region in self.work.regions:
+            size = region.end - region.start
+            for index in filter(self.is_atomic.__getitem__, region.instructions):
+                modifiers = self.work.steps[index].instruction.modifiers
+                is_float = any(word.startswith(("F", "BF")) for word in modifiers)
+                each = _ATOMIC_FLOAT_CYCLES if is_float else _ATOMIC_INTEGER_CYCLES
+                cycles[index] = max(
+                    each * total["lanes"][index] * self.width_bytes[index] / size,
+                    _ATOMIC_LINE_CYCLES * total["passes"][index] / math.ceil(size / LINE_BYTES),
+                )
+        return cycles
 
     def mean_width_bytes(self) -> float:
         """Of a thread's loads from global memory, or of its stores if it has no loads."""
@@ -129,9 +173,12 @@ class Model:
         floors["memory"] = (read + written) / gpu.bytes_per_us
         through = self.is_local * (self.writes | self.spills_past_l1()) * ("spills" not in mended)
         stored = SECTOR_BYTES * float(total[column] @ (self.is_global & self.writes | through))
+        read += self._reread_bytes(column)
         link = max(read, self.arriving_bytes, stored) / _LINK_BYTES * per_sm
-        floors["l2"] = max((read + stored) / (_L2_BYTES * gpu.sms * mhz), link)
+        cycles = read / _L2_READ_BYTES + stored / _L2_STORE_BYTES
+        floors["l2"] = max(cycles / gpu.sms / mhz, link)
 
+        floors["atomics"] = self.atomic_cycles().sum() / mhz * ("contended atomics" not in mended)
         floors["latency"] = self._waiting_cycles(mended, kept) / mhz
         floors["dispatch"] = self.work.blocks * self._fewer_threads(mended) * _DISPATCH_CYCLES / mhz
         return Estimate({name: float(us) for name, us in floors.items()}, self.limits.launch_us)
@@ -162,9 +209,10 @@ class Model:
         if "narrow loads" in mended:
             filled = total["lanes"] * self.width_bytes / LINE_BYTES
             passes = passes - self.is_global * np.maximum(total["least_passes"] - filled, 0)
-        passes = passes * np.where(self.is_load, 1 + (_MISS_CYCLES - 1) * self._missing, 1)
-        least = total["runs"] * kept * ~self.is_shared
-        return np.maximum(passes, least) * (kept > 0) * (passes > 0)
+        accesses = np.minimum(total["runs"] * kept, passes)
+        missed = (_MISS_CYCLES * accesses + _MISSED_LINE_CYCLES * passes) * self._missing_l1
+        stray = _STRAY_STORE_CYCLES * np.maximum(passes - total["least_passes"], 0)
+        return (passes + np.where(self.writes, stray, missed) * self.is_global) * (kept > 0)
 
     def _waiting_cycles(self, mended: Collection[str], kept: np.ndarray) -> float:
         """The time of one warp alone on its SM, once for each round of resident blocks."""

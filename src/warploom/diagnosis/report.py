@@ -17,6 +17,7 @@ WIDTH = 100
 FLOOR_NAMES = {
     "memory": "memory",
     "l2": "L2",
+    "atomics": "atomics' queues",
     "latency": "warps' waits",
     "dispatch": "starting blocks",
     **PIPE_NAMES,

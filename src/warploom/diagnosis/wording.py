@@ -3,10 +3,12 @@
 import math
 from collections.abc import Iterator
 
+import numpy as np
+
 from warploom.diagnosis.chips import capability_of
 from warploom.diagnosis.facts import Facts, worst
 from warploom.diagnosis.model import Model
-from warploom.diagnosis.opcodes import PIPE_NAMES, is_atomic
+from warploom.diagnosis.opcodes import PIPE_NAMES
 from warploom.diagnosis.verdict import Cause
 from warploom.diagnosis.warp import ASSUMED_ITERATIONS
 
@@ -124,14 +126,19 @@ def describe(cause: Cause, model: Model, facts: Facts) -> tuple[str, str]:
                 "Allow more registers in the launch bounds, keep fewer values live, and index "
                 "local arrays only with constants.",
             )
+        case "contended atomics":
+            return (
+                "Atomics on one address take turns, and too many share one: "
+                f"{worst(model, model.atomic_cycles())}.",
+                "Sum within each warp and block first, so that a block makes one atomic.",
+            )
         case "occupancy":
             return _occupancy(model)
         case "ragged wave":
             return _ragged_wave(model, facts)
     return (
-        "Cannot tell: the kernel takes much longer than its code accounts for. Contended atomics, "
-        "waits on barriers, scattered addresses, data that steers it and a throttled card are all "
-        "out of sight here.",
+        "Cannot tell: the kernel takes much longer than its code accounts for. Waits on barriers, "
+        "addresses or branches that data decides, and a throttled card are all out of sight here.",
         "Run a profiler if you can, or take parts of the kernel out and time what is left.",
     )
 
@@ -204,5 +211,6 @@ def doubts(model: Model, facts: Facts) -> Iterator[str]:
         yield "data steers some branches, and the code that they guard was taken to run"
     if subject.bulk_bytes is None and runs[work.of_kind("bulk copy")].any():
         yield "TMA's addresses do not show in SASS, so the bytes that it moves are left out"
-    if runs @ work.each(lambda step: is_atomic(step.instruction)) > _FEW_ATOMICS * runs.sum():
+    unseen = np.where(model.is_shared, runs, work.total["blind"]) @ model.is_atomic
+    if unseen > _FEW_ATOMICS * runs.sum():
         yield "atomics that meet at one address cost more than is counted"

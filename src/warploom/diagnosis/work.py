@@ -10,6 +10,7 @@ import numpy as np
 
 from warploom.diagnosis import chips
 from warploom.diagnosis.chips import WARP_THREADS, Limits, Occupancy
+from warploom.diagnosis.footprints import footprint_bytes
 from warploom.diagnosis.meanings import MASK
 from warploom.diagnosis.opcodes import writes_memory
 from warploom.diagnosis.registers import Registers, Value, collapsed
@@ -22,6 +23,7 @@ from warploom.ir.dtypes import u8
 ASSUMED_THREADS = 256
 _ASSUMED_WAVES = 16
 _MOST_STEPS_A_WARP, _MOST_STEPS = 40_000, 70_000  # which keep the static part to a few seconds
+_FEW_STEPS = 10_000  # for which every warp of a block is followed
 _MOST_SAMPLES = 12  # of the warps of a block, and of the blocks of a grid
 _ALIKE = 0.03
 _STACK_TOP, _STACK_POINTER_OFFSET = 0xFFFC00, 0x28
@@ -35,6 +37,7 @@ class Work:
     Each maps a trace's column to an array with an entry for each instruction. `skew` is the
     busiest block's work over the mean block's. `regions` lists, for each array and direction, the
     instructions that touch it and the bytes between the lowest and the highest address.
+    `footprints` has, for each of them, the distinct bytes that one block touches.
     """
 
     steps: Sequence[Step]
@@ -46,6 +49,7 @@ class Work:
     occupancy: Occupancy
     skew: float
     regions: Sequence["Region"]
+    footprints: Sequence[float]
     shared_addresses: dict[int, int]
     indexing: list[int]
     loops: set[tuple[int, int]]
@@ -97,7 +101,9 @@ def survey(subject: Subject, limits: Limits) -> Work:
     sampler = _Sampler(subject, steps, (x, y, z), block)
 
     block_counts, path, skew = sampler.mean_block(fit.block_warps)
+    warps = sampler.typical_warps(fit.block_warps)
     traces = sampler.traces.values()
+    regions = _regions(steps, traces)
     return Work(
         steps,
         total=_columns(block_counts * (x * y * z)),
@@ -107,7 +113,8 @@ def survey(subject: Subject, limits: Limits) -> Work:
         shared_bytes=shared,
         occupancy=fit,
         skew=skew,
-        regions=_regions(steps, traces),
+        regions=regions,
+        footprints=[footprint_bytes(warps, one.instructions, fit.block_warps) for one in regions],
         shared_addresses={k: v for trace in traces for k, v in trace.shared_addresses.items()},
         indexing=sorted({index for trace in traces for index in trace.indexing}),
         loops={loop for trace in traces for loop in trace.loops},
@@ -123,6 +130,7 @@ class _Sampler:
     ) -> None:
         self.subject, self.steps, self.grid, self.block = subject, steps, grid, block
         self.traces: dict[tuple[int, int], Trace] = {}
+        self.typical = 0  # the block whose warps are sampled
         self.bank: dict[int, int] = {}
         if subject.arguments is not None:
             self._fill_bank(subject.arguments)
@@ -178,23 +186,30 @@ class _Sampler:
 
         One block shows how its warps differ, and its busiest warp how the blocks do.
         """
-        count, typical = math.prod(self.grid), 0
+        count = math.prod(self.grid)
         warps = self.weigh(block_warps, lambda warp: (0, warp))
         busiest = max(warps, key=lambda warp: self.size(0, warp))
         blocks = self.weigh(count, lambda block: (block, busiest))
         largest = max(blocks, key=lambda block: self.size(block, busiest))
         if self.size(largest, busiest) > 2 * self.size(0, busiest):
-            typical = largest
-            warps = self.weigh(block_warps, lambda warp: (typical, warp))
+            self.typical = largest
+            warps = self.weigh(block_warps, lambda warp: (self.typical, warp))
         if self.can_go_on():
             self.trace(count - 1, block_warps - 1)  # for the highest addresses
 
         path = np.sum([self.trace(b, busiest).counts * n for b, n in blocks.items()], 0) / count
-        whole = np.sum([self.trace(typical, w).counts * n for w, n in warps.items()], 0)
-        own, size = self.trace(typical, busiest).counts, path[:, 0].sum()
+        whole = np.sum([self.trace(self.typical, w).counts * n for w, n in warps.items()], 0)
+        own, size = self.trace(self.typical, busiest).counts, path[:, 0].sum()
         elsewhere = whole * (size / own[:, 0].sum()) + path * block_warps
         mean = np.where(own > 0, whole * path / np.where(own > 0, own, 1), elsewhere)
         return mean, path, float(self.size(largest, busiest) / size)
+
+    def typical_warps(self, block_warps: int) -> list[Trace]:
+        """The traces of one block: of all its warps, if they are short."""
+        seen = [trace for (block, _), trace in self.traces.items() if block == self.typical]
+        if block_warps * max(trace.steps for trace in seen) > _FEW_STEPS:
+            return seen
+        return [self.trace(self.typical, warp) for warp in range(block_warps)]
 
     def size(self, block: int, warp: int) -> float:
         return float(self.trace(block, warp).counts[:, 0].sum())
