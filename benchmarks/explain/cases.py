@@ -92,4 +92,22 @@ KNOWN = [
     ),
 ]  # fmt: skip
 
-SETS = {"known.cu": KNOWN}
+_LOGITS = floats(4096, 8192), floats(4096, 8192), 2048
+_BODIES = floats(36 * 1024, 4), floats(36 * 1024), 2048
+
+HELD_OUT = [
+    twins("bank conflicts", "transpose", (128, 128), (32, 8), *[floats(4096, 4096)] * 2, 4096),
+    twins("narrow loads", "gated", 8 * SMS, 256, *[wl.tensor(wl.bf16, 32 * MI)] * 3, 32 * MI),
+    twins("spills", "filter", 2048, 256, *[floats(64, 2048 * 256)] * 2, 64),
+    Case(
+        "occupancy",
+        Run("softmax", 4096, 32, _LOGITS, shared_bytes=32 << 10),
+        Run("softmax", 4096, 256, _LOGITS, shared_bytes=32 << 10),
+    ),
+    Case("ragged wave", Run("potentials", 36, 1024, _BODIES), Run("potentials", 576, 64, _BODIES)),
+    twins(
+        "conversion", "nibbles", 2048, 256, wl.tensor(wl.u8, 16384, 8192), floats(2048, 256), 512
+    ),
+]
+
+SETS = {"known.cu": KNOWN, "held_out.cu": HELD_OUT}
