@@ -56,17 +56,8 @@ def main() -> None:
     if shutil.which("ncu") is None:
         sys.exit("ncu is not on PATH.")
     metrics = ",".join(name for names in METRICS.values() for name in names)
-    command = [
-        "ncu",
-        "--cache-control",
-        "none",
-        "--clock-control",
-        "none",
-        "--csv",
-        "--page",
-        "raw",
-    ]
-    command += ["--print-units", "base", "--metrics", metrics, sys.executable, __file__, "launch"]
+    options = "--cache-control none --clock-control none --csv --page raw --print-units base"
+    command = ["ncu", *options.split(), "--metrics", metrics, sys.executable, __file__, "launch"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as profiler:
         known = list(models())
         output = profiler.communicate()[0]
@@ -83,6 +74,7 @@ def main() -> None:
             theirs = sum(float(rows[name][metric].replace(",", "")) for metric in names)
             cells.append(f"{ours[figure] / max(theirs, 1):.3f}" if ours[figure] or theirs else "-")
         print(f"{name:14}" + "".join(f"{cell:>16}" for cell in cells))
+    print("Bytes read differ where a small array is still in L2, and where spills overflow it.")
 
 
 if __name__ == "__main__":
