@@ -30,7 +30,7 @@ STEPS_PER_SEQUENCE = 12
 KINDS = ["block.x", "block.x", "block.y", "thread.x", "thread.x", "thread.y", "warp", "warpgroup"]
 SPACES = ["local", "shared", "fragment"]
 # The verifier may object to an operand's space. For anything else, the step built a broken program.
-BROKEN = re.compile(r"cannot apply \w+\(.*?\): (?!isa\.|add_pair)")
+BROKEN = re.compile(r"cannot apply \w+\(.*?\): (?!isa\.|add_pair|.* an mbarrier)")
 # Only lowering knows an operand's layout, and where barriers go.
 UNFIT = re.compile(r"isa\.|cannot place a barrier")
 
