@@ -54,7 +54,7 @@ def pipeline(
             notes += specialised.build(parts, depth, _budgets(roles), outputs, marks)
     body = walk.rewrite(inline_snapshots(builder.close_block(1), builder), _without_sure_guards)
     assert builder.grid is not None
-    grid = walk.replace(builder.grid, indices=_last_indices(parts))
+    grid = walk.replace(builder.grid, indices=_last_indices(parts, by_tma=roles is not None))
     result = ir.Proc(proc.name, proc.params, body, grid)
     _check_size(result, depth)
     return result
@@ -81,11 +81,12 @@ def _without_sure_guards(stmt: ir.Stmt) -> ir.Block:
     return stmt.body if isinstance(stmt, ir.If) and stmt.condition == tree.TRUE else (stmt,)
 
 
-def _last_indices(parts: Parts) -> tuple[ir.Expr, ...]:
+def _last_indices(parts: Parts, by_tma: bool) -> tuple[ir.Expr, ...]:
     """Where the last tile of each symbolic loop ends. Fused loops can take that past 32 bits."""
     extents = {loop.var: loop.extent for loop in (*parts.tile_loops, *parts.path)}
     ends = []
-    for stmt in walk.statements(parts.proc.body):
+    loads = [specialised.find_tma(parts, tile) for tile in parts.loads if by_tma]  # count pixels
+    for stmt in walk.statements((*parts.proc.body, *(x for x in loads if isinstance(x, ir.Call)))):
         for node in (node for expr in walk.own_exprs(stmt) for node in walk.subexprs(expr)):
             match node:
                 case ir.Op("mul", (ir.Var() as var, ir.Const(size))) if var in extents:
