@@ -25,11 +25,10 @@ Step = Callable[[torch.nn.Module], torch.Tensor]
 
 @dataclass(frozen=True)
 class Case:
-    """`build(layers)` gives a model and its step. `options` are Inductor's, for both sides."""
+    """`build(layers)` gives a model and its step."""
 
     build: Callable[[int], tuple[torch.nn.Module, Step]]
     target: float
-    options: dict | None = None
 
 
 def llama(layers: int) -> torch.nn.Module:
@@ -71,8 +70,11 @@ def prefill(length: int, layers: int) -> tuple[torch.nn.Module, Step]:
 
 
 def resnet(batch: int, size: int, _layers: int) -> tuple[torch.nn.Module, Step]:
+    import torch._inductor.config
     import torchvision
 
+    # On both compiled sides, this folds each batch norm into its convolution.
+    torch._inductor.config.freezing = True
     layout = {"dtype": torch.bfloat16, "memory_format": torch.channels_last}
     with torch.device(DEVICE):
         model = torchvision.models.resnet50().eval().to(**layout)
@@ -114,12 +116,11 @@ class Loss(torch.nn.Module):
         return self.model(tokens, labels=tokens, use_cache=False).loss
 
 
-_FROZEN = {"freezing": True}  # folds each batch norm into its convolution
 CASES = {
     "decode-1": Case(partial(decode, 1), 1.08),
     "decode-16": Case(partial(decode, 16), 1.08),
     "prefill": Case(partial(prefill, 4096), 1.02),
-    "resnet-1": Case(partial(resnet, 1, 224), 1.10, _FROZEN),
-    "resnet-128": Case(partial(resnet, 128, 224), 1.10, _FROZEN),
+    "resnet-1": Case(partial(resnet, 1, 224), 1.10),
+    "resnet-128": Case(partial(resnet, 128, 224), 1.10),
     "gpt2": Case(partial(gpt2, 8, 1024), 1.10),
 }

@@ -120,7 +120,7 @@ def _serve(
         model, step = CASES[case].build(settings.layers)
         replays, counts = {}, collections.Counter()
         for side in sides:
-            call = partial(step, _compiled(model, side, CASES[case].options, settings))
+            call = partial(step, _compiled(model, side, settings))
             call()
             with _counting(counts) if side == "warploom" else contextlib.nullcontext():
                 call()
@@ -133,15 +133,14 @@ def _serve(
         pipe.send(RuntimeError(traceback.format_exc()[-4000:]))
 
 
-def _compiled(model, side: str, options: dict | None, settings: argparse.Namespace):
+def _compiled(model, side: str, settings: argparse.Namespace):
     if side == "eager":
         return model
     if side == "compile":
-        return torch.compile(model, dynamic=False, options=options)
+        return torch.compile(model, dynamic=False)
     import warploom.torch
 
-    promise = settings.constant_weights
-    return warploom.torch.compile(model, dynamic=False, options=options, constant_weights=promise)
+    return warploom.torch.compile(model, dynamic=False, constant_weights=settings.constant_weights)
 
 
 @contextlib.contextmanager

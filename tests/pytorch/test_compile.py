@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+import torch._inductor.config
 import torch.nn.functional as F
 from exact import BF16
 from torch import nn
@@ -85,12 +86,13 @@ def test_a_training_step_has_pytorchs_gradients(problems):
         assert (ours - theirs).norm() < 0.02 * theirs.norm()
 
 
-@pytest.mark.gpu
 @torch.no_grad()
-def test_freezing_folds_batch_norm_into_our_convolution(problems):
-    model = nn.Sequential(nn.Conv2d(32, 64, 3), nn.BatchNorm2d(64), nn.ReLU(), nn.MaxPool2d(2))
+@torch._inductor.config.patch(freezing=True)
+def test_freezing_folds_batch_norm_into_our_convolution(device, problems, monkeypatch):
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # which would take it on the CPU
+    model = nn.Sequential(nn.Conv2d(32, 16, 3), nn.BatchNorm2d(16), nn.ReLU())
     model[1].running_mean.normal_()
-    model.eval().to("cuda", BF16)
-    x = torch.randn(2, 32, 18, 18, device="cuda", dtype=BF16)
-    assert_near(wt.compile(model, options={"freezing": True})(x), model(x))
+    model.eval().to(device, BF16, memory_format=torch.channels_last)
+    x = torch.randn(2, 32, 6, 6, device=device, dtype=BF16).to(memory_format=torch.channels_last)
+    assert_near(wt.compile(model)(x), model(x))
     assert [(p.bias, p.activation, p.channels_last) for p in problems] == [(True, "relu", True)]

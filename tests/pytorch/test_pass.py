@@ -116,6 +116,21 @@ def test_a_residual_block_becomes_two_convolutions(problems):
     assert all(p.channels_last for p in problems)
 
 
+@pytest.mark.parametrize(
+    "after, routed",
+    [
+        (lambda y: y.mean((2, 3), True).as_strided((2, 8, 1, 1), (8, 1, 8, 8)), True),
+        (lambda y: y.as_strided((9,), (2,)), False),
+    ],
+    ids=["pooled", "restrided"],
+)
+def test_a_convolution_stays_only_if_something_reads_it_by_strides(after, routed):
+    def block(x, taps):
+        return after(F.conv2d(x.contiguous(memory_format=torch.channels_last), taps))
+
+    assert ("conv2d" in rewritten(block, IMAGE, TAPS)) is routed
+
+
 def test_batched_scaled_and_weighted_products_are_routed():
     def block(a, b, c):
         one = torch.ones(())

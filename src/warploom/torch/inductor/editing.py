@@ -25,6 +25,10 @@ class Editor:
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
+        for node in graph.find_nodes(op="call_function", target=aten.as_strided.default):
+            if _changes_nothing(node):
+                node.replace_all_uses_with(node.args[0])
+                graph.erase_node(node)
         self.free_layouts = not any(node.target in _BY_STRIDES for node in graph.nodes)
         self._mode = detect_fake_mode([node.meta.get("val") for node in graph.nodes])
         # A symbolic size can stand in a shape only as a node. Inputs come before every use.
@@ -119,3 +123,13 @@ def source(node: Node) -> Node:
     while keeps_values(node) and len(node.args[0].users) == 1:
         node = node.args[0]
     return node
+
+
+def _changes_nothing(view: Node) -> bool:
+    """Whether only dimensions of size 1 get other strides, as after a global average pool."""
+
+    def places(x: torch.Tensor) -> list[Any]:
+        steps = (step * (size - 1) for size, step in zip(x.shape, x.stride(), strict=True))
+        return [x.storage_offset(), *x.shape, *steps]
+
+    return same_shape(places(value(view)), places(value(view.args[0])))
