@@ -186,7 +186,7 @@ def random_program(rng: random.Random) -> tuple[wl.Proc, list[np.ndarray]]:
     tile = wl.tensor(wl.f32, "M" if symbolic else rows, columns)
     proc = program.trace(tile, tile, wl.tensor(wl.i32, columns), tile, tile)
     numbers = np.random.default_rng(rng.getrandbits(32))
-    a, b, p, q = numbers.integers(-3, 4, (4, rows, columns)).astype(np.float32)
+    a, b, p, q = (x.astype(np.float32) for x in numbers.integers(-3, 4, (4, rows, columns)))
     picks = numbers.integers(0, columns, columns).astype(np.int32)
     return proc, [a, b, picks, p, q]
 
@@ -306,7 +306,8 @@ def simulated(proc: wl.Proc, arrays: list[np.ndarray]) -> list[np.ndarray]:
     return copies
 
 
-def run_sequence(seed: int) -> Tally:
+def run_sequence(seed: int, second_judge: Callable[..., None] | None = None) -> Tally:
+    """`second_judge(proc, *arrays)` runs the last program in place, as `wl.simulate` does."""
     rng, tally = random.Random(seed), Tally()
     proc, arrays = random_program(rng)
     s = wl.Schedule(proc)
@@ -336,6 +337,10 @@ def run_sequence(seed: int) -> Tally:
                 continue
             np.testing.assert_equal(results, expected)
             tally.accepted[step] += 1
+        if second_judge:
+            before, step = s, "the end"
+            second_judge(s.proc, *arrays)
+            np.testing.assert_equal(arrays, expected)
     except Exception:
         shown = f"{before.proc}\nbecame\n\n{s}" if s is not before else str(s)
         tally.faults.append(f"Sequence {seed}, at {step}:\n{shown}\n{traceback.format_exc(-6)}")

@@ -1,9 +1,11 @@
 """A short, seeded run of benchmarks/random_schedules.py."""
 
+import functools
 import runpy
 from pathlib import Path
 
 import pytest
+from contractions import run
 
 from warploom import analysis
 from warploom.analysis import dependences
@@ -19,6 +21,13 @@ def test_each_random_step_is_refused_or_keeps_the_result():
     assert not total.faults, total.faults[0]
     assert total.accepted.total() > total.refused.total() > 0
     assert set(total.refused) <= set(total.accepted), str(total)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(30))
+def test_the_card_agrees_on_the_last_program(seed):
+    faults = RANDOM["run_sequence"](seed, functools.partial(run, "gpu")).faults
+    assert not faults, faults[0]
 
 
 @pytest.mark.parametrize("question", ["collision", "unwritten"])
