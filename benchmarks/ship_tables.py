@@ -68,9 +68,31 @@ def lattice() -> Iterator[Problem]:
         inputs = channels * (4 if window == 1 and outputs == channels else 1)
         geometry = (window, window), (stride, stride), (window // 2, window // 2)
         yield Conv2d(batch, (size, size), inputs, outputs, *geometry)
+    yield from _scattered(draw)
     for m, k in (640, 640), (10240, 160), (10240, 2560), (40, 163840):
         yield Dot(m, k)
         yield Dot(m, k, e4m3, e4m3)
+
+
+def _scattered(draw: random.Random) -> Iterator[Problem]:
+    """The corners that the lattice leaves out: very thin, very deep, and grouped."""
+
+    def size(least: int, most: int, unit: int = 8) -> int:
+        return unit * max(1, round(least * (most / least) ** draw.random() / unit))
+
+    for most_rows in [16] * 14 + [256] * 8 + [32768] * 14:
+        layout = draw.choice(["nt"] * 4 + ["nn", "tn"])
+        m = size(max(1, most_rows // 128), most_rows, 8 if layout == "tn" else 1)
+        n, k = draw.sample([size(64, 32768), size(3000, 32768)], 2)
+        yield Matmul(m, n, k, trans_a=layout[0] == "t", trans_b=layout[1] == "t")
+    for batch, side, channels, outputs, window, stride, groups in (
+        (48, 100, 24, 72, 1, 1, 1), (24, 150, 32, 32, 3, 1, 1), (48, 20, 160, 48, 3, 1, 1),
+        (6, 40, 40, 96, 5, 1, 1), (2, 12, 1536, 1024, 3, 1, 1), (48, 16, 768, 768, 3, 1, 24),
+        (3, 16, 768, 768, 3, 1, 24), (48, 48, 96, 96, 3, 1, 96), (2, 48, 96, 96, 3, 1, 96),
+        (48, 20, 480, 480, 3, 2, 480), (2, 20, 480, 480, 3, 2, 480), (24, 24, 256, 256, 3, 1, 32),
+    ):  # fmt: skip
+        geometry = (window, window), (stride, stride), (window // 2, window // 2)
+        yield Conv2d(batch, (side, side), channels, outputs, *geometry, groups=groups)
 
 
 def layers() -> Iterator[Problem]:

@@ -11,6 +11,7 @@ from warploom.problems import GPUS, H100, Config, Conv2d, Matmul
 A100, L40S = GPUS["A100"], GPUS["L40S"]
 SQUARE = Config.of("mma", rows=64, columns=64)
 SMALL = Config.of("mma", rows=32, columns=32, warp_rows=16, warp_columns=16, stages=2)
+SPLIT = Config.of("mma", **SMALL.as_dict(), split_k=3)
 FP8 = {"a": e4m3, "b": e5m2}
 
 
@@ -33,8 +34,12 @@ def test_all_four_layouts_need_no_repacking(trans_a, trans_b, place):
         (Matmul(9, 8, 0, bias=True), SMALL),
         (Matmul(16, 32, 48, scale_a="row", scale_b="tensor", trans_b=False, **FP8), SMALL),
         (Matmul(20, 130, 272, scale_a="block", scale_b="block", **FP8), SMALL),
+        (Matmul(20, 260, 272, scale_a="block", scale_b="block", activation="swiglu", **FP8), SMALL),
+        (Matmul(20, 8, 400, scale_a="block", scale_b="block", **FP8), SPLIT),
+        (Matmul(20, 34, 200, activation="swiglu", bias=True), SPLIT),
+        (Conv2d(2, (4, 4), 16, 12, (3, 3), groups=2, bias=True, channels_last=False), SPLIT),
         (Matmul(16, 16, 160, fast_accumulate=True, **FP8), SMALL),
-        (Matmul(16, 16, 200), Config.of("mma", **SMALL.as_dict(), split_k=3)),
+        (Matmul(16, 16, 200), SPLIT),
         (Conv2d(2, (5, 6), 16, 24, (3, 3), (2, 1), (1, 1), bias=True, activation="relu"), SMALL),
         (Conv2d(1, (9, 9), 3, 8, (5, 5), (2, 2), (2, 2), channels_last=False), SMALL),
         (Conv2d(1, (4, 4), 8, 12, (3, 3), padding=(2, 2), dilation=(2, 2), groups=2), SMALL),

@@ -60,7 +60,7 @@ def test_the_leader_is_raced_with_a_cache_policy(hinted_us, wins):
     leader, hinted = fake(110, 100), fake(110, hinted_us, policy_b="evict_first")
 
     class Library(FakeLibrary):
-        def with_policies(self, problem, config, gpu):
+        def twins(self, problem, config, gpu):
             return [hinted] if config == leader else []
 
     (result,) = search(Library([fake(100, 120), leader]))
@@ -71,12 +71,15 @@ def test_the_leader_is_raced_with_a_cache_policy(hinted_us, wins):
 
 def test_policies_are_offered_only_where_the_operands_crowd_l2():
     library, large = FakeLibrary(), Matmul(16, 8192, 8192)
-    plain = kernels.candidates(large, H200)[0]
-    first, second = library.with_policies(large, plain, H200)
+    plain = Config.of("wgmma", tile_m=64, tile_n=16, stages=4, swap=True)
 
-    assert library.with_policies(large, first, H200) == [plain, second]
-    assert len({kernel_keys(large, config) for config in (plain, first, second)}) == 3
-    assert library.with_policies(PROBLEM, plain, H200) == []
+    def policies(problem):
+        twins = library.twins(problem, plain, H200)
+        return [twin for twin in twins if "evict_first" in twin.as_dict().values()]
+
+    assert len({kernel_keys(large, config) for config in (plain, *policies(large))}) == 3
+    assert plain in library.twins(large, policies(large)[0], H200)
+    assert policies(Matmul(16, 256, 256)) == []
 
 
 def kernel_keys(problem, config):

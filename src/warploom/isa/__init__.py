@@ -16,7 +16,6 @@ from warploom.isa.barriers import (
     mbarrier_arrive,
     mbarrier_init,
     mbarrier_wait,
-    pause,
     sync_threads,
     sync_warp,
     wait_for_previous_kernel,
@@ -95,7 +94,7 @@ __all__ = [
     "mbarrier_wait",
     "mma",
     "operand",
-    "pause",
+
     "prefetch",
     "prefetch_tensor_maps",
     "role",

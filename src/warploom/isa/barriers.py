@@ -194,17 +194,6 @@ def let_next_kernel_start() -> Selection:
 
 
 @Instruction
-def pause(cycles: Any) -> Selection:
-    """Does nothing for so many of the SM's cycles. It orders nothing."""
-    template = (
-        "{ .reg .pred more; .reg .b32 start, spent; mov.u32 start, %clock;\n"
-        "again: nanosleep.u32 64; mov.u32 spent, %clock; sub.s32 spent, spent, start;\n"
-        "setp.lt.s32 more, spent, $cycles; @more bra again; }"
-    )
-    return _control("pause", template, ir.Port("cycles", i32)), (cycles,)
-
-
-@Instruction
 def flag_set(flag: Any, value: Any) -> Selection:
     """Stores to an i32 in global memory, publishing all that is ordered before this thread."""
     ports = ir.Port("flag", i32, ("global",), reads=False, writes=True), ir.Port("value", i32)

@@ -1,7 +1,7 @@
 """The kernel families. Each turns a problem into candidates, estimates them, and plans one."""
 
 from collections.abc import Mapping
-from typing import Protocol
+from typing import Any, Protocol
 
 from warploom.errors import Error, TargetError
 from warploom.kernels import ampere, depthwise, dot, fma, plain, thin, wgmma
@@ -11,12 +11,15 @@ from warploom.problems import Config, Conv2d, Gpu, Problem
 
 __all__ = [
     "Plan", "Recipe", "Scalar", "Step", "Strided", "candidates", "estimate", "packed_operands",
-    "plan", "why_plain", "with_policies",
+    "plan", "twins", "why_plain",
 ]  # fmt: skip
 
 
 class Family(Protocol):
-    """A module with these three functions. Each is asked about problems of every operator."""
+    """A module with these three functions. Each is asked about problems of every operator.
+
+    It may also have `twins`.
+    """
 
     def candidates(self, problem: Problem, gpu: Gpu, split_k: int) -> list[Config]:
         """In any order; none if the family cannot serve. A `split_k` of 0 leaves the split free."""
@@ -58,19 +61,11 @@ def candidates(problem: Problem, gpu: Gpu, split_k: int = 0) -> list[Config]:
     return sorted(estimates, key=estimates.__getitem__)
 
 
-def with_policies(problem: Problem, config: Config, gpu: Gpu) -> list[Config]:
-    """The same with each other choice of the operand that leaves L2 first, where that can matter.
-
-    No estimate tells these apart, so they are only for timing. "evict_last" is not among them: its
-    lines outlive the kernel, at a cost to the next that no race would see.
-    """
-    # An SM reads through its own half of L2, so what all of them share is held twice.
-    if config.family != "wgmma" or problem.bytes_moved <= gpu.l2_bytes // 2:
-        return []
-    bare = {name: value for name, value in config.parameters if not name.startswith("policy_")}
-    choices = {}, {"policy_a": "evict_first"}, {"policy_b": "evict_first"}
-    twins = (Config.of(config.family, **bare, **choice) for choice in choices)
-    return [twin for twin in twins if twin != config]
+def twins(problem: Problem, config: Config, gpu: Gpu) -> list[Config]:
+    """Changes to a configuration that no estimate tells apart, and so are only for timing."""
+    family: Any = FAMILIES.get(config.family)
+    found = family.twins(problem, config, gpu) if hasattr(family, "twins") else []
+    return [twin for twin in dict.fromkeys(found) if twin != config]
 
 
 def estimate(problem: Problem, config: Config, gpu: Gpu) -> float:

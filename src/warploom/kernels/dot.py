@@ -71,6 +71,8 @@ def candidates(problem: Problem, gpu: Gpu, split_k: int) -> list[Config]:
         splits = {1} | {count for count in wanted if 1 < count <= vectors // span}
         for count in {split_k} if split_k else splits:
             found.append(Settings(lanes, unroll, threads, count))
+    if problem.a.is_fp8:
+        found += [replace(settings, mma=True) for settings in found if settings.lanes >= 4]
     return [as_config("dot", settings) for settings in found]
 
 

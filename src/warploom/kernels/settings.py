@@ -27,5 +27,5 @@ def read_settings(kind: type[Settings], config: Config, **allowed: Collection[An
 
 
 def as_config(family: str, settings: Any) -> Config:
-    fields = dataclasses.fields(settings)
-    return Config.of(family, **{field.name: getattr(settings, field.name) for field in fields})
+    values = {field.name: getattr(settings, field.name) for field in dataclasses.fields(settings)}
+    return Config.of(family, **{name: value for name, value in values.items() if value != ""})

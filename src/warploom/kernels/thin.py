@@ -5,9 +5,10 @@ up and nothing to exchange between blocks, so loads start at once and blocks can
 """
 
 import functools
+import math
 import operator
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from warploom import isa, lang
@@ -18,7 +19,7 @@ from warploom.kernels.epilogue import Epilogue
 from warploom.kernels.launching import Contiguous, launches_early, step
 from warploom.kernels.plan import Plan, Strided
 from warploom.kernels.products import MatmulProduct
-from warploom.kernels.settings import read_settings
+from warploom.kernels.settings import as_config, read_settings
 from warploom.kernels.vectors import VECTOR_BYTES, multiply_vectors, words_of
 from warploom.lang import Array, Value
 from warploom.problems import Config, Gpu, Matmul, Problem
@@ -26,39 +27,98 @@ from warploom.problems import Config, Gpu, Matmul, Problem
 _ROWS = 16
 _PIECE_BYTES = 4 * VECTOR_BYTES  # of a row, that one load of a warp takes
 _MOST_BATCHES = 65535
+_L1_BYTES = 160 << 10
+# Columns, warps and unrolling.
+_SHAPES = (
+    (8, 2, 2), (8, 4, 2), (8, 4, 8), (8, 8, 2), (8, 8, 4), (8, 16, 4), (16, 2, 2), (16, 2, 4),
+    (16, 4, 4), (16, 8, 2), (16, 8, 4), (16, 16, 2), (32, 2, 2), (32, 4, 2), (32, 4, 4), (32, 8, 2),
+    (32, 16, 2), (48, 16, 2),
+)  # fmt: skip
 
 
 @dataclass(frozen=True, slots=True)
 class Settings:
     """A block's `warps` share K for `columns` of B. Each has `unroll` loads of a row in flight.
 
-    `prefetch` bytes of each column are brought to L2 while the kernel before is ending, and the
-    next kernel may do the same once we have `lead` turns to go.
+    `prefetch` bytes of each column are brought to L2 while the kernel before is ending. With
+    `once`, B takes no room in L1, which then keeps A.
     """
 
     columns: int = 16
     warps: int = 8
     unroll: int = 4
-    prefetch: int = 2048
-    lead: int = 1
+    prefetch: int = 1024
+    once: bool = True
     policy_b: str = ""
 
 
+@dataclass(frozen=True, slots=True)
+class Rates:
+    """Times are microseconds."""
+
+    launch: float = 1.6
+    round_trip: float = 0.6
+    memory: float = 1.0
+    sm_bytes_per_us: float = 60e3
+    cached_rows: float = 0.3  # what a row of A costs, against a column of B, if it is in L1
+    uncached_rows: float = 1.0
+    short_runs: float = 0.02
+    block: float = 0.05
+    fp8: float = 0.3
+    sharpness: float = 4.0
+
+
+RATES = Rates()
+
+
 def candidates(problem: Problem, gpu: Gpu, split_k: int) -> list[Config]:
-    return []
+    try:
+        problem = _served(problem)
+    except Error:
+        return []
+    policy = "evict_first" * (problem.bytes_moved >= gpu.l2_bytes // 8)
+    return [
+        as_config("thin", Settings(columns, warps, unroll, policy_b=policy))
+        for columns, warps, unroll in _SHAPES
+        if warps * unroll * _PIECE_BYTES < max(2 * problem.k * problem.b.size_bytes, 1024)
+    ]
+
+
+def twins(problem: Problem, config: Config, gpu: Gpu) -> list[Config]:
+    s = _settings(config)
+    found = [replace(s, prefetch=512), replace(s, prefetch=2048), replace(s, policy_b="")]
+    return [as_config("thin", twin) for twin in (*found, replace(s, once=not s.once))]
 
 
 def estimate(problem: Problem, config: Config, gpu: Gpu) -> float:
     problem, settings = _served(problem), _settings(config)
     if Epilogue.of(problem).gated and settings.columns % 16:
         raise Error("a gate and a value each take columns in 8s.")
-    return 1.3 + problem.bytes_moved / gpu.bytes_per_us
+    return time_us(problem, settings, gpu)
+
+
+def time_us(problem: Matmul, s: Settings, gpu: Gpu, r: Rates = RATES) -> float:
+    """The slowest of memory, the busiest SM's loads, and a warp's round trips."""
+    row_bytes = problem.k * problem.b.size_bytes
+    per_sm = math.ceil(problem.batch * math.ceil(problem.n / s.columns) / gpu.sms)
+    registers = 40 + s.columns // 2 + 4 * s.unroll * (s.columns // 8 + math.ceil(problem.m / 8))
+    waves = math.ceil(per_sm / max(1, 2048 // (registers * s.warps)))
+    waiting = waves * math.ceil(row_bytes / (s.warps * s.unroll * _PIECE_BYTES)) * r.round_trip
+    again = r.cached_rows if problem.m * row_bytes <= _L1_BYTES else r.uncached_rows
+    lines = per_sm * s.columns * (1 + r.fp8 * problem.b.is_fp8)
+    lines += problem.m * (r.uncached_rows + (per_sm - 1) * again)
+    memory = problem.bytes_moved / gpu.bytes_per_us * (r.memory + r.short_runs / s.unroll)
+    times = waiting, memory, lines * row_bytes / r.sm_bytes_per_us
+    slowest = sum(time**r.sharpness for time in times) ** (1 / r.sharpness)
+    return r.launch + slowest + r.block * waves * s.warps / 4
 
 
 def plan(problem: Problem, config: Config, operands: Mapping[str, Strided], gpu: Gpu) -> Plan:
     problem, s = _served(problem), _settings(config)
     rows, epilogue = 8 if problem.m <= 8 else _ROWS, Epilogue.of(problem)
-    kernel = _Thin(rows, s.columns, s.warps, s.unroll, s.policy_b, epilogue, launches_early(gpu))
+    kernel = _Thin(
+        rows, s.columns, s.warps, s.unroll, s.once, s.policy_b, epilogue, launches_early(gpu)
+    )
     launch = step(
         kernel,
         a=Contiguous(operands["a"]),
@@ -66,7 +126,6 @@ def plan(problem: Problem, config: Config, operands: Mapping[str, Strided], gpu:
         **MatmulProduct(False).outputs(operands),
         prefetch=min(s.prefetch, problem.k * problem.b.size_bytes) // LINE_BYTES,
         prefetching_blocks=gpu.sms * 32 // s.warps,
-        lead=s.lead,
     )
     return Plan((launch,))
 
@@ -81,6 +140,7 @@ class _Thin:
     columns: int
     warps: int
     unroll: int
+    once: bool
     policy: str
     epilogue: Epilogue
     dependent: bool
@@ -89,7 +149,7 @@ class _Thin:
     def outputs(self) -> int:
         return self.columns // (1 + self.epilogue.gated)
 
-    def __call__(self, a: Array, b: Array, lead: Value, **given: Any) -> None:
+    def __call__(self, a: Array, b: Array, **given: Any) -> None:
         batches, _, n = given["d"].shape
         blocks = lang.ceil_div(n, self.outputs)
         isa.launch(blocks, batches, threads=32 * self.warps, dependent=self.dependent)
@@ -97,7 +157,7 @@ class _Thin:
         if self.dependent:
             self._prefetch(b[batch], n, given["prefetch"], given["prefetching_blocks"])
             isa.wait_for_previous_kernel()
-        sums = self._multiply(a[batch], b[batch], n, lead)
+        sums = self._multiply(a[batch], b[batch], n)
         self._finish(sums, batch, given)
 
     def _column(self, n: Value, number: Any) -> Value:
@@ -115,12 +175,12 @@ class _Thin:
                 first = (turn * sharers + place) * line
                 isa.prefetch(row[first : first + 1])
 
-    def _multiply(self, a: Array, b: Array, n: Value, lead: Value) -> Array:
+    def _multiply(self, a: Array, b: Array, n: Value) -> Array:
         """Each warp's sums over its share of K."""
         (m, k), length = a.shape, VECTOR_BYTES // a.dtype.size_bytes
         piece, groups = 4 * length, self.columns // 8
         line, span = isa.lane_index() // 4, self.warps * self.unroll * piece
-        hint = {"policy": isa.cache_policy(self.policy)} if self.policy else {}
+        hint = {"policy": isa.cache_policy(self.policy) if self.policy else None, "once": self.once}
         lines = [(a[line + 8 * h], line + 8 * h < m, {}) for h in range(self.rows // 8)]
         lines += [(b[self._column(n, 8 * g + line)], True, hint) for g in range(groups)]
 
@@ -140,8 +200,7 @@ class _Thin:
                         isa.copy(slot, source[at : at + length], **options)
 
         _clear(held)
-        turns = lang.let(lang.ceil_div(k, span), "turns")
-        for turn in lang.loops(turn=turns):
+        for turn in lang.loops(turn=lang.ceil_div(k, span)):
             start = lang.let(turn * span + isa.warp_index() * self.unroll * piece)
             first = lang.let(lang.cast(start + isa.lane_index() % 4 * length, i64))
             with lang.when(start + self.unroll * piece <= k):
@@ -150,9 +209,6 @@ class _Thin:
                 _clear(held)
                 _clear(weights)
                 load(first, False)
-            if self.dependent:
-                with lang.when(turn + lead >= turns):
-                    isa.let_next_kernel_start()
             self._add_products(sums, held, weights)
         if self.dependent:
             isa.let_next_kernel_start()
@@ -206,5 +262,5 @@ def _served(problem: Problem) -> Matmul:
 def _settings(config: Config) -> Settings:
     return read_settings(
         Settings, config, columns=range(8, 65, 8), warps=(2, 4, 8, 16), unroll=(1, 2, 4, 8),
-        prefetch=range(1 << 16), lead=range(1 << 10), policy_b=("", "evict_first", "evict_last"),
+        prefetch=range(1 << 16), policy_b=("", "evict_first", "evict_last"),
     )  # fmt: skip

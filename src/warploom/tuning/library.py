@@ -25,8 +25,8 @@ class Library:
     def candidates(self, problem: Problem, gpu: Gpu, split_k: int = 0) -> list[Config]:
         return kernels.candidates(problem, gpu, split_k)
 
-    def with_policies(self, problem: Problem, config: Config, gpu: Gpu) -> list[Config]:
-        return kernels.with_policies(problem, config, gpu)
+    def twins(self, problem: Problem, config: Config, gpu: Gpu) -> list[Config]:
+        return kernels.twins(problem, config, gpu)
 
     def estimate(self, problem: Problem, config: Config, gpu: Gpu) -> float:
         return kernels.estimate(problem, config, gpu)

@@ -139,7 +139,7 @@ class Search:
                 if leader and contest.ranking[:1] == leader:
                     break
             if not (task.method.requested or task.only):
-                yield from self._try_policies(contest)
+                yield from self._try_twins(contest)
             outcome = contest.finish(self._eligible, self._untuned)
         except Unfit as error:
             self._notes.append(str(error))
@@ -151,11 +151,11 @@ class Search:
                 self._notes.append(f"{contender} was not timed: {fault}")
         return self._result(outcome, contest.times)
 
-    def _try_policies(self, contest: Contest) -> Generator[Waits, None, None]:
-        """A cache policy can lose as well as win, so the leader races itself with each."""
+    def _try_twins(self, contest: Contest) -> Generator[Waits, None, None]:
+        """A cache policy, a prefetch or a tile order can lose as well as win, so each is raced."""
         ours = (config for config in contest.ranking if config in self._eligible)
         if leader := next(ours, None):
-            twins = self._shop.library.with_policies(self._task.problem, leader, self._shop.gpu)
+            twins = self._shop.library.twins(self._task.problem, leader, self._shop.gpu)
             self._estimates |= dict.fromkeys(twins, self._estimates[leader])
             self._eligible.update(twins)
             yield from self._heats(contest, [twin for twin in twins if twin not in self._tried])

@@ -3,13 +3,14 @@
 import dataclasses
 import functools
 from collections.abc import Mapping
+from typing import Any
 
 from warploom.errors import Error
 from warploom.kernels.operands import packed_operands
 from warploom.kernels.plan import Plan, Strided
 from warploom.kernels.wgmma.cost import time_us
 from warploom.kernels.wgmma.forms import Form, form_of
-from warploom.kernels.wgmma.launches import Settings, launch_of, plan_of, settings_of
+from warploom.kernels.wgmma.launches import MAX_GROUP, Settings, launch_of, plan_of, settings_of
 from warploom.kernels.wgmma.space import settings_for
 from warploom.problems import Config, Conv2d, Dot, Gpu, Matmul, Problem
 
@@ -34,6 +35,22 @@ def plan(problem: Problem, config: Config, operands: Mapping[str, Strided], gpu:
     served, _ = _packed_form(problem, gpu)
     form = form_of(served, operands)
     return plan_of(served, operands, form, launch_of(served, form, settings_of(config), gpu), gpu)
+
+
+def twins(problem: Problem, config: Config, gpu: Gpu) -> list[Config]:
+    """None is evict_last, whose lines outlive the kernel at a cost that no race would see."""
+    s = settings_of(config)
+    launch = launch_of(*_packed_form(problem, gpu), s, gpu)
+    changes: list[dict[str, Any]] = [{"prefetch": int(not s.prefetch)}]
+    if launch.spec.blocks_per_sm > s.per_sm:
+        changes += [{"lead": s.stages, "prefetch": n} for n in (1, s.stages // 2)]
+    if launch.tiles > launch.resident and min(launch.grid) > 1:
+        changes += [{"group": n} for n in (max(1, s.group // 2), min(2 * s.group, MAX_GROUP))]
+    # An SM reads through its own half of L2, so what all of them share is held twice.
+    if problem.bytes_moved > gpu.l2_bytes // 4:
+        first = "evict_first"
+        changes += [{"policy_a": a, "policy_b": b} for a, b in (("", ""), (first, ""), ("", first))]
+    return [config_of(dataclasses.replace(s, **change)) for change in changes]
 
 
 def config_of(settings: Settings) -> Config:

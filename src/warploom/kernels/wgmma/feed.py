@@ -1,5 +1,6 @@
 """The producers: one thread for each operand keeps the ring of stages full."""
 
+import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -58,28 +59,23 @@ class Feed:
         stored = self.stages[stage, piece]
         return stored.T if self.source.transposed else stored
 
-    def produce(self, ring: isa.Ring, work: Work, prefetch: Any, lead: Any, hold: Any) -> None:
+    def produce(self, ring: isa.Ring, work: Work, prefetch: Any, lead: Any) -> None:
         cursor, options = ring.cursor(), self._options()
         for item in work.items():
             if not self.source.constant:
                 with lang.when(item.number == 0):
                     self._prefetch(item, prefetch)
                     isa.wait_for_previous_kernel()
-            left = lang.alloc(i32, name="steps_left")
-            left[()] = (work.count - 1 - item.number) * work.steps + item.steps
-            for position in self._positions(item, item.steps):
+            # The next kernel starts late, so that its prefetch keeps memory busy while we finish.
+            last = item.number == work.count - 1
+            opening = lang.let(lang.select(last, lang.maximum(item.steps - 1 - lead, 0), -1))
+            for step, position in self._positions(item, item.steps):
                 barrier = cursor.acquire(self.spec.stage_bytes[self.side])
                 self._load(cursor.stage, item, position, barrier, options)
                 cursor.advance()
                 if self.side == int(self.spec.tiling.swap):
-                    left[()] -= 1
-                    with lang.when(left[()] == lang.minimum(lead, item.steps - 1)):
+                    with lang.when(step == opening):
                         isa.let_next_kernel_start()
-        if self.side == int(self.spec.tiling.swap):
-            with lang.when(work.count == 0):
-                isa.wait_for_previous_kernel()
-                isa.let_next_kernel_start()
-                isa.pause(hold)
         if max(self.spec.sharers) > 1:  # our barriers must outlive our neighbours' last arrivals
             for _ in lang.loops(drained=ring.stages):
                 cursor.wait_until_empty()
@@ -97,16 +93,16 @@ class Feed:
 
     def _prefetch(self, item: Item, steps: Any) -> None:
         if not self.source.image:
-            for position in self._positions(item, lang.minimum(steps, item.steps)):
+            for _, position in self._positions(item, lang.minimum(steps, item.steps)):
                 for tile, region in self._boxes(0, item, position):
                     isa.tma_prefetch(tile, region)
 
-    def _positions(self, item: Item, steps: Any) -> Iterator[tuple[Any, Any, Any]]:
-        """A traced loop over steps: the offset along K, and the filter tap's row and column."""
+    def _positions(self, item: Item, steps: Any) -> Iterator[tuple[Any, tuple[Any, Any, Any]]]:
+        """A traced loop over steps, each with its offset along K and its tap's row and column."""
         depth, window = self.spec.tiling.tile_k, self.window
         if window is None:
             for step in lang.loops(step=steps):
-                yield (item.first + step) * depth, 0, 0
+                yield step, ((item.first + step) * depth, 0, 0)
             return
         # Counted, since three divisions a step would hold the loads back.
         k, y, x = (lang.alloc(i32, name=name) for name in ("channel", "tap_y", "tap_x"))
@@ -114,8 +110,8 @@ class Feed:
         tap = lang.let(item.first // per_tap)
         k[()] = item.first % per_tap * depth
         y[()], x[()] = tap // window.filter_width, tap % window.filter_width
-        for _ in lang.loops(step=steps):
-            yield k[()], y[()], x[()]
+        for step in lang.loops(step=steps):
+            yield step, (k[()], y[()], x[()])
             k[()] += depth
             with lang.when(k[()] >= window.channels):
                 k[()] = 0
@@ -133,15 +129,15 @@ class Feed:
             return
         window, (k, y, x) = self.window, position
         assert window is not None
-        start, count = self._share(self.spec.outputs[self.side])
-        isa.tma_load_im2col(
-            self.tile(stage)[start : start + count], self.array, barrier,
-            pixel=item.origin[self.side] + start, channel=item.batch * window.channels + k,
-            dy=y * window.dilation[0], dx=x * window.dilation[1],
-            height=window.out_size[0], width=window.out_size[1],
-            stride_y=window.stride[0], stride_x=window.stride[1],
-            padding_y=window.padding[0], padding_x=window.padding[1], **options,
-        )  # fmt: skip
+        for start, count in self._share(self.spec.outputs[self.side]):
+            isa.tma_load_im2col(
+                self.tile(stage)[start : start + count], self.array, barrier,
+                pixel=item.origin[self.side] + start, channel=item.batch * window.channels + k,
+                dy=y * window.dilation[0], dx=x * window.dilation[1],
+                height=window.out_size[0], width=window.out_size[1],
+                stride_y=window.stride[0], stride_x=window.stride[1],
+                padding_y=window.padding[0], padding_x=window.padding[1], **options,
+            )  # fmt: skip
 
     def _boxes(
         self, stage: Any, item: Item, position: tuple[Any, ...]
@@ -149,21 +145,30 @@ class Feed:
         """This block's share of a step: where each part goes, and where it comes from."""
         spec, (k, y, x) = self.spec, position
         extent, origin = spec.outputs[self.side], item.origin[self.side]
-        (line, lines), (deep, depth) = (0, extent), (0, spec.tiling.tile_k)
-        if self.source.transposed:
-            deep, depth = self._share(depth)
-        else:
-            line, lines = self._share(lines)
         batch = lang.minimum(item.batch, self.array.shape[0] - 1)  # one batch serves all
         tap = 0 if self.window is None else y * self.window.filter_width + x
-        for piece in range(spec.pieces):
-            for half in range(spec.halves[self.side]):
+        transposed, whole_depth = self.source.transposed, (0, spec.tiling.tile_k)
+        for share in self._share(spec.tiling.tile_k if transposed else extent):
+            (line, lines), (deep, depth) = (
+                ((0, extent), share) if transposed else (share, whole_depth)
+            )
+            top = origin + line
+            for piece, half in itertools.product(range(spec.pieces), range(spec.halves[self.side])):
                 tile = self.tile(stage, piece)[half * extent :][line : line + lines]
-                region = self.array[
-                    batch, tap + piece + half, origin + line : origin + line + lines
-                ]
+                region = self.array[batch, tap + piece + half, top : top + lines]
                 yield tile[:, deep : deep + depth], region[:, k + deep : k + deep + depth]
 
-    def _share(self, extent: int) -> tuple[Any, int]:
-        count = extent // self.spec.sharers[self.side]
-        return (self.place.m if self.side else self.place.n) * count, count
+    def _share(self, extent: int) -> Iterator[tuple[Any, int]]:
+        """The first and the number of the lines that this block loads for all that need them.
+
+        Lines are dealt in eights. If they do not go round evenly, each size is a traced branch.
+        """
+        rank = self.place.m if self.side else self.place.n
+        eights, longer = divmod(extent // 8, self.spec.sharers[self.side])
+        if not longer:
+            yield rank * eights * 8, eights * 8
+            return
+        with lang.when(rank < longer):
+            yield rank * (eights + 1) * 8, (eights + 1) * 8
+        with lang.otherwise():
+            yield (rank * eights + longer) * 8, eights * 8

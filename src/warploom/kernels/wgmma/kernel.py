@@ -23,7 +23,7 @@ from warploom.kernels.wgmma.team import Consumer
 from warploom.kernels.wgmma.terms import Terms
 from warploom.kernels.wgmma.work import Item, Place, Work, work_arguments
 
-_COUNTS = ("clusters", "prefetch", "lead", "spare", "hold")
+_COUNTS = ("clusters", "prefetch", "lead")
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,7 +41,7 @@ def _trace(spec: Spec, given: Mapping[str, Any]) -> None:
     first_producer = 4 * t.consumers
     warps = first_producer + (4 if spec.registers else 2)
     isa.launch(
-        (given["clusters"] + given["spare"]) * t.cluster,
+        given["clusters"] * t.cluster,
         threads=32 * warps,
         cluster=t.cluster,
         persistent=t.cluster_k == 1,
@@ -82,7 +82,7 @@ def _trace(spec: Spec, given: Mapping[str, Any]) -> None:
         for feed in feeds:
             with lang.when(isa.warp_index() == first_producer + feed.side):
                 with lang.when(isa.elect()):
-                    feed.produce(ring, work, given["prefetch"], given["lead"], given["hold"])
+                    feed.produce(ring, work, given["prefetch"], given["lead"])
     with isa.role("consumer", range(first_producer), budgets[1]):
         consumer, scales = Consumer(t), (given.get("scale_a"), given.get("scale_b"))
         multiplier = Multiplier(spec, ring, feeds, place, consumer.member, scales)

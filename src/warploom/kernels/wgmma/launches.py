@@ -19,7 +19,7 @@ from warploom.kernels.wgmma.spec import MAX_CLUSTER, SCALE_BLOCK, Sink, Spec, Su
 from warploom.kernels.wgmma.work import work_arguments
 from warploom.problems import Config, Conv2d, Gpu, Matmul
 
-MAX_SPLIT = 1024
+MAX_SPLIT, MAX_GROUP = 1024, 128
 _POLICIES = ("", "evict_first", "evict_last")
 # Clusters cannot span GPCs, so larger ones leave more SMs out. These are an H200's, of 132.
 _USABLE_SMS = {1: 132, 2: 132, 3: 117, 4: 120, 5: 110, 6: 102, 7: 105, 8: 120}
@@ -31,8 +31,9 @@ class Settings:
 
     `split_k` is the whole split of K: `cluster_k` ways inside a cluster, and the rest in slices
     that a second kernel adds up. `group` rows of tiles are walked together. `per_sm` blocks share
-    an SM. `prefetch` steps are brought to L2 while the kernel before is ending. `direct` stores
-    from registers, which is quickest for a few outputs.
+    an SM. `prefetch` steps are brought to L2 while the kernel before is ending, and the next
+    kernel may start when `lead` steps are left to load. `direct` stores from registers, which is
+    quickest for a few outputs.
     """
 
     tile_m: int = 128
@@ -51,7 +52,6 @@ class Settings:
     per_sm: int = 1
     prefetch: int = 0
     lead: int = 0
-    hold: int = 0
     direct: bool = False
     policy_a: str = ""
     policy_b: str = ""
@@ -63,7 +63,8 @@ def settings_of(config: Config) -> Settings:
     return read_settings(
         Settings, config, tile_m=range(64, 257, 64), tile_n=range(8, 257, 8), tile_k=range(1025),
         stages=range(1, 33), consumers=range(3), cluster_k=range(MAX_CLUSTER + 1), **sizes,
-        split_k=range(1, MAX_SPLIT + 1), group=range(1, 129), per_sm=(1, 2), prefetch=range(257),
+        split_k=range(1, MAX_SPLIT + 1), group=range(1, MAX_GROUP + 1), per_sm=(1, 2),
+        prefetch=range(257), lead=range(257),
         policy_a=_POLICIES, policy_b=_POLICIES, policy_d=_POLICIES,
     )  # fmt: skip
 
@@ -100,6 +101,11 @@ def usual_depth(problem: Matmul | Conv2d, form: Form) -> int:
         return SCALE_BLOCK if kind == "scaled" else 32
     depths = [n // size for n in (128, 64, 32) if not form.depths or n // size in form.depths]
     return min(depths, key=lambda depth: form.steps(depth) * (depth * size + 24))
+
+
+def resident_clusters(blocks: int, gpu: Gpu) -> int:
+    """How many clusters of so many blocks run at once, with an SM for each block."""
+    return max(1, _USABLE_SMS[blocks] * gpu.sms // _USABLE_SMS[1] // blocks)
 
 
 def launch_of(problem: Matmul | Conv2d, form: Form, settings: Settings, gpu: Gpu) -> Launch:
@@ -140,8 +146,7 @@ def launch_of(problem: Matmul | Conv2d, form: Form, settings: Settings, gpu: Gpu
         raise Error(f"{tiles} tiles are too many to count in 32 bits.")
     if s.per_sm > spec.blocks_per_sm:
         raise Error("two blocks of this size do not fit on one SM.")
-    usable = _USABLE_SMS[tiling.cluster] * gpu.sms // _USABLE_SMS[1]
-    resident = max(1, usable // tiling.cluster) * s.per_sm
+    resident = resident_clusters(tiling.cluster, gpu) * s.per_sm
     clusters = tiles
     if s.stream_k:
         clusters = resident
@@ -190,8 +195,7 @@ def plan_of(
         **_epilogue_arguments(outputs, spec), **scalars, **form.geometry,
         **{name: getattr(value, "value", value) for name, value in walk.items()},
         "clusters": launch.clusters,
-        "prefetch": s.prefetch, "lead": s.lead, "hold": s.hold,
-        "spare": max(0, launch.resident - launch.clusters) * bool(launch.settings.hold),
+        "prefetch": s.prefetch, "lead": s.lead,
     }  # fmt: skip
 
     first: list[Step] = []

@@ -1,6 +1,6 @@
 """The configurations that are worth estimating for a problem.
 
-Tiles are ranked first, by a rough count of rounds and bytes. Only the best get their variations.
+Tiles are ranked first, by a rough count of rounds and cycles. Only the best get their variations.
 """
 
 import itertools
@@ -12,10 +12,17 @@ from typing import NamedTuple
 from warploom.errors import Error
 from warploom.kernels.epilogue import Epilogue
 from warploom.kernels.wgmma.forms import Form
-from warploom.kernels.wgmma.launches import Settings, launch_of, sums_of, usual_depth
+from warploom.kernels.wgmma.launches import (
+    Settings,
+    launch_of,
+    resident_clusters,
+    sums_of,
+    usual_depth,
+)
 from warploom.kernels.wgmma.spec import (
     BLOCK_SHARED_BYTES,
     HALF_SHARED_BYTES,
+    MAX_CLUSTER,
     MAX_SUM_REGISTERS,
     PIECES,
     ROWS,
@@ -23,14 +30,13 @@ from warploom.kernels.wgmma.spec import (
 )
 from warploom.problems import Conv2d, Gpu, Matmul
 
-_TILES = (
-    *((64, n) for n in (8, 16, 32, 48, 64, 96, 128, 192, 256)),
-    *((128, n) for n in (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 256)),
-    *((256, n) for n in (32, 64, 96, 112, 128, 144, 160, 176, 192)),
-)
-_SPLITS = (1, 2, 3, 4, 6, 8)
+_HEIGHTS, _WIDTHS = (64, 128, 256), range(8, 257, 8)
+_CLUSTERS = ((1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (1, 4))
+# These hide or spread the epilogue best, which the rough count does not see.
+_STAPLES = ((128, 256), (128, 192), (128, 128))
 _MOST_STAGES = 12
 _FEW_OUTPUTS = 64 * 32  # that one block finishes
+_SMALL_STAGE_BYTES = 20 << 10
 _TILES_KEPT = 12
 
 
@@ -38,110 +44,165 @@ class _Tile(NamedTuple):
     m: int
     n: int
     swap: bool
-    split: int
     rows: int
     columns: int
-    blocks: int  # with one for each split of each tile
+    split: int
+    ways: int  # of the split, inside a cluster
 
 
 def settings_for(
-    problem: Matmul | Conv2d, form: Form, gpu: Gpu, split_k: int, kept: int = _TILES_KEPT
+    problem: Matmul | Conv2d, form: Form, gpu: Gpu, split_k: int
 ) -> Iterator[Settings]:
-    depth = usual_depth(problem, form)
-    steps = form.steps(depth)
-    line_bytes = depth * form.b.dtype.size_bytes * (PIECES if form.splits else 1)
-    work = depth * form.b.dtype.size_bytes / 128 * (6 if form.splits else 1)
-
-    def rough(tile: _Tile) -> float:
-        cycles = work * tile.m / 16 * max(tile.n / 2, 16 + tile.n / 4)
-        step = max(cycles, 100) + (tile.m + tile.n) * line_bytes / 128
-        ending = 600 + tile.m * tile.n / 20 + (tile.split > 1) * (800 + tile.m * tile.n / 12)
-        narrow = not tile.swap and tile.n % 64 and tile.n > 64  # it leaves in narrow chunks
-        rounds = math.ceil(tile.blocks / (gpu.sms if tile.split < 3 else gpu.sms * 0.97))
-        return rounds * (math.ceil(steps / tile.split) * step + ending * (1.5 if narrow else 1))
-
-    tiles = sorted(_tiles(problem, form, gpu, steps, split_k), key=rough)
-    largest = [tile for tile in tiles[kept:] if tile.split == 1 and tile.m * tile.n == 128 * 256]
-    for tile in tiles[:kept] + [tile for tile in largest[:2] if tile.blocks > gpu.sms // 4]:
-        for settings in _variations(tile, steps, gpu):
-            yield from _with_stages(problem, form, settings, line_bytes, tile, steps, gpu)
+    space = _Space(problem, form, gpu)
+    tiles = sorted(space.tiles(split_k), key=space.rough_cycles)
+    staples = [
+        tile
+        for tile in tiles[_TILES_KEPT:]
+        if tile.split == 1 and (tile.m, tile.n) in _STAPLES and space.blocks(tile) > gpu.sms
+    ]
+    for tile in tiles[:_TILES_KEPT] + staples:
+        for settings in space.variations(tile):
+            yield from space.with_stages(settings, tile)
 
 
-def _tiles(
-    problem: Matmul | Conv2d, form: Form, gpu: Gpu, steps: int, split_k: int
-) -> Iterator[_Tile]:
-    kind, (batches, *sizes) = sums_of(problem), form.outputs["d"].shape
-    gated = Epilogue.of(problem).gated
-    sizes[1] *= 1 + gated
-    for swap, (m, n) in itertools.product((False, True), _TILES):
-        left, right = sizes[:: -1 if swap else 1]
-        registers = (max(1, m // 128) + (kind != "running")) * n // 2
-        oversized = m > max(ROWS * (1 + (gated and swap)), left + 63) or n > max(8, 2 * right - 1)
-        if registers > MAX_SUM_REGISTERS or oversized or (gated and (m < 128 if swap else n % 16)):
-            continue
-        if kind == "scaled" and (swap or SCALE_BLOCK % n):
-            continue
-        rows, columns = -(-left // m), -(-right // n)
-        count = batches * rows * columns
-        filling = gpu.sms // max(count, 1)
-        splits = {split for split in _SPLITS if split <= max(1, filling + 1)}
-        splits |= {filling, filling // 2 * 2} if filling > 8 and steps >= 4 * filling else set()
-        for split in {split_k} if split_k else splits:
-            if split <= (steps if split_k else max(1, steps // 2)):
-                yield _Tile(m, n, swap, split, rows, columns, count * split)
+class _Space:
+    def __init__(self, problem: Matmul | Conv2d, form: Form, gpu: Gpu) -> None:
+        self.problem, self.form, self.gpu = problem, form, gpu
+        self.sums, self.gated = sums_of(problem), Epilogue.of(problem).gated
+        self.batches, m, n = form.outputs["d"].shape
+        self.sizes = m, n * (1 + self.gated)
+        self.depth = usual_depth(problem, form)
+        self.steps = form.steps(self.depth)
+        self.line_bytes = self.depth * form.b.dtype.size_bytes * (PIECES if form.splits else 1)
 
+    def blocks(self, tile: _Tile) -> int:
+        return self.batches * tile.rows * tile.columns * tile.split
 
-def _variations(tile: _Tile, steps: int, gpu: Gpu) -> Iterator[Settings]:
-    base = Settings(tile.m, tile.n, swap=tile.swap, split_k=tile.split)
-    if tile.split > 8:
-        base = replace(base, cluster_k=1)
-    clusters = [(1, 1)]
-    if tile.m * tile.n >= 64 * 64 and steps // tile.split >= 4 and tile.split <= 4:
-        shapes = [(2, 1), (1, 2)] + [(2, 2)] * (tile.blocks <= gpu.sms and tile.split <= 2)
-        clusters += [(m, n) for m, n in shapes if tile.rows >= m and tile.columns >= n]
-    for m, n in clusters:
-        # Walk a patch of tiles that is about square.
-        group = round(math.sqrt(gpu.sms * tile.n / tile.m) / m)
-        sized = replace(base, cluster_m=m, cluster_n=n, group=1 << max(0, round(math.log2(group))))
-        yield sized
-        if tile.split > 1:
-            continue
-        if tile.blocks > gpu.sms and tile.m <= 128 and tile.m * tile.n <= 128 * 192:
-            yield replace(sized, pingpong=True)
-        ragged = tile.blocks % gpu.sms and tile.blocks < 4 * gpu.sms
-        if ragged and tile.m * tile.n >= 128 * 192 and steps >= 32:
-            yield replace(sized, stream_k=True)
+    def rounds(self, tile: _Tile, m: int = 1, n: int = 1) -> int:
+        """With clusters of m by n tiles."""
+        clusters = self.batches * -(-tile.rows // m) * -(-tile.columns // n)
+        resident = resident_clusters(m * n * tile.ways, self.gpu)
+        return -(-clusters * (tile.split // tile.ways) // resident)
 
+    def rough_cycles(self, tile: _Tile) -> float:
+        wgmmas = tile.m / ROWS * self.line_bytes / 32 * (2 if self.form.splits else 1)
+        lines = tile.m + tile.n
+        step = max(wgmmas * max(tile.n / 2, 16 + tile.n / 4), lines * self.line_bytes / 72, 120)
+        step += lines * self.line_bytes / 256
+        outputs = tile.m * tile.n
+        ending = 300 + outputs / 20 + (tile.ways > 1) * (400 + outputs / 16)
+        finishing = (tile.split > tile.ways) * (3000 + outputs / 8)
+        return self.rounds(tile) * (-(-self.steps // tile.split) * step + ending) + finishing
 
-def _with_stages(
-    problem: Matmul | Conv2d,
-    form: Form,
-    settings: Settings,
-    line_bytes: int,
-    tile: _Tile,
-    steps: int,
-    gpu: Gpu,
-) -> Iterator[Settings]:
-    """As many stages as fill shared memory, and as many as leave half of it to another block."""
-    stage_bytes = (tile.m + tile.n) * line_bytes
-    if tile.swap and tile.m == 128 and Epilogue.of(problem).gated and not settings.pingpong:
-        settings = replace(settings, consumers=1)  # which holds both the gate and the value
-    if tile.m * tile.n <= _FEW_OUTPUTS * (1 + (tile.m == 128)):
-        settings = replace(settings, direct=True)
-    rooms = [BLOCK_SHARED_BYTES] * (stage_bytes > HALF_SHARED_BYTES // 10)
-    rooms += [HALF_SHARED_BYTES] * (stage_bytes <= HALF_SHARED_BYTES // 3 and not settings.pingpong)
-    for room in rooms:
-        most = min(_MOST_STAGES, room // stage_bytes)
-        for stages in range(most, max(1, most - 4), -1):
-            sized = replace(settings, stages=stages)
-            try:
-                spec = launch_of(problem, form, sized, gpu).spec
-            except Error:
+    def tiles(self, split_k: int) -> Iterator[_Tile]:
+        for swap, m, n in itertools.product((False, True), _HEIGHTS, _WIDTHS):
+            left, right = self.sizes[:: -1 if swap else 1]
+            rows, columns = -(-left // m), -(-right // n)
+            count = self.batches * rows * columns
+            # Odd widths are for fitting a round exactly. Elsewhere they only make more kernels.
+            unit = 16 if self.gated and not swap else 8
+            unit = 16 if count > 2 * self.gpu.sms and columns > 4 else unit
+            snug = n % unit == 0 and (n - unit) * columns < right
+            if self.sums == "scaled":
+                snug = not swap and SCALE_BLOCK % n == 0 and n < max(2 * right, 16)
+            if (snug or ((m, n) in _STAPLES and n <= right)) and self._holds(m, n, swap, left):
+                for split, ways in self._splits(count, split_k):
+                    yield _Tile(m, n, swap, rows, columns, split, ways)
+
+    def _holds(self, m: int, n: int, swap: bool, left: int) -> bool:
+        registers = (max(1, m // 128) + (self.sums != "running")) * n // 2
+        least = ROWS * (1 + (self.gated and swap))
+        blocked = self.sums != "scaled" or (not swap and SCALE_BLOCK % n == 0)
+        return registers <= MAX_SUM_REGISTERS and least <= m <= max(least, left + 63) and blocked
+
+    def _splits(self, count: int, wanted: int) -> Iterator[tuple[int, int]]:
+        """Ways to split K, and how many of them are inside a cluster."""
+        if wanted:
+            if wanted <= self.steps:
+                yield wanted, max(n for n in range(1, MAX_CLUSTER + 1) if wanted % n == 0)
+            return
+        most = max(1, min(self.gpu.sms // count + 1, self.steps // 2))
+        yield from ((split, split) for split in range(1, min(most, MAX_CLUSTER) + 1))
+        for cluster, ways in (1, 1), (4, 1), (2, 2):
+            split = resident_clusters(cluster, self.gpu) * cluster // count // ways * ways
+            if 2 * ways <= split <= self.steps // 4:
+                yield split, ways
+
+    def variations(self, tile: _Tile) -> Iterator[Settings]:
+        sms, blocks, steps = self.gpu.sms, self.blocks(tile), self.steps // tile.split
+        base = Settings(
+            tile.m, tile.n, swap=tile.swap, split_k=tile.split,
+            cluster_k=tile.ways * (tile.ways < tile.split),
+            direct=tile.m * tile.n <= _FEW_OUTPUTS * (1 + (tile.m == 128)) and tile.n <= 16,
+            **self._policies(tile),
+        )  # fmt: skip
+        if self.gated and tile.swap and tile.m == 128:
+            base = replace(base, consumers=1)  # which holds both the gate and the value
+        for m, n in self._clusters(tile):
+            # Walk a patch of tiles that is about square.
+            group = max(1.0, math.sqrt(sms * tile.n / tile.m) / m)
+            sized = replace(base, cluster_m=m, cluster_n=n, group=1 << round(math.log2(group)))
+            yield sized
+            if self._deepens(tile):
+                yield replace(sized, tile_k=2 * self.depth)
+            if tile.split > 1 or m * n > 2:
                 continue
-            wanted = len(spec.chunks) if steps <= 4 else min(2, len(spec.chunks))
-            roomy = spec.route != "tma" or spec.slots * tile.split >= wanted or stages <= 3
-            if spec.shared_bytes <= room and roomy:
-                yield sized
-                if spec.blocks_per_sm > 1 and tile.blocks > gpu.sms and tile.split == 1:
+            if blocks > sms and tile.m <= 128:
+                yield replace(sized, pingpong=True, consumers=0)
+            idle = -blocks % sms / (self.rounds(tile) * sms)
+            if idle > 0.1 and blocks < 4 * sms and tile.m * tile.n >= 128 * 192 and steps >= 32:
+                yield replace(sized, stream_k=True)
+
+    def _clusters(self, tile: _Tile) -> list[tuple[int, int]]:
+        if tile.m * tile.n < 64 * 48 or self.steps // tile.split < 3:
+            return [(1, 1)]
+        rounds = self.rounds(tile)
+        return [
+            (m, n)
+            for m, n in _CLUSTERS
+            if m <= tile.rows and n <= tile.columns and m * n * tile.ways <= MAX_CLUSTER
+            and (m * n <= 2 or rounds == 1) and self.rounds(tile, m, n) <= rounds * 1.15
+        ]  # fmt: skip
+
+    def _deepens(self, tile: _Tile) -> bool:
+        """Small stages are cheaper two at a time, and memory likes the longer runs."""
+        small = (tile.m + tile.n) * self.line_bytes <= _SMALL_STAGE_BYTES
+        long = (
+            self.steps // tile.split >= 8 and self.form.steps(2 * self.depth) <= self.steps * 0.55
+        )
+        return small and long and self.sums == "running"
+
+    def _policies(self, tile: _Tile) -> dict[str, str]:
+        """Weights that are read once, and outputs that L2 cannot hold, should leave it first."""
+        (m, n), l2_bytes = self.sizes, self.gpu.l2_bytes
+        once = (tile.columns if tile.swap else tile.rows) == 1 and n >= 4 * m
+        passing = {
+            "policy_b": once and n * self.steps * self.line_bytes >= l2_bytes // 8,
+            "policy_d": self.batches * m * n * self.problem.out.size_bytes >= 2 * l2_bytes,
+        }
+        return {name: "evict_first" for name, wanted in passing.items() if wanted}
+
+    def with_stages(self, settings: Settings, tile: _Tile) -> Iterator[Settings]:
+        """As many stages as fill shared memory, and as many as leave half to another block."""
+        stage_bytes = (tile.m + tile.n) * self.line_bytes * (2 if settings.tile_k else 1)
+        steps = self.steps // tile.split
+        halves = stage_bytes <= HALF_SHARED_BYTES // 3 and not settings.pingpong
+        rooms = [BLOCK_SHARED_BYTES] * (stage_bytes > HALF_SHARED_BYTES // 10 or not halves)
+        for room in rooms + [HALF_SHARED_BYTES] * halves:
+            most = min(_MOST_STAGES, room // stage_bytes)
+            for stages in range(most, max(1, most - 4), -1):
+                sized = replace(settings, stages=stages, prefetch=int(stage_bytes <= 32 << 10))
+                try:
+                    spec = launch_of(self.problem, self.form, sized, self.gpu).spec
+                except Error:
+                    continue
+                wanted = len(spec.chunks) if steps <= 4 else min(2, len(spec.chunks))
+                roomy = spec.route != "tma" or spec.slots * tile.ways >= wanted or stages <= 3
+                if spec.shared_bytes > room or not roomy:
+                    continue
+                shares = spec.blocks_per_sm > 1
+                if shares or room == BLOCK_SHARED_BYTES or not rooms:
+                    yield sized
+                if shares and self.blocks(tile) > self.gpu.sms and tile.split == 1:
                     yield replace(sized, per_sm=2)
                 break

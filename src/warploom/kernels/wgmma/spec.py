@@ -23,6 +23,7 @@ BLOCK_SHARED_BYTES = 232448
 HALF_SHARED_BYTES = 115712
 _BOOKKEEPING_BYTES = 512  # barriers, and padding between buffers
 _DEDICATED_INBOX_BYTES = 32768
+_LONG_EPILOGUE = 20  # instructions for each output
 
 # "running" sums stay in the tensor core. The others are added up in float32 after each step.
 Sums = Literal["running", "promoted", "scaled", "pieces"]
@@ -129,7 +130,7 @@ class Spec:
         """Less where the rest of the work is known to make the assembler spill."""
         if (self.sink.c is not None and not self.stages_c) or self.sums == "pieces":
             return 144
-        return MAX_SUM_REGISTERS - 16 * (self.tiling.stream_k or self.sink.epilogue.gated)
+        return 144 if self.tiling.stream_k or self.sink.epilogue.gated else MAX_SUM_REGISTERS
 
     def _rules(self) -> list[tuple[bool, str]]:
         t, (left, right) = self.tiling, self.sources
@@ -153,7 +154,7 @@ class Spec:
         sides = zip((left, right), (t.tile_m, t.tile_n), self.halves, self.sharers, strict=True)
         for source, extent, halves, sharers in sides:
             lines = t.tile_k if source.transposed else extent // halves
-            rules.append((lines % (8 * sharers) == 0, "blocks share a tile in eights of lines"))
+            rules.append((lines >= 8 * sharers, "blocks share a tile in eights of lines"))
             if source.transposed and halves > 1:
                 rules.append((extent % 128 == 0, "a transposed gate is a multiple of 64 wide"))
         return rules
@@ -201,9 +202,8 @@ class Spec:
             stacked = t.tile_m // self.halves[0] // ROWS
             while widest > 16 and stacked * (columns // widest) < t.cluster_k:
                 widest //= 2
-        elif self.stores_transposed:
-            return min(widest, columns)
-        return math.gcd(widest, columns)
+        by_threads = self.sink.route == "staged" and not self.stores_transposed
+        return math.gcd(widest, columns) if by_threads else min(widest, columns)
 
     @functools.cached_property
     def chunks(self) -> tuple[Chunk, ...]:
@@ -225,7 +225,9 @@ class Spec:
 
     @property
     def route(self) -> Route:
-        line_bytes = self.chunk_width * self.sink.epilogue.out.size_bytes
+        line_bytes = (
+            math.gcd(self.chunk_width, self.outputs[1], 64) * self.sink.epilogue.out.size_bytes
+        )
         return "direct" if line_bytes < 16 and not self.stores_transposed else self.sink.route
 
     @property
@@ -272,7 +274,8 @@ class Spec:
     @property
     def registers(self) -> tuple[int, int] | None:
         """A producer's and a consumer's, where an even share is too few for the sums."""
-        if self.tiling.consumers == 1 or self.sum_registers <= 96:
+        few = 96 if self.sink.epilogue.instructions < _LONG_EPILOGUE else 32
+        if self.tiling.consumers == 1 or self.sum_registers <= few:
             return None
         return (72, 216) if self.sum_registers <= 144 else (40, 232)
 

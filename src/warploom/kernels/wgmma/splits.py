@@ -41,11 +41,13 @@ class ClusterSplit:
 
     def init(self) -> None:
         spec = self.spec
-        owned = lang.ceil_div(len(spec.chunks) * spec.tiling.team - self.place.k, self.ways)
         isa.mbarrier_init(self.delivered, 1)
-        isa.mbarrier_arrive(
-            self.delivered, expect_bytes=owned * (spec.inbox_bytes // spec.owned_chunks)
+        widths = [chunk.width for chunk in spec.chunks] * spec.tiling.team
+        owned = sum(
+            lang.select(self.place.k == k, sum(widths[k :: self.ways]), 0) for k in range(self.ways)
         )
+        column_bytes = spec.inbox_bytes // (spec.owned_chunks * spec.chunk_width)
+        isa.mbarrier_arrive(self.delivered, expect_bytes=owned * column_bytes)
         if spec.inbox_reuses_stages:
             isa.mbarrier_init(self.drained, self.ways * spec.tiling.team * 4)
 

@@ -22,7 +22,14 @@ class Stores:
         if spec.slots:
             shape = (*slots, *(ROWS, spec.chunk_width)[:: -1 if spec.stores_transposed else 1])
             layout = isa.Layout.swizzled(shape, d.dtype.size_bytes)
-            self.staging = lang.alloc(d.dtype, *shape, space="shared", layout=layout)
+            self.staging = self.narrow = lang.alloc(d.dtype, *shape, space="shared", layout=layout)
+            if (last := spec.chunks[-1].width) < spec.chunk_width and not spec.stores_transposed:
+                # A box is as wide as its swizzle, so a row's last chunk needs narrower strips.
+                span = math.gcd(last * d.dtype.size_bytes, 128)
+                layout = isa.Layout.swizzled(shape, d.dtype.size_bytes, span)
+                self.narrow = lang.alloc(
+                    d.dtype, *shape, space="shared", layout=layout, over=self.staging
+                )
         if spec.stages_c:
             self.c_loaded = lang.alloc(isa.mbarrier, *slots, space="shared")
 
@@ -162,7 +169,8 @@ class Stores:
         return self.c_loaded[self.consumer.index, number % self.spec.slots]
 
     def _slot(self, turn: int, chunk: Chunk) -> Array:
-        stored = self.staging[self.consumer.index, turn % self.spec.slots]
+        staging = self.staging if chunk.width == self.spec.chunk_width else self.narrow
+        stored = staging[self.consumer.index, turn % self.spec.slots]
         return (stored.T if self.spec.stores_transposed else stored)[:, : chunk.width]
 
     def _region(self, array: Array, chunk: Chunk) -> Array:

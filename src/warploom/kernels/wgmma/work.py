@@ -80,8 +80,7 @@ class Work:
         t, tiles = spec.tiling, given["tiles"]
         self.spec, self.place, self.given, self.steps = spec, place, given, given["steps"]
         self.cluster = lang.let(isa.block_index() // t.cluster, "cluster")
-        launched = lang.minimum(isa.grid_size() // t.cluster, given["clusters"])
-        self.clusters = lang.let(lang.maximum(launched, 1), "working")
+        self.clusters = lang.let(lang.maximum(isa.grid_size() // t.cluster, 1), "launched")
 
         self.streamed: Any = 0
         self.segments: Any = 0
@@ -97,14 +96,13 @@ class Work:
             touched = self.stop_tile - divide(self.start, given, "steps")[0]
             self.segments = lang.let(lang.select(self.start < self.stop, touched, 0), "segments")
         whole = lang.maximum(tiles - self.streamed - self.cluster, 0)
-        count = 1 if t.cluster_k > 1 else self.segments + lang.ceil_div(whole, self.clusters)
-        self.count = lang.let(lang.select(self.cluster < self.clusters, count, 0), "count")
+        count = self.segments + lang.ceil_div(whole, self.clusters)
+        self.count: Any = 1 if t.cluster_k > 1 else lang.let(count, "count")
 
     def items(self, first: Any = 0, stride: int = 1) -> Iterator[Item]:
         """A traced loop over every `stride`-th item from `first`."""
         if self.spec.tiling.cluster_k > 1:  # the grid has a cluster for each tile
-            with lang.when(self.count > 0):
-                yield self._item(0)
+            yield self._item(0)
             return
         for turn in lang.loops(turn=lang.ceil_div(self.count - first, stride)):
             yield self._item(turn * stride + first)
