@@ -1,9 +1,9 @@
 """Instructions that users declare, in the simulator and on the card."""
 
 import numpy as np
+from conformance import counting
 
 import warploom as wl
-from conformance import counting
 from warploom import isa
 
 

@@ -93,12 +93,19 @@ def code_of(page):
     return "\n\n".join(re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE))
 
 
-@pytest.mark.parametrize("page", ["tutorial.md", "kernels.md"])
+@pytest.mark.parametrize("page", ["tutorial.md", "kernels.md", "simulator.md"])
 def test_the_pages_code_runs(page, tmp_path):
     script = tmp_path / "page.py"
     script.write_text(code_of(page))
     assert "assert" in script.read_text()
     runpy.run_path(str(script))
+
+
+def test_the_simulators_page_shows_the_report_that_its_code_prints(tmp_path, capsys):
+    script = tmp_path / "mirror.py"
+    script.write_text(code_of("simulator.md"))
+    runpy.run_path(str(script))
+    assert f"```text\n{capsys.readouterr().out}```" in (ROOT / "docs" / "simulator.md").read_text()
 
 
 def test_the_tutorial_ends_on_the_example_in_at_most_100_lines():

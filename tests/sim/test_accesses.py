@@ -118,20 +118,43 @@ def test_a_tma_store_to_rows_that_are_not_whole_16_bytes():
         wl.simulate(store.trace(), out[:, :5])
 
 
-@pytest.mark.parametrize("space", ["global", "shared"])
-def test_a_vector_that_starts_off_its_boundary(space):
+@pytest.mark.parametrize("slip", ["vector", "box"])
+def test_an_access_that_starts_off_its_boundary(reports, slip):
     @wl.kernel
-    def vector(x, start):
+    def shifted(x, starts, *, slip):
         isa.launch(1, threads=1)
-        array = x if space == "global" else wl.alloc(wl.f32, 16, space=space)
-        held = wl.alloc(wl.f32, 4)
-        for n in wl.loops("unroll", n=4):
-            held[n] = n
-        isa.copy(array[start : start + 4], held)
+        tile, loaded = wl.alloc(wl.f32, 8, space="shared"), wl.alloc(isa.mbarrier, space="shared")
+        vector, box = (wl.let(starts[int(slip == name)]) for name in ("vector", "box"))
+        isa.copy(wl.alloc(wl.f32, 4), x[vector : vector + 4])  # !vector
+        isa.mbarrier_init(loaded, 1)
+        isa.mbarrier_arrive(loaded, expect_bytes=32)
+        isa.tma_load(tile, x[box : box + 8], loaded)  # !box
+        isa.mbarrier_wait(loaded, 0)
 
-    x = ones(16)
-    with pytest.raises(wl.Error, match=r"multiple of (16|4 elements)"):
-        wl.simulate(vector.trace(x, wl.i32), x, 3)
+    says = ["misaligned access: `x[3]` lies 12 bytes past a multiple of 16"]
+    reports(shifted, ones(16), np.array([4, 3], np.int32), slip=slip, says=says)
+
+
+def test_a_shared_vector_must_be_seen_to_start_on_its_boundary():
+    @wl.kernel
+    def vector(start: wl.i32):
+        isa.launch(1, threads=1)
+        isa.copy(wl.alloc(wl.f32, 4), wl.alloc(wl.f32, 16, space="shared")[start : start + 4])
+
+    with pytest.raises(wl.Error, match="multiple of 16"):
+        wl.simulate(vector.trace(), 3)
+
+
+@pytest.mark.parametrize("threads", [1, 32])
+def test_an_integer_that_overflows_wraps_whether_or_not_threads_agree_on_it(threads):
+    @wl.kernel
+    def square(out, n):
+        isa.launch(1, threads=threads)
+        out[isa.lane_index()] = (n + isa.lane_index()) * n // 7
+
+    out = ones(threads, dtype=np.int32)
+    wl.simulate(square.trace(out, wl.i32), out, 100_000)
+    assert out[0] == 100_000**2 % 2**32 // 7
 
 
 def test_an_array_that_starts_off_its_boundary():

@@ -78,6 +78,17 @@ def test_a_deadlock_says_that_the_signaller_has_ended(reports):
     reports(short, says=["deadlock", "32 of 64 threads", "role 'giver', which has ended"])
 
 
+def test_a_deadlock_says_that_there_is_no_signaller(reports):
+    @wl.kernel
+    def lonely(*, slip):
+        isa.launch(1, threads=1)
+        ready = wl.alloc(isa.mbarrier, space="shared")
+        isa.mbarrier_init(ready, 1)
+        isa.mbarrier_wait(ready, 0 if slip else 1)  # !
+
+    reports(lonely, says=["deadlock", "phase 0 of `ready`", "Nothing in the kernel signals it"])
+
+
 def test_a_second_copy_that_is_not_counted(reports):
     @wl.kernel
     def load(x, *, slip):

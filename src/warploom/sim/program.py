@@ -15,6 +15,7 @@ import numpy as np
 
 from warploom import ir
 from warploom.ir import walk
+from warploom.ir.dtypes import i32
 from warploom.ir.exprs import COLLECTIVES
 from warploom.lower import Lowered
 from warploom.sim import limits
@@ -28,6 +29,7 @@ from warploom.sim.pycode import Writer, as_tuple, stored_value
 from warploom.sim.reports import Site, fault, party
 
 _LANE_POSITIONS = ("thread_index", "warp_index", "lane_index")
+_WRAPPING = ("add", "sub", "mul", "neg")
 _MOST_REMEMBERED = 1024  # values of one expression
 _MOST_NESTED_LOOPS = 16  # Python allows 20 in one function
 
@@ -193,9 +195,11 @@ class _KernelWriter(Writer):
                     return None
         return found
 
-    def remembered(self, expr: ir.Op) -> str | None:
+    def remembered(self, expr: ir.Expr) -> str | None:
         """Index arithmetic repeats in every block and every tile, so each set of lanes keeps it."""
-        counters = None if self.remembering or not self.varies(expr) else self.counters(expr)
+        if self.remembering or not (isinstance(expr, ir.Op) and expr.args and self.varies(expr)):
+            return None
+        counters = self.counters(expr)
         if (
             counters is None
             or math.prod(map(self.extents.__getitem__, counters)) > _MOST_REMEMBERED
@@ -209,7 +213,7 @@ class _KernelWriter(Writer):
         return f"(known if {found} is not None else {self.lanes}.keep({key}, {value}))"
 
     def expr(self, expr: ir.Expr) -> str:
-        if isinstance(expr, ir.Op) and expr.args and (text := self.remembered(expr)):
+        if text := self.remembered(expr):
             return text
         match expr:
             case ir.Load(buffer, indices):
@@ -229,6 +233,8 @@ class _KernelWriter(Writer):
                     _nonzero, self.site("a division"), "B", self.lanes, self.expr(b)
                 )
                 return self.operation(kind, dtype, dtype, [self.expr(a), divisor])
+            case ir.Op(kind, _, dtype) if kind in _WRAPPING and dtype == i32:
+                return self.call(_wrapped, self.unwrapped(expr))
             case ir.Op("select", (condition, yes, no), dtype) if _can_fail(yes) or _can_fail(no):
                 return self.choice(condition, yes, no, dtype)
             # The emitter prints these as && and ||.
@@ -236,6 +242,13 @@ class _KernelWriter(Writer):
                 sides = (b, ir.as_expr(False)) if kind == "and" else (ir.as_expr(True), b)
                 return self.choice(a, *sides, dtype)
         return super().expr(expr)
+
+    def unwrapped(self, expr: ir.Expr) -> str:
+        """Sums and products keep their low bits, so a whole tree of them wraps once."""
+        if not (isinstance(expr, ir.Op) and expr.kind in _WRAPPING):
+            return self.expr(expr)
+        args = [self.remembered(a) or self.unwrapped(a) for a in expr.args]
+        return self.operation(expr.kind, i32, i32, args)
 
     def position(self, kind: str) -> str:
         if kind in _LANE_POSITIONS:
@@ -274,6 +287,13 @@ def _can_fail(expr: ir.Expr) -> bool:
 def _is_lazy(expr: ir.Expr) -> bool:
     nodes = walk.subexprs(expr)
     return _can_fail(expr) and not any(getattr(n, "kind", None) in COLLECTIVES for n in nodes)
+
+
+def _wrapped(value: Any) -> Any:
+    """An array has wrapped already, but one number is a Python integer, which would grow."""
+    if value.__class__ is int and not -0x80000000 <= value < 0x80000000:
+        return (value + 0x80000000) % 2**32 - 0x80000000
+    return value
 
 
 def _most(count: Any) -> int:

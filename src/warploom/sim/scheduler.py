@@ -111,6 +111,8 @@ class Scheduler:
                 lines.append(
                     f"    Could signal: {self._state(site, wait)}\n    {site.source.quoted()}"
                 )
+        if len(lines) == 2 and not wait.collective:
+            lines.append("    Nothing in the kernel signals it.")
         return "\n".join(list(dict.fromkeys(lines))[:6])
 
     def _state(self, site: Site, wait: Wait) -> str:
