@@ -51,15 +51,12 @@ class Cursor:
 
     def acquire(self, expect_bytes: Any) -> lang.Array:
         """The producer waits for the slot to be empty. Returns the barrier for its loads."""
-        self.wait_empty()
+        self.wait_until_empty()
         mbarrier_arrive(self.ring.full[self.stage], expect_bytes=expect_bytes)
         return self.ring.full[self.stage]
 
-    def wait_empty(self) -> None:
-        """For threads that write the slot themselves, before one of them calls `acquire`."""
-        self.wait_until_empty()
-
     def wait_until_empty(self) -> None:
+        """With no arrival: for threads that write the slot themselves, or to drain the ring."""
         mbarrier_wait(self.ring.empty[self.stage], self._parity[()] ^ 1)
 
     def wait(self) -> None:

@@ -148,7 +148,7 @@ def _produce(
         if thread is None:
             _start_tma(loads, cursor, stage, tiles, values)
         else:
-            cursor.wait_empty()
+            cursor.wait_until_empty()
             for load in loads:
                 if isinstance(load.how, Fill):
                     fill = walk.replace(
