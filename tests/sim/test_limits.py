@@ -84,6 +84,16 @@ def test_bad_arguments_are_refused_with_the_cause(arguments, options, cause):
         wl.simulate(fill.trace(), *arguments, **options)
 
 
+def test_an_array_that_only_the_call_holds_lives_through_it(capsys):
+    @wl.kernel
+    def last(x: wl.tensor(wl.i32, "N")):
+        isa.launch(1, threads=1)
+        wl.printf("%d", x[x.shape[0] - 1])
+
+    wl.simulate(last.trace(), np.full(2**24, 7, np.int32))  # large, so freeing it unmaps it
+    assert capsys.readouterr().out == "7"
+
+
 def test_a_kernel_must_be_traced_first():
     with pytest.raises(wl.Error, match=r"kernel\.trace"):
         wl.simulate(fill, np.zeros(1, np.uint8), 1)

@@ -68,11 +68,12 @@ def simulate(
     run(lowered, arguments, checks, sms, max_steps)
 
 
-def run(lowered: Lowered, arguments: Sequence[Any], checks: bool, sms: int, max_steps: int) -> None:
+def run(lowered: Lowered, given: Sequence[Any], checks: bool, sms: int, max_steps: int) -> None:
     """`simulate`, for a program that is lowered already."""
-    parameters = lowered.launch.parameters
-    if len(arguments) == len(parameters):  # else `bind` refuses them
-        arguments = tuple(map(host.describe, parameters, arguments))
+    # Only addresses are used from here on, and `given` keeps their memory alive.
+    parameters, arguments = lowered.launch.parameters, given
+    if len(given) == len(parameters):  # else `bind` refuses them
+        arguments = tuple(map(host.describe, parameters, given))
     program, binding, grid, resident = _admit(lowered, arguments, sms, max_steps)
     scalars = _scalars(lowered, arguments, binding)
     machine = Machine(program.plan, arguments, grid, checks, max_steps)
