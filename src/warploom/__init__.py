@@ -3,54 +3,60 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from warploom import isa
 from warploom.errors import Error, ScheduleError, SimulationError, TargetError
-from warploom.ir import Proc
-from warploom.ir.dtypes import bf16, boolean, e4m3, e5m2, f16, f32, i32, i64, u8, u16, u32, u64
-from warploom.isa.printing import printf
-from warploom.lang import (
-    alloc,
-    bitcast,
-    cast,
-    ceil_div,
-    erf,
-    exp,
-    fma,
-    kernel,
-    let,
-    log,
-    loops,
-    maximum,
-    minimum,
-    otherwise,
-    select,
-    sqrt,
-    tanh,
-    tensor,
-    when,
-)
 
 if TYPE_CHECKING:
-    from warploom import l2
+    from warploom import isa, l2
     from warploom.diagnosis import explain
+    from warploom.ir import Proc
+    from warploom.ir.dtypes import bf16, boolean, e4m3, e5m2, f16, f32, i32, i64, u8, u16, u32, u64
+    from warploom.isa.printing import printf
+    from warploom.lang import (
+        alloc,
+        bitcast,
+        cast,
+        ceil_div,
+        erf,
+        exp,
+        fma,
+        kernel,
+        let,
+        log,
+        loops,
+        maximum,
+        minimum,
+        otherwise,
+        select,
+        sqrt,
+        tanh,
+        tensor,
+        when,
+    )  # fmt: skip
     from warploom.ops import conv2d, dot, linear, matmul
     from warploom.runtime import compile
     from warploom.schedule import Schedule
     from warploom.sim import simulate
     from warploom.tuning import tune
 
-# These load on first use, so that importing Warploom stays quick.
+# Each name loads on first use, since NumPy and ml_dtypes alone can take half a second.
 _HOMES = {
-    "Schedule": "schedule",
-    "compile": "runtime",
-    "conv2d": "ops",
-    "dot": "ops",
-    "explain": "diagnosis",
-    "l2": "l2",
-    "linear": "ops",
-    "matmul": "ops",
-    "simulate": "sim",
-    "tune": "tuning",
+    name: home
+    for home, names in {
+        "diagnosis": "explain",
+        "ir": "Proc",
+        "ir.dtypes": "bf16 boolean e4m3 e5m2 f16 f32 i32 i64 u8 u16 u32 u64",
+        "isa": "isa",
+        "isa.printing": "printf",
+        "l2": "l2",
+        "lang": "alloc bitcast cast ceil_div erf exp fma kernel let log loops maximum minimum "
+        "otherwise select sqrt tanh tensor when",
+        "ops": "conv2d dot linear matmul",
+        "runtime": "compile",
+        "schedule": "Schedule",
+        "sim": "simulate",
+        "tuning": "tune",
+    }.items()
+    for name in names.split()
 }
 
 __all__ = [
