@@ -147,6 +147,88 @@ def test_a_channels_first_convolution_is_gathered(device):
     assert "wgmma" in instructions(s)
 
 
+@on_each_device
+def test_an_image_of_symbolic_size_loads_by_tma(device):
+    x, w, d = integers(2, 3, 7, 16), integers(16, 3, 3, 16), unset(2, 3, 7, 16)
+    image = wl.tensor(wl.bf16, "N", "H", "W", 16)
+    s = wl.Schedule(convolution.trace(image, w, image, padding=1)).auto()
+
+    run(device, s.proc, x, w, d)
+
+    assert_exact(d, convolved(x, w, padding=1))
+    assert not s.notes
+
+
+@on_each_device
+def test_groups_are_found_in_a_division(device):
+    @wl.kernel
+    def grouped(x, w, d):
+        for i, j, c in wl.loops(i=20, j=32, c=16):
+            d[i, j] += product(x[i, j // 16 * 16 + c], w[j, c])
+
+    x, w, d = integers(20, 32), integers(32, 16), np.zeros((20, 32), np.float32)
+
+    s = auto(device, grouped, x, w, d)
+
+    halves = [wide(x[:, at : at + 16]) @ wide(w[at : at + 16]).T for at in (0, 16)]
+    assert_exact(d, np.hstack(halves))
+    assert "wgmma" in instructions(s)
+
+
+def test_skipped_products_stay_skipped_and_the_note_says_what_to_write():
+    @wl.kernel
+    def lower_triangle(a, b, d):
+        for i, j, k in wl.loops(i=8, j=8, k=8):
+            with wl.when(k <= i):
+                d[i, j] += product(a[i, k], b[k, j])
+
+    a, b, d = integers(8, 8), integers(8, 8), np.zeros((8, 8), np.float32)
+    expected = np.tril(wide(a))[:7] @ wide(b)
+    b[7] = np.inf
+
+    s = auto("simulator", lower_triangle, a, b, d)
+
+    assert_exact(d[:7], expected)
+    assert "wl.select" in s.notes[0]
+
+
+@on_each_device
+def test_named_values_and_two_outputs(device):
+    @wl.kernel
+    def both(a, b, scale, raw, scaled):
+        for i in wl.loops(i=70):
+            factor = wl.let(scale[i])
+            for j in wl.loops(j=24):
+                acc = wl.alloc(wl.f32)
+                acc[()] = 0
+                for k in wl.loops(k=40):
+                    left = wl.let(a[i, k])
+                    acc[()] += product(left, b[k, j])
+                raw[i, j] = acc[()]
+                scaled[i, j] = acc[()] * factor
+
+    a, b, scale = integers(70, 40), integers(40, 24), integers(70)
+    raw, scaled = unset(70, 24), unset(70, 24)
+
+    s = auto(device, both, a, b, scale, raw, scaled)
+
+    assert_exact(raw, wide(a) @ wide(b))
+    assert_exact(scaled, wide(a) @ wide(b) * wide(scale)[:, None])
+    assert {"wgmma", "tma_store"} <= instructions(s)
+    assert [note.split()[0] for note in s.notes] == ["`raw`"]
+
+
+def test_a_named_value_whose_source_changes_is_not_inlined():
+    @wl.kernel
+    def swap(x):
+        first = wl.let(x[0])
+        x[0] = x[1]
+        x[1] = first
+
+    with pytest.raises(wl.ScheduleError, match="changes after it"):
+        wl.Schedule(swap.trace(integers(2))).inline("first")
+
+
 @wl.kernel
 def in_place(a, b, bias, c):
     for i, j in wl.loops(i=a.shape[0], j=b.shape[1]):
@@ -243,6 +325,16 @@ def test_older_chips_get_mma_and_cp_async(device, orders, k):
     assert_exact(d, wide(a) @ wide(b))
     assert {"mma", "ldmatrix"} <= instructions(s)
     assert ("cp_async" in instructions(s)) == (k != 17)
+
+
+@on_each_device
+@pytest.mark.parametrize("m, n, k", [(1, 12, 20), (20, 1, 1), (12, 20, 1)])
+def test_older_chips_ignore_the_stride_of_a_lone_row(device, m, n, k):
+    a, b, d = integers(m, k), integers(k, n), unset(m, n)
+
+    auto(device, matmul, a, b, d, target="sm_80")
+
+    assert_exact(d, wide(a) @ wide(b))
 
 
 @on_each_device

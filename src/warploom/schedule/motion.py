@@ -290,6 +290,9 @@ def _shrunk(proc: ir.Proc, name: str, at: str) -> ir.Proc:
 
 
 def inline(proc: ir.Proc, buffer: str) -> ir.Proc:
+    for stmt, around in tree.paths(proc.body):
+        if isinstance(stmt, ir.Let) and stmt.var.name == buffer:
+            return _without_let(proc, stmt, around)
     alloc, around = tree.find_alloc(proc, buffer, "inline")
     what, every = f"inline `{buffer}`", analysis.accesses(proc.body)
     uses = [access for access in every if access.buffer.name == buffer]
@@ -340,6 +343,15 @@ def inline(proc: ir.Proc, buffer: str) -> ir.Proc:
     proc = tree.replaced(tree.replaced(proc, store, ()), alloc, ())
     body = walk.map_exprs(proc.body, lambda expr: walk.rewrite_expr(expr, value))
     return dataclasses.replace(proc, body=walk.rewrite(body, _unless_empty))
+
+
+def _without_let(proc: ir.Proc, let: ir.Let, around: tree.Path) -> ir.Proc:
+    block = tree.block_of(proc, let, around)
+    changed = {buffer.name for buffer in walk.written(block[tree.position(block, let) :])}
+    if any(load.buffer.name in changed for load in tree.loads(let.value)):
+        refuse(f"inline `{let.var.name}`: what it is made from changes after it", let, "Keep it.")
+    proc = tree.replaced(proc, let, ())
+    return dataclasses.replace(proc, body=walk.substitute(proc.body, {let.var: let.value}))
 
 
 def _unless_empty(stmt: ir.Stmt) -> ir.Block:

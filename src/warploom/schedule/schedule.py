@@ -177,7 +177,7 @@ class Schedule:
         return self._apply(motion.reverse_compute_at, consumer, at)
 
     def inline(self, buffer: str) -> Schedule:
-        """Replaces each read of a temporary with the expression that was stored in it."""
+        """Replaces each read of a temporary, or of a `wl.let`, with the expression put in it."""
         return self._apply(motion.inline, buffer)
 
     def decompose_reduction(self, buffer: str, at: str) -> Schedule:

@@ -9,7 +9,7 @@ from warploom.errors import ScheduleError
 from warploom.ir import walk
 from warploom.isa.targets import parse_target
 from warploom.schedule.auto import plain, tensor_cores
-from warploom.schedule.auto.merging import merged
+from warploom.schedule.auto.merging import merged, without_named_inputs
 
 if TYPE_CHECKING:  # a schedule calls `auto`, which calls the schedule's steps
     from warploom.schedule.schedule import Schedule
@@ -26,7 +26,7 @@ def schedule(start: Schedule, target: str) -> tuple[Schedule, list[str]]:
         )
     one_nest = merged(start)
     try:
-        return tensor_cores.schedule(one_nest, chip), []
+        return tensor_cores.schedule(without_named_inputs(one_nest), chip)
     except ScheduleError as error:
         reason = str(error).splitlines()[0]
     result, notes = plain.schedule(one_nest)

@@ -35,14 +35,17 @@ class Contraction:
 def find(proc: ir.Proc) -> Contraction:
     """Raises `ScheduleError`, with the reason, if the program is no contraction."""
     updates = [
-        (stmt, tree.loops_of(around))
+        (stmt, around)
         for stmt, around in tree.paths(proc.body)
         if isinstance(stmt, ir.Store) and stmt.reduce == "add" and _factors(stmt.value)
     ]
     if len(updates) != 1:
         count = "several sums" if updates else "no sum"
-        raise ScheduleError(f"it has {count} of products of two arrays' elements.")
-    update, loops = updates[0]
+        raise ScheduleError(
+            f"they take one sum like `acc[()] += a[...] * b[...]`, and it has {count} like that."
+        )
+    update, around = updates[0]
+    loops = tree.loops_of(around)
     a, b = _factors(update.value)
     narrow = (a.dtype == b.dtype and a.dtype in (f16, bf16)) or (a.dtype.is_fp8 and b.dtype.is_fp8)
     if not narrow:
@@ -83,7 +86,29 @@ def find(proc: ir.Proc) -> Contraction:
             "they multiply matrices, which takes a loop that indexes each operand alone and a loop "
             "to sum over."
         )
+    sides = [{loop.var for loop in each} for each in (rows + columns, depth)]
+    tests = tree.conjuncts(*(stmt.condition for stmt in around if isinstance(stmt, ir.If)))
+    if any(all(walk.variables(test) & side for side in sides) for test in tests):
+        raise ScheduleError(
+            "they take every product, and `wl.when` skips some. Multiplying by zero differs only "
+            "for Inf and NaN: if that will do, read wl.select(inside, x[...], 0) instead."
+        )
     return Contraction(update.buffer, a, b, result, batch, rows, columns, depth)
+
+
+def group_sizes(proc: ir.Proc) -> dict[str, int]:
+    """The loops that index a factor only as `loop // size`, as a grouped convolution's does."""
+    sizes = {}
+    for stmt in walk.statements(proc.body):
+        factors = _factors(stmt.value) if isinstance(stmt, ir.Store) and stmt.reduce else ()
+        for factor in factors:
+            nodes = [node for index in factor.indices for node in walk.subexprs(index)]
+            for node in nodes:
+                match node:
+                    case ir.Op("floordiv", (ir.Var() as var, ir.Const(size))) if size >= 8:
+                        if nodes.count(var) == nodes.count(node) and var not in proc.sizes:
+                            sizes[var.name] = size
+    return sizes
 
 
 def contiguous_variables(element: ir.Load) -> set[ir.Var]:

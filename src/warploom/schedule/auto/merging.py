@@ -15,6 +15,8 @@ from warploom.schedule import tree
 if TYPE_CHECKING:
     from warploom.schedule.schedule import Schedule
 
+_MOST_NODES = 200
+
 
 def merged(s: Schedule) -> Schedule:
     """Inlines the temporaries that one store sets, and moves each nest into the one before it."""
@@ -24,6 +26,18 @@ def merged(s: Schedule) -> Schedule:
                 s = s.inline(stmt.buffer.name)
     while (better := next(_merges(s), None)) is not None:
         s = better
+    return s
+
+
+def without_named_inputs(s: Schedule) -> Schedule:
+    """Inlines each small `wl.let` that reads only inputs, so that a product's factors show."""
+    changed = walk.written(s.proc.body)
+    for name in [x.var.name for x in walk.statements(s.proc.body) if isinstance(x, ir.Let)]:
+        lets = (x for x in walk.statements(s.proc.body) if isinstance(x, ir.Let))
+        value = next((let.value for let in lets if let.var.name == name), None)
+        read = {load.buffer for load in tree.loads(value)} if value is not None else set()
+        if value is not None and read and not read & changed:
+            s = s.inline(name) if len(list(walk.subexprs(value))) <= _MOST_NODES else s
     return s
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -48,8 +49,20 @@ class _Names:
     b: str
 
 
-def schedule(s: Schedule, target: Target) -> Schedule:
+def schedule(s: Schedule, target: Target) -> tuple[Schedule, list[str]]:
     """Raises `ScheduleError`, with the reason, if the tensor cores cannot run the program."""
+    for loop, size in contraction.group_sizes(s.proc).items():
+        fresh = tree.Names(s.proc).fresh
+        s = s.split(loop, size, into=(fresh(f"{loop}_group"), loop))
+    best = _tiled(s, target, as_boxes=False)
+    if best[0].notes:
+        # A box ends where its array does and not where the loops do, so TMA may load it.
+        with contextlib.suppress(ScheduleError):
+            best = min(best, _tiled(s, target, as_boxes=True), key=lambda x: len(x[0].notes))
+    return best
+
+
+def _tiled(s: Schedule, target: Target, as_boxes: bool) -> tuple[Schedule, list[str]]:
     found = contraction.find(s.proc)
     family = "wgmma" if target.chip == "sm_90a" else "mma"
     if found.a.dtype.is_fp8 and target.capability < (8, 9):
@@ -80,8 +93,14 @@ def schedule(s: Schedule, target: Target) -> Schedule:
     around = [loop.var.name for loop in tree.loops_of(tree.find_loop(s.proc, named.k)[1])]
     s = s.reorder(*around[around.index(named.j) + 1 :], named.i, named.j, named.k)
     # Loads keep the order of memory, so a cache's last loop is the one that coalesces.
-    s = s.cache_read(found.a.buffer.name, "shared", named.step, name=named.a, by=(named.i, named.k))
-    s = s.cache_read(found.b.buffer.name, "shared", named.step, name=named.b, by=(named.k, named.j))
+    sides = (found.a, named.a, rows), (found.b, named.b, columns)
+    for (factor, cache, side), by in zip(
+        sides, ((named.i, named.k), (named.k, named.j)), strict=True
+    ):
+        is_box = as_boxes and len(side) == 1
+        s = s.cache_read(
+            factor.buffer.name, "shared", named.step, name=cache, by=None if is_box else by
+        )
     s = s.pad(named.column).set_space(sums, "fragment")
     if found.a.dtype.is_fp8:  # tensor cores drop low bits of FP8 sums, so those are kept short
         s = s.subtotal(sums, at=named.step)
@@ -100,10 +119,21 @@ def schedule(s: Schedule, target: Target) -> Schedule:
     roles = None
     if family == "wgmma":
         s, roles = _clustered(s, named, tile), ("producer", "consumer")
-    try:
-        return s.pipeline(named.step, (named.a, named.b), stages, roles, stores=stores)
-    except ScheduleError:
-        return s.pipeline(named.step, (named.a, named.b), stages, roles)
+    # A nest can stage only the array that it stores last.
+    for staged in dict.fromkeys((tuple(stores), *((name,) for name in reversed(stores)), ())):
+        try:
+            s = s.pipeline(named.step, (named.a, named.b), stages, roles, stores=staged)
+        except ScheduleError:
+            if not staged:
+                raise
+        else:
+            break
+    return s, [
+        f"`{name}` is stored an element at a time: only the last statement of a nest, a plain "
+        "store that no `wl.when` on the sums guards, leaves in whole rows."
+        for name in stores
+        if name not in staged
+    ]
 
 
 def _axis(loops: Loops, operand: ir.Load, found: Contraction) -> Loops:

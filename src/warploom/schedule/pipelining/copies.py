@@ -75,13 +75,18 @@ def copy_async(
     copy, width = fill.copied(), vector_elements(fill, slots, facts)
     assert copy is not None
     conditions, element = copy
-    valid = tree.conjunction(c for c in conditions if not nests.holds_in_bounds(c, element, facts))
     inner, shape = nests.contiguous_dim(element.buffer), (ir.Const(width),)
     assert inner is not None
+    tests = [each for each in conditions if not nests.holds_in_bounds(each, element, facts)]
+    indices = nests.at_only_index(element.buffer, element.indices)
+    tests += [
+        ir.op("eq", old, 0) for old, new in zip(element.indices, indices, strict=True) if old != new
+    ]
+    valid = tree.conjunction(tests)
     dims = [dim for dim in slots.order if dim in fill.indices]
     for places in _shares(fill, dims, width, ir.op("thread_index"), threads):
         at = {**values, **{fill.indices[dim]: place for dim, place in places.items()}}
-        origin = tuple(facts.simplify(walk.substitute_expr(i, at)) for i in element.indices)
+        origin = tuple(facts.simplify(walk.substitute_expr(i, at)) for i in indices)
         isa.cp_async(
             ir.View(slots.buffer, slots.element(stage, places), shape, (len(slots.order),)),
             ir.View(element.buffer, origin, shape, (inner,)),

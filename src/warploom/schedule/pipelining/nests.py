@@ -133,6 +133,12 @@ def rows_align(array: ir.Buffer, alignment_bytes: int) -> bool:
     return inner is not None and all(stride % alignment_bytes == 0 for stride in strides)
 
 
+def at_only_index(array: ir.Buffer, indices: Sequence[ir.Expr]) -> tuple[ir.Expr, ...]:
+    """With 0 for each dimension of extent 1, whose stride may be unaligned."""
+    pairs = zip(indices, array.shape, strict=True)
+    return tuple(ZERO if extent == ir.Const(1) else index for index, extent in pairs)
+
+
 def tma_can_address(array: ir.Buffer) -> bool:
     pairs = zip(array.shape, array.element_strides, strict=True)
     broadcast = any(extent != ir.Const(1) and is_zero(stride) for extent, stride in pairs)

@@ -210,7 +210,10 @@ class Staging:
 
         def at(row: Any, column: Any) -> tuple[ir.Expr, tuple[ir.Expr, ...]]:
             values = dict(zip(output.nest.vars, (top + row.expr, left + column.expr), strict=True))
-            exprs = (tree.conjunction(output.guards), *output.store.indices)
+            exprs = (
+                tree.conjunction(output.guards),
+                *nests.at_only_index(array, output.store.indices),
+            )
             guard, *indices = (walk.substitute_expr(expr, values) for expr in exprs)
             return guard, tuple(indices)
 
