@@ -16,7 +16,7 @@ LLAMA_3_8B = {
 }
 LLAMA_LAYERS = 32
 GPT_2 = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
-CONTEXT = 512  # tokens in the cache at a decoding step
+CONTEXT = 512  # tokens in the cache at a decoding step, whose own token fills it
 DEVICE = "cuda"
 
 Step = Callable[[torch.nn.Module], torch.Tensor]
@@ -31,10 +31,25 @@ class Case:
     target: float
 
 
+def unmasked_attention() -> str:
+    """The name of transformers' own SDPA attention, for which it then builds no mask.
+
+    No sequence here is padded, but transformers cannot see that while it is being compiled. Its
+    mask would keep both compiled sides off the fused causal kernels that the eager side gets.
+    """
+    from transformers import AttentionInterface
+    from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+    AttentionInterface.register("unmasked", sdpa_attention_forward)
+    return "unmasked"
+
+
 def llama(layers: int) -> torch.nn.Module:
     import transformers
 
-    config = transformers.LlamaConfig(**LLAMA_3_8B, num_hidden_layers=layers)
+    config = transformers.LlamaConfig(
+        **LLAMA_3_8B, num_hidden_layers=layers, attn_implementation=unmasked_attention()
+    )
     with torch.device(DEVICE):
         return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
 
@@ -86,7 +101,7 @@ def gpt2(batch: int, length: int, _layers: int) -> tuple[torch.nn.Module, Step]:
     """Forward and backward under autocast, then AdamW, which does all its work at a rate of 0."""
     import transformers
 
-    config = transformers.GPT2Config(**GPT_2)
+    config = transformers.GPT2Config(**GPT_2, attn_implementation=unmasked_attention())
     with torch.device(DEVICE):
         model = transformers.GPT2LMHeadModel(config).train()
         tokens = torch.randint(config.vocab_size, (batch, length))
