@@ -168,7 +168,7 @@ class Conv2d:
         pixels, _, depth = self.gemm_sizes
         image = self.batch * self.size[0] * self.size[1] * self.in_channels
         inputs = (image + self.out_channels * depth) * self.dtype.size_bytes
-        return inputs + pixels * self.out_channels * self.out.size_bytes
+        return inputs + pixels * self.out_channels * self.out.size_bytes * (1 + self.residual)
 
 
 @dataclass(frozen=True, slots=True)
