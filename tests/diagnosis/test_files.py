@@ -74,6 +74,7 @@ def test_a_whole_program_is_explained_without_its_host_code():
 def test_a_template_is_instantiated_by_its_name(count):
     found = wl.explain(f"{PROGRAM}:ours::fill<float, {count}>", ARRAY, grid=1, block=32)
     assert found._facts.written_bytes == 32 * 4 * count
+    assert found.name == f"program.cu:ours::fill<float, {count}>"
 
 
 @pytest.mark.parametrize(

@@ -140,7 +140,7 @@ def subject_of(
     if blocks and threads and given is not None:
         load = functools.partial(_load, module, entry, blocks, threads, int(shared_bytes), given)
     return Subject(
-        f"{module.name}:{plain_name(entry.name)}",
+        f"{module.name}:{name if name and '<' in name else plain_name(entry.name)}",
         module.chip,
         entry,
         sass.read_instructions(module.listing, entry),

@@ -11,7 +11,7 @@ from pathlib import Path
 from warploom.errors import Error
 from warploom.runtime import toolchain
 
-# These stand in for the standard headers that device code often names.
+# These stand in for the headers that device code often names, and NVRTC lacks or refuses.
 _INTEGERS = "#include <cuda/std/cstdint>\n" + "".join(
     f"using cuda::std::{name};\n"
     for name in (
@@ -24,7 +24,12 @@ _MATHS = (
     "#ifndef NAN\n#define NAN __int_as_float(0x7fffffff)\n#endif\n"
     "#ifndef M_PI\n#define M_PI 3.14159265358979323846\n#endif\n"
 )
+_CUB_PARTS = (
+    *(f"block/block_{part}" for part in ("reduce", "scan", "load", "store", "radix_sort")),
+    *("warp/warp_reduce", "warp/warp_scan"),
+)
 _STAND_INS = {
+    "cub/cub.cuh": "".join(f"#include <cub/{part}.cuh>\n" for part in _CUB_PARTS),
     **dict.fromkeys(("stdint.h", "cstdint"), _INTEGERS),
     **dict.fromkeys(("float.h", "cfloat"), "#include <cuda/std/cfloat>\n"),
     **dict.fromkeys(("limits.h", "climits"), "#include <cuda/std/climits>\n"),
