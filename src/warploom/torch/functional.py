@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 from torch.autograd import forward_ad
 
 from warploom import ops
@@ -19,8 +20,6 @@ from warploom.ops.convolutions import paddings, pair
 from warploom.ops.epilogues import formula_of, is_self_contained
 from warploom.ops.request import Operator
 from warploom.torch import library
-
-Tensor = torch.Tensor
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from warploom.errors import Error
 
-Tensor = torch.Tensor
 Arguments = dict[str, Any]
 Gradients = dict[str, Tensor]
 

@@ -7,15 +7,13 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.autograd import forward_ad
 
 from warploom.errors import Error
 from warploom.torch import aten, functional
 from warploom.torch.stacks import unstack_weights
 from warploom.tuning import timing
-
-Tensor = torch.Tensor
 
 _TYPES = (torch.bfloat16, torch.float16, torch.float32)
 _PLAIN_TYPES = (torch.Tensor, nn.Parameter)
@@ -168,7 +166,7 @@ def _losers(
 
 
 def _verdict(layer: nn.Module, x: Tensor) -> str | None:
-    theirs = _THEIRS.get(type(layer), type(layer))
+    theirs: Any = _THEIRS.get(type(layer), type(layer))
     try:
         with torch.no_grad():
             times = _time(

@@ -5,14 +5,13 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from warploom import ops
 from warploom.ops.convolutions import is_channels_last, pair
 from warploom.ops.epilogues import Formula
 from warploom.torch import gradients
 from warploom.torch.stacks import stacked_linear
-
-Tensor = torch.Tensor
 
 _ENDING = (
     "str? activation=None, str? epilogue=None, bool constant_weights=False, "

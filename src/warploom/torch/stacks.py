@@ -9,10 +9,9 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 import torch
+from torch import Tensor
 
 from warploom import ops
-
-Tensor = torch.Tensor
 
 _MOST_LAYERS = 4  # more siblings than this are a list of layers, not one block's projections
 _STACKED = "_warploom_stacked"
