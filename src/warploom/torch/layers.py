@@ -37,7 +37,7 @@ class WarploomConv2d(nn.Conv2d):
         return nn.Conv2d.forward(self, input)
 
 
-_OURS = {nn.Linear: WarploomLinear, nn.Conv2d: WarploomConv2d}
+_OURS: dict[Any, Any] = {nn.Linear: WarploomLinear, nn.Conv2d: WarploomConv2d}
 _THEIRS = {ours: theirs for theirs, ours in _OURS.items()}
 
 
@@ -166,7 +166,7 @@ def _losers(
 
 
 def _verdict(layer: nn.Module, x: Tensor) -> str | None:
-    theirs: Any = _THEIRS.get(type(layer), type(layer))
+    theirs = _THEIRS.get(type(layer), type(layer))
     try:
         with torch.no_grad():
             times = _time(
