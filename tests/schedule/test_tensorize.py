@@ -73,6 +73,14 @@ def test_steps_see_through_a_block():
     assert "both write c[0, 0]" in refusal(s.bind, "ko", "thread.x")
 
 
+@pytest.mark.parametrize("space", ["shared", "local", "fragment"])
+def test_an_instruction_inside_blocks_keeps_its_operand_in_its_space(space):
+    s = start(window_sums, (4, 2), (2,), taps=3, stride=1, dilation=1)
+    s = s.cache_write("y", "local", at="h").tensorize("c", add_pair).blockize("kh").blockize("h")
+
+    assert "`terms` must be in global memory" in refusal(s.cache_read, "x", space)
+
+
 def test_blockize_wants_a_plain_nest_of_fixed_size():
     assert "is not fixed" in refusal(small_matmul(k="K").blockize, "k")
     assert "`j` is a thread.x loop" in refusal(small_matmul().bind("j", "thread.x").blockize, "i")

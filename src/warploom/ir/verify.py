@@ -29,7 +29,7 @@ from warploom.ir.stmts import (
     View,
     located,
 )
-from warploom.ir.walk import blocks, bound_names, own_exprs, subexprs, variables, views
+from warploom.ir.walk import blocks, bound_names, own_exprs, statements, subexprs, variables, views
 
 Scope = dict[str, Buffer | Var]
 ESCAPED = (
@@ -49,6 +49,28 @@ def verify(proc: Proc) -> None:
     if proc.grid:
         _check_grid(proc.grid, scope)
     _Checker(proc, set(scope)).block(proc.body, scope, inside=None)
+
+
+def _check_spaces(call: Call, passed: dict[str, Buffer]) -> None:
+    """A procedure takes slices of any space, unless it hands them on to an instruction."""
+    callee = call.callee
+    slots = callee.params if isinstance(callee, Proc) else callee.ports
+    given = {
+        slot.name: passed.get(arg.buffer.name, arg.buffer)
+        for slot, arg in zip(slots, call.args, strict=True)
+        if isinstance(arg, View)
+    }
+    if isinstance(callee, Proc):
+        for stmt in statements(callee.body):
+            if isinstance(stmt, Call):
+                _check_spaces(stmt, given)
+        return
+    for port in callee.ports:
+        if (buffer := given.get(port.name)) and buffer.space not in port.spaces:
+            raise Error(
+                f"{callee.name}: `{port.name}` must be in {' or '.join(port.spaces)} memory, and "
+                f"`{buffer.name}` is {buffer.space}."
+            )
 
 
 def _check_grid(grid: Grid, scope: Scope) -> None:
@@ -123,6 +145,7 @@ class _Checker:
                 _require(value.dtype == wanted, f"a {value.dtype} is stored where {wanted} goes.")
             case Call(Proc() as callee, args):
                 _require(len(args) == len(callee.params), f"wrong arguments for `{callee.name}`.")
+                _check_spaces(stmt, {})
             case Call(callee, args) if not isinstance(callee, Proc):
                 callee.check(args)
                 for port, arg in zip(callee.ports, args, strict=True):
