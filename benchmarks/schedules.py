@@ -25,11 +25,7 @@ import numpy as np
 from verdicts import at_least, at_most, finish
 
 import warploom as wl
-from warploom import dispatch, ir, kernels, ops, runtime
-from warploom.kernels.wgmma import scheduled
-from warploom.kernels.wgmma.forms import form_of
-from warploom.kernels.wgmma.launches import launch_of, settings_of
-from warploom.ops.programs import load
+from warploom import dispatch, ir, ops, runtime
 from warploom.problems import H100, Config, Conv2d, Matmul, Problem
 from warploom.tuning.turns import card_turn
 from warploom.workloads import read
@@ -37,6 +33,7 @@ from warploom.workloads import read
 ROOT = Path(__file__).parents[1]
 EXAMPLE = runpy.run_path(str(ROOT / "examples" / "scheduled_gemm.py"))
 EXPLICIT = Config.of("wgmma", tile_m=128, tile_n=256, stages=4, cluster_m=2)
+LIBRARY = Config.of("wgmma", **EXPLICIT.as_dict(), scheduled=True)
 CUBE = Matmul(4096, 4096, 4096)
 CONVOLUTION = Conv2d(256, (14, 14), 256, 512, (3, 3), padding=(1, 1), dtype=wl.f16, out=wl.f16)
 AUTOMATIC = {CUBE: 0.90, CONVOLUTION: 0.95}  # of the vendor's speed
@@ -66,17 +63,8 @@ def loops(problem: Problem) -> wl.Schedule:
     return wl.Schedule(EXAMPLE["matmul"].trace(a, b, wl.tensor(problem.out, m, n)))
 
 
-def library_step(problem: Problem) -> kernels.Step:
-    form = form_of(problem, kernels.packed_operands(problem))
-    launch = launch_of(problem, form, settings_of(EXPLICIT), H100)
-    alpha, group = kernels.Scalar("alpha"), launch.settings.group
-    return scheduled.main_step(launch.spec, form, alpha, group, launch.clusters)
-
-
 def build(problem: Problem, name: str, run: str) -> tuple[runtime.Kernel, float]:
     """A contender, and the seconds that its steps took: none if this `run` has built it before."""
-    if name == "library":
-        return load(library_step(problem).recipe, H100), 0.0
     seconds = 0.0
 
     def program() -> ir.Proc:
@@ -144,11 +132,13 @@ def main(arguments: Sequence[str]) -> None:
     large = large_group() if "gemm" in parts else []
     automatic = AUTOMATIC if "auto" in parts else {}
     wanted = [(problem, "auto") for problem in automatic]
-    wanted += [(problem, name) for problem in large for name in ("scheduled", "library")]
+    wanted += [(problem, "scheduled") for problem in large]
 
     run = uuid.uuid4().hex
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
-        explicit = [pool.submit(ops.precompile, problem, EXPLICIT, gpu) for problem in large]
+        explicit = [
+            pool.submit(ops.precompile, p, c, gpu) for p in large for c in (EXPLICIT, LIBRARY)
+        ]
         jobs = {key: pool.submit(prebuild, *key, run) for key in wanted}
         if not options.compile_only:
             importlib.import_module("torch")  # takes as long as the compiles
@@ -171,8 +161,7 @@ def main(arguments: Sequence[str]) -> None:
     ratios = []
     for problem in large:
         ours = {"scheduled": launcher(built[problem, "scheduled"])}
-        kernel, clusters = built[problem, "library"], library_step(problem).arguments[-1]
-        ours["library"] = lambda x, k=kernel, n=clusters: k(x["a"], x["b"].mT, x["d"], 1.0, n)
+        ours["library"] = functools.partial(ops.run, problem, LIBRARY, gpu=gpu)
         ours["explicit"] = functools.partial(ops.run, problem, EXPLICIT, gpu=gpu)
         times = race(problem, ours)
         ratios.append(times["explicit"] / times["scheduled"])

@@ -152,6 +152,17 @@ def test_a_persistent_grid_is_the_clusters_that_fit_at_once(fake, handmade, clus
     assert (fake.launches[0].grid, fake.launches[0].dependent) == ((blocks, 1, 1), True)
 
 
+@pytest.mark.parametrize(
+    ("cluster", "rows", "blocks"), [(1, 8000, 125), (2, 4096, 128), (1, 40, 5)]
+)
+def test_even_turns_take_the_fewest_clusters(fake, handmade, cluster, rows, blocks):
+    kernel = handmade(dataclasses.replace(TILED, cluster=cluster, persistent=True, even_turns=True))
+
+    bound(kernel, rows).launch(0, 4096, 1.0, 64)
+
+    assert fake.launches[0].grid == (blocks, 1, 1)
+
+
 def test_a_card_that_cannot_run_the_target_is_refused_naming_both(handmade):
     ampere = fake_driver.H100 | {"name": "NVIDIA A100", "COMPUTE_CAPABILITY_MAJOR": 8}
     with fake_driver.installed([ampere]) as fake:

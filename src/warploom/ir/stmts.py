@@ -160,7 +160,8 @@ class Grid:
     A `persistent` grid is cut to the blocks that fit on the card at once. A `dependent` one may
     start before the kernel ahead of it in the stream has ended. The compiler leaves each thread
     few enough registers for `blocks_per_sm` blocks to share an SM. A launch is refused if one of
-    `indices`, functions of the sizes, passes 32 bits.
+    `indices`, functions of the sizes, passes 32 bits. With `even_turns`, a persistent grid counts
+    equal tasks, and is cut further, to the fewest clusters that finish in as many turns.
     """
 
     blocks: tuple[Expr, ...]
@@ -170,6 +171,7 @@ class Grid:
     dependent: bool = False
     blocks_per_sm: int = 1
     indices: tuple[Expr, ...] = field(default=(), compare=False)
+    even_turns: bool = field(default=False, compare=False)
 
 
 @dataclass(frozen=True, slots=True)

@@ -81,6 +81,7 @@ def describe_launch(proc: ir.Proc, shared_bytes: int) -> Launch:
         grid.cluster,
         grid.persistent,
         grid.dependent,
+        even_turns=grid.even_turns,
     )
 
 

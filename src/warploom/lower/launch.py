@@ -66,6 +66,7 @@ class Launch:
     persistent: bool = False
     dependent: bool = False
     indices: tuple[Formula, ...] = ()
+    even_turns: bool = False
 
 
 @dataclass(frozen=True, slots=True)

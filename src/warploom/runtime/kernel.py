@@ -129,7 +129,12 @@ class Kernel:
         function = self.on(device)
         x, y, z = binding.blocks
         if launch.persistent and y * z:
-            x = min(x, max(function.resident_clusters // (y * z), 1) * launch.cluster)
+            tasks, clusters = x // launch.cluster, max(function.resident_clusters // (y * z), 1)
+            # Each turn then covers a whole patch of tiles. Blocks that share SMs would pile up.
+            alone = function.resident_clusters * launch.cluster <= driver.card(device).sms
+            if launch.even_turns and alone and tasks:
+                clusters = -(-tasks // -(-tasks // clusters))
+            x = min(tasks, clusters) * launch.cluster
         geometry = launcher.Geometry(
             (x, y, z), launch.threads, launch.shared_bytes, launch.dependent
         )

@@ -25,18 +25,19 @@ def fits(spec: Spec, form: Form) -> bool:
     simple = Tiling(
         t.tile_m, t.tile_n, 64, t.stages, 2, cluster_m=t.cluster_m, cluster_n=t.cluster_n
     )
-    large = spec.registers is not None and t.tile_n % 64 == 0
+    large = spec.registers is not None and t.tile_n % 64 == 0 and max(spec.sharers) <= 2
     roomy = t.stages * sum(spec.stage_bytes) + _STAGING_BYTES <= BLOCK_SHARED_BYTES
     plain = spec.sums == "running" and spec.sink == Sink(Epilogue(out))
     narrow = spec.a.dtype.size_bytes == out.size_bytes == 2
     matrices = all(each == Source(each.dtype, each.transposed) for each in spec.sources)
-    whole = d.strides == Strided.packed("d", out, *d.shape).strides
+    steps = zip(d.shape, d.strides, Strided.packed("d", out, *d.shape).strides, strict=True)
+    whole = all(size == 1 or stride == packed for size, stride, packed in steps)
     batched = form.a.shape[0] == form.b.shape[0] == d.shape[0]
     return all((t == simple, large, roomy, plain, narrow, matrices, whole, batched))
 
 
-def main_step(spec: Spec, form: Form, alpha: Scalar, group: int, clusters: int) -> Step:
-    """The launch for a `spec` that `fits`."""
+def main_step(spec: Spec, form: Form, alpha: Scalar | float, group: int) -> Step:
+    """The launch for a `spec` that `fits`. An `alpha` that no call can change is 1."""
 
     def factor(array: Strided, source: Source, lines: str) -> Sized:
         shape, strides = ((sizes[0], *sizes[2:]) for sizes in (array.shape, array.strides))
@@ -48,8 +49,7 @@ def main_step(spec: Spec, form: Form, alpha: Scalar, group: int, clusters: int) 
         a=factor(form.a, spec.a, "M"),
         b=factor(form.b, spec.b, "N"),
         d=Sized(form.outputs["d"], ("batches", "M", "N"), packed=True),
-        alpha=alpha,
-        clusters=clusters,
+        alpha=alpha if isinstance(alpha, Scalar) else None,
     )
 
 
@@ -78,7 +78,4 @@ class _Kernel:
             s = s.multicast(cache, across, blocks) if blocks > 1 else s
         s = s.persistent("io", "jo", group=self.group * t.cluster_m)
         roles = ("producer", "consumer")
-        proc = s.pipeline("panel", ("a_shared", "b_shared"), t.stages, roles, stores=["d"]).proc
-        # Any number of blocks can share the tiles. The plan knows how few finish as soon.
-        assert proc.grid is not None
-        return replace(proc, grid=replace(proc.grid, blocks=(ir.Var("clusters") * t.cluster,)))
+        return s.pipeline("panel", ("a_shared", "b_shared"), t.stages, roles, stores=["d"]).proc

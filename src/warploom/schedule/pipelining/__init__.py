@@ -54,7 +54,8 @@ def pipeline(
             notes += specialised.build(parts, depth, _budgets(roles), outputs, marks)
     body = walk.rewrite(inline_snapshots(builder.close_block(1), builder), _without_sure_guards)
     assert builder.grid is not None
-    grid = walk.replace(builder.grid, indices=_last_indices(parts, by_tma=roles is not None))
+    indices = _last_indices(parts, by_tma=roles is not None)
+    grid = walk.replace(builder.grid, indices=indices, even_turns=True)
     result = ir.Proc(proc.name, proc.params, body, grid)
     _check_size(result, depth)
     return result

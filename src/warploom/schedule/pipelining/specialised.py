@@ -10,6 +10,7 @@ from warploom.ir import walk
 from warploom.ir.dtypes import i32
 from warploom.isa.encoding import box
 from warploom.isa.ring import Cursor
+from warploom.schedule import tree
 from warploom.schedule.pipelining import copies, nests, products
 from warploom.schedule.pipelining.compute import Compute, emit, opened
 from warploom.schedule.pipelining.fills import Fill, as_tiled_load
@@ -144,6 +145,10 @@ def _produce(
             for index in lang.loops(**{path[0].var.name: path[0].extent}):
                 iterations(path[1:], tile, values | {path[0].var: index.expr})
             return
+        # This late, the first tile's place is worked out while the kernel before is ending.
+        starts = (ir.op("eq", values[loop.var], 0) for loop in parts.path)
+        with lang.when(tree.conjunction([tile.is_first, *starts])):
+            isa.wait_for_previous_kernel()
         stage = lang.let(cursor.stage, "slot").expr
         if thread is None:
             _start_tma(loads, cursor, stage, tiles, values)
@@ -162,36 +167,12 @@ def _produce(
         cursor.advance()
 
     for tile in tiles.tiles():
-        with lang.when(tile.is_first):
-            if thread is None:
-                _prefetch(parts.path, loads, ring.stages, tiles, tile)
-            isa.wait_for_previous_kernel()
         iterations(parts.path, tile, dict(tile.indices))
-    # No sooner: the next kernel's prefetch should keep memory busy while this one finishes.
     isa.let_next_kernel_start()
     if tiles.cluster > 1:  # a block's barriers must outlive its neighbours' last arrivals
         for _ in lang.loops(drained=ring.stages):
             cursor.wait_until_empty()
             cursor.advance()
-
-
-def _prefetch(
-    path: Sequence[ir.For], loads: Sequence[_Load], steps: int, tiles: TileWalk, tile: Tile
-) -> None:
-    """Brings the first steps to L2 while the kernel before is ending. L2 is coherent."""
-    calls = [
-        _own_call(load, load.how, ZERO, tiles)
-        for load in loads
-        if isinstance(load.how, ir.Call) and nests.is_call(load.how, "tma_load")
-    ]
-    # A place that is read from memory is not known until that kernel has ended.
-    calls = [call for call in calls if not any(nests.elements_touched((call,)))]
-    if len(path) > 1 or not calls:
-        return
-    for step in lang.loops(early=ir.op("min", path[0].extent, steps)):
-        for call in walk.substitute(tuple(calls), {**tile.indices, path[0].var: step.expr}):
-            assert isinstance(call, ir.Call)
-            isa.tma_prefetch(nests.operands(call)["dst"], nests.operands(call)["src"])
 
 
 def _start_tma(
@@ -206,17 +187,11 @@ def _start_tma(
     cursor.acquire(sum(math.prod(b.extents) * b.dtype.size_bytes for b in boxes) or None)
     full = cursor.ring.full[lang.Value(stage)].view
     for load, call in calls:
-        emit(walk.substitute((_own_call(load, call, stage, tiles, barrier=full),), values))
-
-
-def _own_call(
-    load: _Load, call: ir.Call, stage: ir.Expr, tiles: TileWalk, **changes: Any
-) -> ir.Call:
-    """The call that loads this block's part of the tile into a slot."""
-    changes["dst"] = nests.operands(call)["dst"]
-    if load.multicast is not None:
-        changes |= _own_part(call, load.multicast, tiles)
-    return nests.reselected(call, **changes | {"dst": load.slots.view(stage, changes["dst"])})
+        changes: dict[str, Any] = {"dst": nests.operands(call)["dst"]}
+        if load.multicast is not None:
+            changes = _own_part(call, load.multicast, tiles)
+        changes |= {"dst": load.slots.view(stage, changes["dst"]), "barrier": full}
+        emit(walk.substitute((nests.reselected(call, **changes),), values))
 
 
 def _own_part(call: ir.Call, share: Multicast, tiles: TileWalk) -> dict[str, Any]:

@@ -128,8 +128,10 @@ class TileWalk:
         if self.order is None:
             yield self._tile(first, tree.TRUE)
             return
-        clusters = ir.op("grid_size_x") // self.cluster
-        for turn in lang.loops(turn=ir.ceil_div(self._total - first, clusters)):
+        # Saying that neither is negative makes the division an unsigned one.
+        clusters = ir.op("max", ir.op("grid_size_x") // self.cluster, 1)
+        left = ir.op("max", self._total - first + clusters - 1, 0)
+        for turn in lang.loops(turn=left // clusters):
             index = lang.let(first + turn.expr * clusters, "tile").expr
             yield self._tile(index, ir.op("eq", turn.expr, 0))
 
