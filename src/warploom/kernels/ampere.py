@@ -261,6 +261,8 @@ def _repacking_us(problem: Matmul | Conv2d, gpu: Gpu) -> float:
         size = problem.dtype.size_bytes
         awkward = not problem.channels_last or problem.in_channels * size % _piece_bytes(problem)
         moved = problem.batch * math.prod(problem.size) * problem.in_channels * size * bool(awkward)
+        outputs = problem.batch * math.prod(problem.out_size) * problem.out_channels
+        moved += outputs * problem.out.size_bytes * (not problem.channels_last)
     else:
         turned = {"a": problem.trans_a, "b": not problem.trans_b}
         moved = sum(
