@@ -100,10 +100,20 @@ def test_layers_on_one_input_are_stacked():
         return F.silu(F.linear(x, gate)) * F.linear(x, up)
 
     def projections(x, query, key, value):
-        return [F.linear(x, weight) for weight in (query, key, value)]
+        return torch.cat([F.linear(x, weight) for weight in (query, key, value)], dim=-1)
 
     assert rewritten(gated, X, W, W) == ["stacked_linear"]
-    assert rewritten(projections, X, W, (8, 8), (8, 8)) == ["stacked_linear"]
+    assert rewritten(projections, X, W, (8, 8), (8, 8)) == ["stacked_linear", "cat"]
+
+
+def test_a_result_that_the_caller_gets_is_no_slice_of_a_wider_one(monkeypatch, problems):
+    def projections(x, *weights):
+        return [F.linear(x, weight).unsqueeze(0).split(16, dim=1) for weight in weights]
+
+    monkeypatch.setattr(padding, "_LEAST_PADDED_BYTES", 0)
+    rewritten(projections, (32, 8), W, W)
+    rewritten(projections, (32, 8), (13, 8))
+    assert [p.n for p in problems] == [16, 16, 13]
 
 
 def test_a_residual_block_becomes_two_convolutions(problems):

@@ -1,5 +1,6 @@
 """Reading and changing a graph whose nodes each carry a fake tensor."""
 
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
 from torch.fx import Graph, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.utils._pytree import tree_leaves
 
 from warploom.torch import library
 from warploom.torch.aten import Arguments, named
@@ -40,6 +42,13 @@ class Editor:
 
     def products(self) -> list[Node]:
         return [node for node in self.graph.nodes if node.target in PRODUCTS]
+
+    def may_be_sliced(self, node: Node) -> bool:
+        """Whether part of a wider array can stand for the node.
+
+        Inductor restores the order of a returned view's strides, but does not close its gaps.
+        """
+        return self.free_layouts and not _is_returned(node)
 
     def add(self, before: Node, op: Any, *args: Any, **kwargs: Any) -> Node:
         ours = getattr(op, "namespace", None) == "warploom"
@@ -133,3 +142,17 @@ def _changes_nothing(view: Node) -> bool:
         return [x.storage_offset(), *x.shape, *steps]
 
     return same_shape(places(value(view)), places(value(view.args[0])))
+
+
+def _is_returned(node: Node) -> bool:
+    """Whether the caller gets the node or a view of it, as opposed to only the backward graph."""
+    for user in node.users:
+        if user.op == "output":
+            results = tree_leaves(user.args)
+            visible = user.meta.get("user_visible_output_idxs", range(len(results)))
+            if any(results[index] is node for index in visible):
+                return True
+        is_view = user.target is operator.getitem or getattr(user.target, "is_view", False)
+        if is_view and _is_returned(user):
+            return True
+    return False

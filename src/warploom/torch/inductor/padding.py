@@ -28,7 +28,7 @@ def pad(editor: Editor) -> None:
         if product.target is not library.MATMUL:
             continue
         given = arguments(product)
-        missing = _columns_to_add(product) if editor.free_layouts else 0
+        missing = _columns_to_add(product) if editor.may_be_sliced(product) else 0
         for role in "a" if missing else "ab":
             given[role] = _with_aligned_rows(editor, product, given[role], padded)
         if missing:

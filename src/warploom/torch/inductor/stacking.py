@@ -37,7 +37,7 @@ def stack_siblings(editor: Editor) -> None:
         if kind := _kind(product):
             groups[kind].append(product)
     for layers in groups.values():
-        if not (editor.free_layouts and 1 < len(layers) <= _MOST_LAYERS):
+        if not (1 < len(layers) <= _MOST_LAYERS and all(map(editor.may_be_sliced, layers))):
             continue
         first, start = layers[0], 0
         # A part that started off a 16-byte boundary would slow whatever reads it.
