@@ -1,127 +1,153 @@
-"""Fits the rates of the wgmma family's cost model to the times in tuning folders.
+"""Fits the rates of the wgmma and thin families' cost models to the times in tuning folders.
 
     python benchmarks/fit_costs.py DIR... [--write] [--held-out]
 
 It prints the regret: the measured time of the model's favourite among a problem's timed
 candidates, over the best of them. `--held-out` fits to two thirds of the problems and judges on the
-rest; `--write` puts the new rates into kernels/wgmma/cost.py. The suite's shapes are judged and
-never fitted, so that the suite's untuned figures show what a new shape gets.
+rest; `--write` puts the new rates into the source. The suite's shapes are judged and never fitted,
+so that the suite's untuned figures show what a new shape gets.
 """
 
 import argparse
 import dataclasses
 import re
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
+from typing import Any
 
 import numpy as np
 from scipy.optimize import least_squares
 from ship_tables import shippable
 
-from warploom import dispatch, kernels
+from warploom import dispatch
 from warploom.dispatch.tables import Card
 from warploom.errors import Error
+from warploom.kernels import thin, wgmma
 from warploom.kernels.wgmma import cost
-from warploom.kernels.wgmma.forms import Form, form_of
-from warploom.kernels.wgmma.launches import Launch, launch_of, settings_of
-from warploom.problems import GPUS, Gpu, Problem
+from warploom.problems import GPUS, Config, Gpu, Problem
 from warploom.tuning.folder import Folder
 
-NAMES = [field.name for field in dataclasses.fields(cost.Rates)]
-NOISE = 0.03  # errors past this, in natural logarithms of time, count linearly
-LEVEL_WEIGHT = 0.5  # ranks choose a kernel; the level only matters against other families
-PRIOR_WEIGHT = 0.03  # keeps a rate that the data say little of near its present value
+# By family: what lists a launch's demands, and the module with `Rates`, `RATES` and `time_us`.
+MODELS: dict[str, tuple[Any, ModuleType]] = {
+    "wgmma": (wgmma.demands, cost),
+    "thin": (thin.demands, thin),
+}
+NOISE = 0.02  # errors past this, in natural logarithms of time, count linearly
+LEVEL_WEIGHT = 1.0  # ranks choose a kernel; the level only matters against other families
+PRIOR_WEIGHT = 0.02  # keeps a rate that the data say little of near its present value
+
+Rates = dict[str, Any]  # by family
 
 
-@dataclass(frozen=True)
-class Sample:
-    """One problem's timed candidates."""
-
+@dataclass(frozen=True, slots=True)
+class Timed:
     problem: Problem
     gpu: Gpu
-    form: Form
-    launches: list[Launch]
-    times_us: np.ndarray
-
-    def errors(self, rates: cost.Rates) -> np.ndarray:
-        estimates = [
-            cost.time_us(self.problem, self.form, x, self.gpu, rates) for x in self.launches
-        ]
-        return np.log(estimates / self.times_us)
-
-    def regret(self, rates: cost.Rates) -> float:
-        favourite = np.argmin(self.errors(rates) + np.log(self.times_us))
-        return self.times_us[favourite] / self.times_us.min()
+    config: Config
+    time_us: float
 
 
-def read_samples(folders: Sequence[Path]) -> list[Sample]:
-    cards, samples = {Card.of(gpu): gpu for gpu in GPUS.values()}, []
-    for result in (result for path in folders for result in Folder(path).results.values()):
-        problem, gpu = result.problem, cards.get(result.card)
-        trials = [t for t in result.trials if t.time_us and t.config.family == "wgmma"]
-        if gpu is None or not trials:
-            continue
-        form, timed = form_of(problem, kernels.packed_operands(problem)), []
-        for trial in trials:
+class Samples:
+    """Timed candidates. Each family's demands are one record of arrays."""
+
+    def __init__(self, timed: Iterable[Timed]) -> None:
+        self.timed: list[Timed] = []
+        rows: dict[str, list[Any]] = {family: [] for family in MODELS}
+        for each in sorted(timed, key=lambda each: each.config.family):
             try:
-                timed.append(
-                    (launch_of(problem, form, settings_of(trial.config), gpu), trial.time_us)
-                )
+                demands = MODELS[each.config.family][0](each.problem, each.config, each.gpu)
             except Error:
                 continue  # the family has changed since
-        if len(timed) > 1:
-            launches, times_us = zip(*timed, strict=True)
-            samples.append(Sample(problem, gpu, form, list(launches), np.array(times_us)))
-    return samples
+            rows[each.config.family].append(demands)
+            self.timed.append(each)
+        self._demands = {family: _stacked(rows[family]) for family in sorted(rows) if rows[family]}
+        numbers: dict[tuple[Problem, Gpu], int] = {}
+        self.owners = np.array(
+            [numbers.setdefault((t.problem, t.gpu), len(numbers)) for t in self.timed]
+        )
+        self.problems = [problem for problem, _ in numbers]
+        self.times_us = np.array([each.time_us for each in self.timed])
+        self.best_us = np.full(len(numbers), np.inf)
+        np.minimum.at(self.best_us, self.owners, self.times_us)
+
+    def estimates(self, rates: Rates) -> np.ndarray:
+        each = (MODELS[name][1].time_us(d, rates[name]) for name, d in self._demands.items())
+        return np.concatenate(list(each))
+
+    def regrets(self, rates: Rates) -> np.ndarray:
+        order = np.lexsort((self.estimates(rates), self.owners))
+        favourites = order[np.searchsorted(self.owners[order], range(len(self.problems)))]
+        return self.times_us[favourites] / self.best_us
 
 
-def fit(samples: Sequence[Sample], start: cost.Rates, most_steps: int = 15) -> cost.Rates:
+def _stacked(rows: Sequence[Any]) -> Any:
+    if isinstance(rows[0], tuple):
+        return type(rows[0])(*map(_stacked, zip(*rows, strict=True)))
+    return np.array(rows, float)
+
+
+def read_times(folders: Sequence[Path]) -> Iterator[Timed]:
+    cards = {Card.of(gpu): gpu for gpu in GPUS.values()}
+    for result in (result for path in folders for result in Folder(path).results.values()):
+        for trial in result.trials if result.card in cards else ():
+            if trial.time_us and trial.config.family in MODELS:
+                yield Timed(result.problem, cards[result.card], trial.config, trial.time_us)
+
+
+def present_rates() -> Rates:
+    return {family: module.RATES for family, (_, module) in MODELS.items()}
+
+
+def fit(samples: Samples, start: Rates, most_steps: int = 60) -> Rates:
     """Each rate is scaled by a positive factor. Candidates near the best weigh most."""
-    weights = [0.15 + (sample.times_us.min() / sample.times_us) ** 4 for sample in samples]
+    weights = 0.25 + (samples.best_us[samples.owners] / samples.times_us) ** 4
+    values = {family: np.array(dataclasses.astuple(rates)) for family, rates in start.items()}
+    cuts = np.cumsum([len(each) for each in values.values()])
 
-    def scaled(logs: np.ndarray) -> cost.Rates:
-        values = np.exp(logs) * dataclasses.astuple(start)
-        return cost.Rates(*values.tolist())
+    def scaled(logs: np.ndarray) -> Rates:
+        parts = zip(values, np.split(np.exp(logs), cuts), strict=False)
+        return {name: type(start[name])(*(values[name] * part).tolist()) for name, part in parts}
 
     def residuals(logs: np.ndarray) -> np.ndarray:
-        rates, parts = scaled(logs), [PRIOR_WEIGHT * logs]
-        for sample, weight in zip(samples, weights, strict=True):
-            errors = sample.errors(rates)
-            level = np.average(errors, weights=weight)
-            parts += [weight * (errors - level), [LEVEL_WEIGHT * level]]
-        return np.concatenate(parts)
+        errors = np.log(np.maximum(samples.estimates(scaled(logs)), 0.1) / samples.times_us)
+        sums = (np.bincount(samples.owners, terms) for terms in (weights * errors, weights))
+        levels = np.divide(*sums)
+        ranks = weights * (errors - levels[samples.owners])
+        return np.concatenate([ranks, LEVEL_WEIGHT * levels, PRIOR_WEIGHT * logs])
 
     found = least_squares(
-        residuals, np.zeros(len(NAMES)), bounds=(-3, 3), loss="soft_l1", f_scale=NOISE,
-        max_nfev=most_steps, ftol=2e-3,
+        residuals, np.zeros(cuts[-1]), bounds=(-2.5, 2.5), loss="soft_l1", f_scale=NOISE,
+        max_nfev=most_steps, ftol=3e-4,
     )  # fmt: skip
-    return cost.Rates(*(float(f"{x:.3g}") for x in dataclasses.astuple(scaled(found.x))))
+    return scaled(found.x)
 
 
-def report(title: str, samples: Sequence[Sample], before: cost.Rates, after: cost.Rates) -> None:
-    if not samples:
+def report(title: str, samples: Samples, before: Rates, after: Rates) -> None:
+    if not samples.timed:
         return
-    print(f"{title}: {len(samples)} problems, {sum(len(s.launches) for s in samples)} times")
+    print(f"{title}: {len(samples.problems)} problems, {len(samples.timed)} times")
     for name, rates in ("before", before), ("after", after):
-        regrets = [sample.regret(rates) for sample in samples]
-        error = np.median(abs(np.concatenate([sample.errors(rates) for sample in samples])))
-        worst = dispatch.spell(samples[int(np.argmax(regrets))].problem)
+        regrets = samples.regrets(rates)
+        error = np.median(abs(np.log(samples.estimates(rates) / samples.times_us)))
+        worst = dispatch.spell(samples.problems[int(np.argmax(regrets))])
         print(
             f"  {name:7}median error {error:.1%}, mean regret "
             f"{statistics.geometric_mean(regrets):.3f}, worst {max(regrets):.2f} ({worst})"
         )
 
 
-def write(rates: cost.Rates) -> None:
-    path = Path(cost.__file__)
-    text = path.read_text()
-    for name, value in dataclasses.asdict(rates).items():
-        spelled = re.sub(r"e\+0?", "e", f"{value:.3g}") if value >= 1e4 else repr(value)
-        text, count = re.subn(rf"(?m)^(    {name}: float = )\S+", rf"\g<1>{spelled}", text)
-        assert count == 1, name
-    path.write_text(text)
+def write(rates: Rates) -> None:
+    for family, (_, module) in MODELS.items():
+        path = Path(str(module.__file__))
+        text = path.read_text()
+        for name, value in dataclasses.asdict(rates[family]).items():
+            spelled = repr(float(f"{value:.3g}"))
+            text, count = re.subn(rf"(?m)^(    {name}: float = )\S+", rf"\g<1>{spelled}", text)
+            assert count == 1, name
+        path.write_text(text)
 
 
 def main() -> None:
@@ -131,18 +157,19 @@ def main() -> None:
     mode.add_argument("--write", action="store_true")
     mode.add_argument("--held-out", action="store_true")
     options = parser.parse_args()
-    samples = read_samples(options.folders)
-    allowed = set(shippable((sample.problem for sample in samples), most_flops=float("inf")))
-    fitted = [sample for sample in samples if sample.problem in allowed]
-    held = fitted[2::3] if options.held_out else []
-    fitted = [sample for sample in fitted if all(sample is not other for other in held)]
-    if not fitted:
-        parser.error("the folders hold no times of the wgmma family outside the suite's shapes")
-    rates = fit(fitted, cost.RATES)
-    report("fitted", fitted, cost.RATES, rates)
-    report("held out", held, cost.RATES, rates)
-    report("the suite", [s for s in samples if s.problem not in allowed], cost.RATES, rates)
-    print(rates)
+    timed = list(read_times(options.folders))
+    allowed = shippable(dict.fromkeys(each.problem for each in timed), most_flops=float("inf"))
+    roles = dict.fromkeys(allowed, "fitted")
+    roles |= dict.fromkeys(allowed[2::3] * options.held_out, "held out")
+    sets = {
+        title: Samples(each for each in timed if roles.get(each.problem, "the suite") == title)
+        for title in ("fitted", "held out", "the suite")
+    }
+    if not sets["fitted"].timed:
+        parser.error("the folders hold no times of these families outside the suite's shapes")
+    rates = fit(sets["fitted"], present_rates())
+    for title, samples in sets.items():
+        report(title, samples, present_rates(), rates)
     if options.write:
         write(rates)
 

@@ -23,7 +23,7 @@ CASES = {
         Matmul(13, 52, 648, batch=2, activation="swiglu", bias=True),
         thin(columns=48, warps=4, unroll=2, policy_b="evict_first"),
     ),
-    "FP8": (Matmul(9, 20, 400, residual=True, **FP8), thin(columns=8, warps=4, once=False)),
+    "FP8": (Matmul(9, 20, 400, residual=True, **FP8), thin(columns=8, warps=4)),
 }
 
 
@@ -61,4 +61,4 @@ def test_it_assembles_for_an_older_card():
     problem, gpu = Matmul(4, 64, 64), GPUS["A100"]
     (step,) = kernels.plan(problem, thin(), kernels.packed_operands(problem), gpu).steps
     kernel = load(step.recipe, gpu)
-    assert "ld.global.L1::no_allocate.v4.b32" in kernel.ptx and not kernel.launch.dependent
+    assert "ld.global.v4.b32" in kernel.ptx and not kernel.launch.dependent

@@ -37,6 +37,9 @@ CASES = {
     "one stage": (product(), wgmma(tile_m=64, tile_n=40, stages=1)),
     "uneven shares": (product(**FULL), wgmma(tile_n=88, cluster_m=2, lead=2, prefetch=1)),
     "uneven split": (product(k=400), wgmma(tile_n=104, cluster_m=4, split_k=2)),
+    "spare lines": (product(trans_b=False), wgmma(tile_n=88, cluster_m=2)),
+    "whole rows": (product(**FULL), wgmma(tile_n=136, whole_rows=True, pingpong=True)),
+    "realigned": (product(n=264, k=72, trans_b=False), wgmma(realign="ab", cluster_n=4)),
     "transposed": (product(trans_a=True, trans_b=False), wgmma(cluster_m=2, cluster_n=2)),
     "deep steps": (
         product(k=520, out=wl.f32),

@@ -33,6 +33,7 @@ _LANES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512)
 _UNROLLS = (1, 2, 4, 8)
 _MOST_SPLITS = 4096
 _ROUND_TRIP_US = 0.65  # of a load that misses L2
+_START_US = 1.1
 _THREADS_PER_SM = 2048
 
 
@@ -40,6 +41,7 @@ _THREADS_PER_SM = 2048
 class Settings:
     """`lanes` threads share a row, and each has `unroll` vectors of each operand in flight.
 
+    Where rows are short, a block takes several `passes` of them, as blocks start only so fast.
     With `split_k` above 1 that many blocks share a row too, and a second kernel adds their sums.
     With `prefetch`, a block asks L2 for its first vectors while the kernel before still runs.
     With `mma`, the tensor cores multiply whole vectors, which spares FP8 most of its conversions.
@@ -48,6 +50,7 @@ class Settings:
     lanes: int = 32
     unroll: int = 4
     threads: int = 256
+    passes: int = 1
     split_k: int = 1
     prefetch: bool = True
     mma: bool = False
@@ -70,7 +73,9 @@ def candidates(problem: Problem, gpu: Gpu, split_k: int) -> list[Config]:
         wanted = {gpu.sms * per_sm // blocks for per_sm in (1, 2, 4, 8)} if lanes == 256 else set()
         splits = {1} | {count for count in wanted if 1 < count <= vectors // span}
         for count in {split_k} if split_k else splits:
-            found.append(Settings(lanes, unroll, threads, count))
+            found.append(Settings(lanes, unroll, threads, split_k=count))
+        if lanes <= 32 and vectors <= span <= 2 * lanes and blocks >= 8 * gpu.sms and not split_k:
+            found += [Settings(lanes, unroll, threads, passes) for passes in (2, 4)]
     if problem.a.is_fp8:
         found += [replace(settings, mma=True) for settings in found if settings.lanes >= 4]
     return [as_config("dot", settings) for settings in found]
@@ -83,11 +88,11 @@ def estimate(problem: Problem, config: Config, gpu: Gpu) -> float:
     if settings.mma and (settings.lanes < 4 or problem.a == f32):
         raise Error("mma needs at least 4 lanes for a row, and elements of at most 16 bits.")
     lanes, unroll, splits = settings.lanes, settings.unroll, settings.split_k
-    blocks = lang.ceil_div(problem.m, settings.threads // lanes) * splits
+    blocks = lang.ceil_div(problem.m, settings.threads // lanes * settings.passes) * splits
     turns = max(1, math.ceil(_vectors(problem) / (lanes * unroll * splits)))
     resident = _THREADS_PER_SM // (settings.threads * max(1, unroll // 2))
     waves = max(1.0, blocks / (gpu.sms * resident))
-    waiting = waves * turns * _ROUND_TRIP_US
+    waiting = waves * turns * settings.passes * _ROUND_TRIP_US
     # One SM draws at most about twice its share of the card's bandwidth.
     busiest = math.ceil(blocks / gpu.sms) / max(blocks, 1) * gpu.sms / 2
     streaming = problem.bytes_moved / gpu.bytes_per_us * max(1.0, busiest)
@@ -95,9 +100,11 @@ def estimate(problem: Problem, config: Config, gpu: Gpu) -> float:
         streaming *= 1.2 if problem.a.size_bytes > 1 else 1.6
     elif lanes < 4 and _vectors(problem) > lanes:
         streaming *= 1.1
+    # Measured: long-lived blocks leave a ragged end, and short-lived ones cannot start fast enough.
+    streaming *= 0.93 + 0.015 * abs(math.log2(turns * settings.passes * unroll**1.5 / 2))
     adding = math.log2(lanes) * (0.01 + 0.002 * waves) + 0.05 * (lanes > 32) + 0.01 * unroll
     second = 0.6 * LAUNCH_US * (splits > 1)
-    return LAUNCH_US - _ROUND_TRIP_US + (waiting**3 + streaming**3) ** (1 / 3) + adding + second
+    return _START_US + (waiting**3 + streaming**3) ** (1 / 3) + adding + second
 
 
 def plan(problem: Problem, config: Config, operands: Mapping[str, Strided], gpu: Gpu) -> Plan:
@@ -134,6 +141,7 @@ def _launch(
         _Sums(settings.lanes, settings.unroll, settings.threads, length, mma, launches_early(gpu)),
         **{name: contiguous_if(length > 1, factor) for name, factor in factors.items()},
         d=d,
+        passes=settings.passes,
         phase=phase,
         turns=turns // d.shape[1],
         longer_splits=turns % d.shape[1],
@@ -159,75 +167,100 @@ class _Sums:
     mma: bool
     dependent: bool
 
-    def __call__(self, d: Array, turns: Value, longer_splits: Value, **given: Any) -> None:
-        factors = [given[name] for name in ("a", "b") if name in given]
-        (rows, depth), splits = factors[0].shape, d.shape[1]
-        lanes, unroll, length = self.lanes, self.unroll, self.length
-        rows_per_block = self.threads // lanes
-        blocks = lang.ceil_div(rows, rows_per_block)
-        isa.launch(blocks, splits, threads=self.threads, dependent=self.dependent)
-        row = lang.let(isa.block_index() * rows_per_block + isa.thread_index() // lanes)
-        lane, split = isa.thread_index() % lanes, isa.block_index("y")
-        head: Value | int = 0
-        if "phase" in given:
-            head = lang.let(-phase_of(factors[0], [row, 0], given["phase"]) % length)
-        # A row that does not exist has no vectors.
-        vectors = lang.let(lang.select(row < rows, (depth - head) // length, 0))
-
-        def runs(turn: Value | int) -> list[tuple[Value, list[Array]]]:
-            """For each of this thread's vectors, whether it exists, and where in each factor."""
-            first = lang.let((turn * splits + split) * (unroll * lanes) + lane)
-            starts = (head + (first + i * lanes) * length for i in range(unroll))
-            return [
-                (first + i * lanes < vectors, [x[row, at : at + length] for x in factors])
-                for i, at in enumerate(starts)
-            ]
-
+    def __call__(self, d: Array, passes: Value, **given: Any) -> None:
+        rows_per_pass = self.threads // self.lanes
+        blocks = lang.ceil_div(d.shape[0], rows_per_pass * lang.maximum(passes, 1))
+        isa.launch(blocks, d.shape[1], threads=self.threads, dependent=self.dependent)
+        first = isa.block_index() * passes * rows_per_pass + isa.thread_index() // self.lanes
         if self.dependent:
             with lang.when(isa.block_index() < given["prefetching_blocks"]):
-                with lang.when((opening := runs(0))[-1][0]):
+                opening = _Row(self, first, d, given).runs(0)
+                with lang.when(opening[-1][0]):
                     for source in itertools.chain(*(sources for _, sources in opening)):
                         isa.prefetch(source)
         take_turn(self.dependent)
-        scales = [given[name] for name in ("scale_a", "scale_b") if name in given]
-        weights = [lang.let(lang.select(row < rows, x[row], 0), "scale") for x in scales]
+        for lap in lang.loops(lap=passes) if self.lanes <= 32 else [0]:
+            _Row(self, first + lap * rows_per_pass, d, given).add_up()
 
-        sums = lang.alloc(f32, 4)
+
+class _Row:
+    """One thread's part of one row."""
+
+    def __init__(self, kernel: _Sums, row: Value, d: Array, given: Mapping[str, Any]) -> None:
+        self.kernel, self.row, self.d, self.given = kernel, lang.let(row, "row"), d, given
+        self.factors = [given[name] for name in ("a", "b") if name in given]
+        self.lane, self.split = isa.thread_index() % kernel.lanes, isa.block_index("y")
+        self.exists, self.depth = self.row < d.shape[0], self.factors[0].shape[1]
+        self.head: Value | int = 0
+        if "phase" in given:
+            phase = phase_of(self.factors[0], [self.row, 0], given["phase"])
+            self.head = lang.let(-phase % kernel.length, "head")
+        count = lang.select(self.exists, (self.depth - self.head) // kernel.length, 0)
+        self.vectors = lang.let(count, "vectors")
+
+    def runs(self, turn: Value | int) -> list[tuple[Value, list[Array]]]:
+        """For each of this thread's vectors, whether it exists, and where in each factor."""
+        lanes, unroll, length = self.kernel.lanes, self.kernel.unroll, self.kernel.length
+        first = lang.let((turn * self.d.shape[1] + self.split) * (unroll * lanes) + self.lane)
+        starts = (self.head + (first + i * lanes) * length for i in range(unroll))
+        return [
+            (
+                first + i * lanes < self.vectors,
+                [x[self.row, at : at + length] for x in self.factors],
+            )
+            for i, at in enumerate(starts)
+        ]
+
+    def add_up(self) -> None:
+        kernel, given = self.kernel, self.given
+        scales = [given[name] for name in ("scale_a", "scale_b") if name in given]
+        weights = [lang.let(lang.select(self.exists, x[self.row], 0), "scale") for x in scales]
+        self.sums = sums = lang.alloc(f32, 4)
         for i in range(4):
             sums[i] = 0
-
-        def add(i: int, x: Value, y: Value | float = 1.0) -> None:
-            sums[i % 4] = lang.fma(x, y, sums[i % 4])
-
-        for turn in lang.loops(turn=turns + lang.select(split < longer_splits, 1, 0)):
-            held = [lang.alloc(x.dtype, unroll, length, name="held") for x in factors]
-            wanted = runs(turn)
-            # With no guard between them, the loads share one address and differ by constants.
-            with lang.when(wanted[-1][0]):
-                for i, (_, sources) in enumerate(wanted):
-                    for registers, source in zip(held, sources, strict=True):
-                        move(registers[i], source)
-            with lang.otherwise():
-                for i, (exists, sources) in enumerate(wanted):
-                    for registers, source in zip(held, sources, strict=True):
-                        load_or_zero(registers[i], source, exists)
-            if self.mma:
-                add(0, _quad_sum(*held))
-                continue
-            for i in range(unroll):
-                for j, values in enumerate(zip(*(widen(x[i]) for x in held), strict=True)):
-                    add(i + j, *values)
-        left_over = head + (depth - head) % length
-        with lang.when((lane < left_over) & (row < rows) & (split == 0)):
-            for rest in lang.loops(rest=lang.ceil_div(left_over - lane, lanes)):
-                number = rest * lanes + lane
-                k = lang.let(lang.select(number < head, number, number + vectors * length))
-                add(0, *(x[row, k] for x in factors))
-
+        longer = lang.select(self.split < given["longer_splits"], 1, 0)
+        for turn in lang.loops(turn=given["turns"] + longer):
+            self._add_vectors(self._load(turn))
+        self._add_ends()
         own = (sums[0] + sums[1]) + (sums[2] + sums[3])
-        total = combine(own, operator.add, lanes, self.threads)
-        with lang.when((row < rows) & (lane == 0)):
-            d[row, split] = math.prod(weights, start=total)
+        total = combine(own, operator.add, kernel.lanes, kernel.threads)
+        with lang.when(self.exists & (self.lane == 0)):
+            self.d[self.row, self.split] = math.prod(weights, start=total)
+
+    def _load(self, turn: Value) -> list[Array]:
+        shape, wanted = (self.kernel.unroll, self.kernel.length), self.runs(turn)
+        held = [lang.alloc(x.dtype, *shape, name="held") for x in self.factors]
+        # With no guard between them, the loads share one address and differ by constants.
+        with lang.when(wanted[-1][0]):
+            for i, (_, sources) in enumerate(wanted):
+                for registers, source in zip(held, sources, strict=True):
+                    move(registers[i], source)
+        with lang.otherwise():
+            for i, (exists, sources) in enumerate(wanted):
+                for registers, source in zip(held, sources, strict=True):
+                    load_or_zero(registers[i], source, exists)
+        return held
+
+    def _add_vectors(self, held: list[Array]) -> None:
+        if self.kernel.mma:
+            self._add(0, _quad_sum(*held))
+            return
+        for i in range(self.kernel.unroll):
+            for j, values in enumerate(zip(*(widen(x[i]) for x in held), strict=True)):
+                self._add(i + j, *values)
+
+    def _add_ends(self) -> None:
+        """The elements before the first whole vector, and after the last."""
+        lanes, length, head = self.kernel.lanes, self.kernel.length, self.head
+        left_over = head + (self.depth - head) % length
+        with lang.when((self.lane < left_over) & self.exists & (self.split == 0)):
+            for rest in lang.loops(rest=lang.ceil_div(left_over - self.lane, lanes)):
+                number = rest * lanes + self.lane
+                k = lang.let(lang.select(number < head, number, number + self.vectors * length))
+                self._add(0, *(x[self.row, k] for x in self.factors))
+
+    def _add(self, i: int, x: Value, y: Value | float = 1.0) -> None:
+        self.sums[i % 4] = lang.fma(x, y, self.sums[i % 4])
 
 
 def _quad_sum(x: Array, y: Array) -> Value:
@@ -261,8 +294,11 @@ def _settings(config: Config) -> Settings:
         lanes=_LANES,
         unroll=_UNROLLS,
         threads=(64, 128, 256, 512),
+        passes=range(1, 17),
         split_k=range(1, _MOST_SPLITS + 1),
     )
     if settings.lanes > settings.threads:
         raise Error(f"{settings.lanes} lanes do not fit in a block of {settings.threads} threads.")
+    if settings.passes > 1 and settings.lanes > 32:
+        raise Error("only rows that one warp adds up can be taken in passes.")
     return settings

@@ -9,7 +9,7 @@ import math
 import operator
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from warploom import isa, lang
 from warploom.errors import Error
@@ -40,32 +40,46 @@ _SHAPES = (
 class Settings:
     """A block's `warps` share K for `columns` of B. Each has `unroll` loads of a row in flight.
 
-    `prefetch` bytes of each column are brought to L2 while the kernel before is ending. With
-    `once`, B takes no room in L1, which then keeps A.
+    `prefetch` bytes of each column are brought to L2 while the kernel before is ending.
     """
 
     columns: int = 16
     warps: int = 8
     unroll: int = 4
     prefetch: int = 1024
-    once: bool = True
     policy_b: str = ""
+
+
+class Demands(NamedTuple):
+    """Those on the busiest SM. `cached_kb` is what it reads of A again, from L1."""
+
+    round_trips: float
+    waves: float
+    warps: float
+    weights_kb: float
+    rows_kb: float
+    cached_kb: float
+    memory_us: float
+    ragged: float  # the share of loads that cross a line
+    fp8: float
 
 
 @dataclass(frozen=True, slots=True)
 class Rates:
-    """Times are microseconds."""
+    """Microseconds for one of what the name says, or factors. benchmarks/fit_costs.py fits them."""
 
-    launch: float = 1.6
-    round_trip: float = 0.6
-    memory: float = 1.0
-    sm_bytes_per_us: float = 60e3
-    cached_rows: float = 0.3  # what a row of A costs, against a column of B, if it is in L1
-    uncached_rows: float = 1.0
-    short_runs: float = 0.02
-    block: float = 0.05
-    fp8: float = 0.3
-    sharpness: float = 4.0
+    launch: float = 1.47
+    round_trip: float = 0.492
+    wave: float = 0.0522
+    warp: float = 0.00516
+    weights_kb: float = 0.0148
+    rows_kb: float = 0.0151
+    cached_kb: float = 0.00657
+    ragged_loads: float = 0.254
+    fp8: float = 0.47
+    memory: float = 0.76
+    ragged_memory: float = 0.34
+    sharpness: float = 8.98
 
 
 RATES = Rates()
@@ -87,38 +101,51 @@ def candidates(problem: Problem, gpu: Gpu, split_k: int) -> list[Config]:
 def twins(problem: Problem, config: Config, gpu: Gpu) -> list[Config]:
     s = _settings(config)
     found = [replace(s, prefetch=512), replace(s, prefetch=2048), replace(s, policy_b="")]
-    return [as_config("thin", twin) for twin in (*found, replace(s, once=not s.once))]
+    return [as_config("thin", twin) for twin in found]
 
 
 def estimate(problem: Problem, config: Config, gpu: Gpu) -> float:
-    problem, settings = _served(problem), _settings(config)
-    if Epilogue.of(problem).gated and settings.columns % 16:
+    return time_us(demands(problem, config, gpu))
+
+
+def demands(problem: Problem, config: Config, gpu: Gpu) -> Demands:
+    problem, s = _served(problem), _settings(config)
+    if Epilogue.of(problem).gated and s.columns % 16:
         raise Error("a gate and a value each take columns in 8s.")
-    return time_us(problem, settings, gpu)
-
-
-def time_us(problem: Matmul, s: Settings, gpu: Gpu, r: Rates = RATES) -> float:
-    """The slowest of memory, the busiest SM's loads, and a warp's round trips."""
     row_bytes = problem.k * problem.b.size_bytes
-    per_sm = math.ceil(problem.batch * math.ceil(problem.n / s.columns) / gpu.sms)
+    blocks = math.ceil(problem.batch * math.ceil(problem.n / s.columns) / gpu.sms)
     registers = 40 + s.columns // 2 + 4 * s.unroll * (s.columns // 8 + math.ceil(problem.m / 8))
-    waves = math.ceil(per_sm / max(1, 2048 // (registers * s.warps)))
-    waiting = waves * math.ceil(row_bytes / (s.warps * s.unroll * _PIECE_BYTES)) * r.round_trip
-    again = r.cached_rows if problem.m * row_bytes <= _L1_BYTES else r.uncached_rows
-    lines = per_sm * s.columns * (1 + r.fp8 * problem.b.is_fp8)
-    lines += problem.m * (r.uncached_rows + (per_sm - 1) * again)
-    memory = problem.bytes_moved / gpu.bytes_per_us * (r.memory + r.short_runs / s.unroll)
-    times = waiting, memory, lines * row_bytes / r.sm_bytes_per_us
+    if registers * s.warps > 2048:
+        raise Error("so many warps with so many loads in flight would spill registers.")
+    waves = math.ceil(blocks / (2048 // (registers * s.warps)))
+    rows_kb, cached = problem.m * row_bytes / 1024, problem.m * row_bytes <= _L1_BYTES
+    return Demands(
+        round_trips=waves * math.ceil(row_bytes / (s.warps * s.unroll * _PIECE_BYTES)),
+        waves=waves,
+        warps=waves * s.warps,
+        weights_kb=blocks * s.columns * row_bytes / 1024,
+        rows_kb=rows_kb * (1 if cached else blocks),
+        cached_kb=rows_kb * cached * (blocks - 1),
+        memory_us=problem.bytes_moved / gpu.bytes_per_us,
+        ragged=1 - math.gcd(row_bytes, LINE_BYTES) / LINE_BYTES,
+        fp8=problem.b.is_fp8,
+    )
+
+
+def time_us(d: Demands, r: Rates = RATES) -> float:
+    """The slowest of memory, the busiest SM's loads, and a warp's round trips."""
+    loads = r.weights_kb * d.weights_kb + r.rows_kb * d.rows_kb + r.cached_kb * d.cached_kb
+    loads *= 1 + r.ragged_loads * d.ragged + r.fp8 * d.fp8
+    memory = d.memory_us * (r.memory + r.ragged_memory * d.ragged)
+    times = r.round_trip * d.round_trips, memory, loads
     slowest = sum(time**r.sharpness for time in times) ** (1 / r.sharpness)
-    return r.launch + slowest + r.block * waves * s.warps / 4
+    return r.launch + slowest + r.wave * d.waves + r.warp * d.warps
 
 
 def plan(problem: Problem, config: Config, operands: Mapping[str, Strided], gpu: Gpu) -> Plan:
     problem, s = _served(problem), _settings(config)
     rows, epilogue = 8 if problem.m <= 8 else _ROWS, Epilogue.of(problem)
-    kernel = _Thin(
-        rows, s.columns, s.warps, s.unroll, s.once, s.policy_b, epilogue, launches_early(gpu)
-    )
+    kernel = _Thin(rows, s.columns, s.warps, s.unroll, s.policy_b, epilogue, launches_early(gpu))
     launch = step(
         kernel,
         a=Contiguous(operands["a"]),
@@ -140,7 +167,6 @@ class _Thin:
     columns: int
     warps: int
     unroll: int
-    once: bool
     policy: str
     epilogue: Epilogue
     dependent: bool
@@ -180,7 +206,7 @@ class _Thin:
         (m, k), length = a.shape, VECTOR_BYTES // a.dtype.size_bytes
         piece, groups = 4 * length, self.columns // 8
         line, span = isa.lane_index() // 4, self.warps * self.unroll * piece
-        hint = {"policy": isa.cache_policy(self.policy) if self.policy else None, "once": self.once}
+        hint = {"policy": isa.cache_policy(self.policy)} if self.policy else {}
         lines = [(a[line + 8 * h], line + 8 * h < m, {}) for h in range(self.rows // 8)]
         lines += [(b[self._column(n, 8 * g + line)], True, hint) for g in range(groups)]
 

@@ -8,10 +8,12 @@ from typing import Any
 from warploom.errors import Error
 from warploom.kernels.operands import packed_operands
 from warploom.kernels.plan import Plan, Strided
+from warploom.kernels.wgmma import scheduled
 from warploom.kernels.wgmma.cost import time_us
+from warploom.kernels.wgmma.demands import Demands, demands_of
 from warploom.kernels.wgmma.forms import Form, form_of
 from warploom.kernels.wgmma.launches import MAX_GROUP, Settings, launch_of, plan_of, settings_of
-from warploom.kernels.wgmma.space import settings_for
+from warploom.kernels.wgmma.space import realignments, settings_for
 from warploom.problems import Config, Conv2d, Dot, Gpu, Matmul, Problem
 
 _DEFAULTS = dataclasses.asdict(Settings())
@@ -23,27 +25,42 @@ def candidates(problem: Problem, gpu: Gpu, split_k: int) -> list[Config]:
         served, form = _packed_form(problem, gpu)
     except Error:
         return []
-    return [config_of(settings) for settings in settings_for(served, form, gpu, split_k)]
+    return [
+        config_of(dataclasses.replace(settings, realign=realign) if realign else settings)
+        for realign in realignments(served, form)
+        for settings in settings_for(*_packed_form(problem, gpu, realign), gpu, split_k)
+    ]
 
 
 def estimate(problem: Problem, config: Config, gpu: Gpu) -> float:
-    served, form = _packed_form(problem, gpu)
-    return time_us(served, form, launch_of(served, form, settings_of(config), gpu), gpu)
+    return time_us(demands(problem, config, gpu))
+
+
+def demands(problem: Problem, config: Config, gpu: Gpu) -> Demands:
+    settings = settings_of(config)
+    served, form = _packed_form(problem, gpu, settings.realign)
+    return demands_of(served, form, launch_of(served, form, settings, gpu), gpu)
 
 
 def plan(problem: Problem, config: Config, operands: Mapping[str, Strided], gpu: Gpu) -> Plan:
-    served, _ = _packed_form(problem, gpu)
-    form = form_of(served, operands)
-    return plan_of(served, operands, form, launch_of(served, form, settings_of(config), gpu), gpu)
+    settings, (served, _) = settings_of(config), _packed_form(problem, gpu)
+    form = form_of(served, operands, settings.realign)
+    return plan_of(served, operands, form, launch_of(served, form, settings, gpu), gpu)
 
 
 def twins(problem: Problem, config: Config, gpu: Gpu) -> list[Config]:
     """None is evict_last, whose lines outlive the kernel at a cost that no race would see."""
     s = settings_of(config)
-    launch = launch_of(*_packed_form(problem, gpu), s, gpu)
+    served, form = _packed_form(problem, gpu, s.realign)
+    launch = launch_of(served, form, s, gpu)
     changes: list[dict[str, Any]] = [{"prefetch": int(not s.prefetch)}]
+    if scheduled.fits(launch.spec, form):
+        changes += [{"scheduled": not s.scheduled}]
     if launch.spec.blocks_per_sm > s.per_sm:
-        changes += [{"lead": s.stages, "prefetch": n} for n in (1, s.stages // 2)]
+        changes += [
+            {"lead": 0 if s.lead else s.stages},
+            {"lead": s.stages, "prefetch": s.stages // 2},
+        ]
     if launch.tiles > launch.resident and min(launch.grid) > 1:
         changes += [{"group": n} for n in (max(1, s.group // 2), min(2 * s.group, MAX_GROUP))]
     # An SM reads through its own half of L2, so what all of them share is held twice.
@@ -60,11 +77,11 @@ def config_of(settings: Settings) -> Config:
 
 
 @functools.lru_cache(256)
-def _packed_form(problem: Problem, gpu: Gpu) -> tuple[Matmul | Conv2d, Form]:
+def _packed_form(problem: Problem, gpu: Gpu, realign: str = "") -> tuple[Matmul | Conv2d, Form]:
     if isinstance(problem, Dot):
         raise Error("the wgmma family serves GEMMs and convolutions.")
     if gpu.capability != (9, 0):
         raise Error(f"wgmma needs Hopper, and the {gpu.name} is {gpu.target}.")
     if problem.flops == 0:
         raise Error("there is nothing to multiply.")
-    return problem, form_of(problem, packed_operands(problem))
+    return problem, form_of(problem, packed_operands(problem), realign)

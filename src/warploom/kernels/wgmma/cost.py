@@ -1,188 +1,147 @@
-"""How long a launch takes: the slowest of the tensor cores, the loads and memory, plus its ends."""
+"""How long a launch takes: the slowest of the tensor cores, the loads and memory, plus its ends.
 
-import math
+benchmarks/fit_costs.py fits the rates, by calling `time_us` on arrays: so it has no branches.
+"""
+
 from dataclasses import dataclass
 
-from warploom.kernels.repack import repack_us
-from warploom.kernels.wgmma.forms import Form
-from warploom.kernels.wgmma.launches import Launch
-from warploom.kernels.wgmma.spec import ROWS, Spec
-from warploom.problems import Conv2d, Gpu, Matmul
+from warploom.kernels.wgmma.demands import Demands
 
 
 @dataclass(frozen=True, slots=True)
 class Rates:
-    """Times are microseconds."""
+    """Times are microseconds, for one of what the name says. The rest are factors."""
 
-    launch: float = 2.1
-    cluster_start: float = 0.0206
-    cycles_per_us: float = 1690.0
-    step: float = 0.101  # the least that a consumer spends on one
-    lone_consumer: float = 0.00654
-    promotion: float = 0.266
-    load_latency: float = 0.152
-    sm_bytes_per_us: float = 1.92e5
-    l2_bytes_per_us: float = 1.1e7
-    line: float = 0.00115  # each line of a box costs TMA this, however short
-    im2col_line: float = 0.0012
-    ragged_lines: float = 1.05
-    flop_energy: float = 0.599
-    shared_energy: float = 0.172
-    l2_energy: float = 0.0201
-    tile: float = 0.0595
-    chunk: float = 0.0365
-    output_kb: float = 0.0107
-    instruction: float = 0.00529
-    staged_kb: float = 0.0287
-    direct_kb: float = 0.163
-    hidden: float = 0.105
-    exchange: float = 0.062
-    exchange_kb: float = 0.0459
-    stream: float = 2.42
-    stream_kb: float = 0.0694
-    finish: float = 2.38
-    memory: float = 1.12
-    reread: float = 0.726
-    overlap: float = 0.136  # what is saved when the next kernel's blocks fit beside ours
-    sharpness: float = 4.39
+    launch: float = 1.66
+    cluster_start: float = 0.00411
+    wide_cluster_start: float = 0.156
+    early_start: float = 0.113
+    lead: float = 0.211
+    prefetch: float = 0.00821
+    # A step.
+    cycles_per_us: float = 2070.0
+    shared_cycle: float = 1.18
+    lone_consumer: float = 0.00246
+    promotion: float = 0.974
+    step: float = 0.0338
+    l2_latency: float = 0.0335
+    memory_latency: float = 0.507
+    multicast_latency: float = 0.0277
+    received_kb: float = 0.00422
+    card_kb: float = 0.00108
+    card_straddle: float = 0.000686
+    card_split_sector: float = 0.00371
+    card_hot: float = 0.000413
+    line: float = 0.000527
+    straddle: float = 0.000329
+    pixel: float = 0.000436
+    blank: float = 0.000369
+    crowding: float = 0.467
+    step_sharpness: float = 2.56
+    # A tile's ending.
+    tile: float = 0.0994
+    chunk: float = 0.00328
+    slot_wait: float = 0.0253
+    stored_line: float = 0.000539
+    split_sector: float = 0.00108
+    written_kb: float = 0.00932
+    staged_kb: float = 0.0842
+    direct_kb: float = 0.0673
+    transposed_kb: float = 0.000138
+    instruction: float = 0.005
+    hidden: float = 0.773
+    exchange: float = 0.0041
+    exchanged_kb: float = 0.0273
+    stream: float = 1.09
+    streamed_kb: float = 0.0285
+    finish: float = 1.65
+    partials: float = 0.618
+    # Memory.
+    read: float = 0.878
+    written: float = 0.895
+    reread: float = 3.03
+    short_runs: float = 0.053
+    ragged_read: float = 0.0988
+    ragged_written: float = 0.682
+    passing: float = 0.00197
+    memory_drag: float = 0.0407
+    crossed: float = 0.181
+    echoed: float = 0.254
+    memory_sharpness: float = 2.23
+    # At the power cap, time is energy. A short launch does not reach the cap.
+    tensor_energy: float = 0.78
+    shared_energy: float = 0.0727
+    fetched_energy: float = 0.000139
+    received_energy: float = 0.000852
+    straddle_energy: float = 0.000112
+    memory_energy: float = 0.0375
+    idle_energy: float = 0.401
+    cap_onset: float = 3.35
 
 
 RATES = Rates()
 
 
-def time_us(
-    problem: Matmul | Conv2d, form: Form, launch: Launch, gpu: Gpu, rates: Rates = RATES
-) -> float:
-    spec, t, r = launch.spec, launch.spec.tiling, rates
+def time_us(d: Demands, r: Rates = RATES) -> float:
+    x, m = d.ending, d.traffic
+    memory = r.read * m.read + r.written * m.written + r.reread * m.reread
+    memory += r.short_runs * m.short_runs + r.ragged_read * m.ragged_read
+    memory += r.ragged_written * m.ragged_written - r.passing * m.passing
+    memory += r.crossed * m.crossed + r.echoed * m.echoed
 
-    def slowest(*times: float) -> float:
-        return sum(time**r.sharpness for time in times) ** (1 / r.sharpness)
+    main, ending = d.steps * _step_us(d, r), _ending_us(d, r)
+    beside = _slowest(8, main, (main + ending) / 2) + r.hidden * ending
+    each = d.overlapped * beside + (1 - d.overlapped) * (main + ending)
+    working = (d.rounds - 1) * each + main
+    working = _slowest(r.memory_sharpness, working + r.memory_drag * memory, memory)
 
-    steps = -(-launch.steps // launch.settings.split_k)
-    per_sm = launch.settings.per_sm
-    if t.cluster_k > 1:
-        per_sm = spec.blocks_per_sm
-    slots = launch.resident // launch.settings.per_sm  # clusters with an SM for each block
-    rounds = launch.tiles / slots if t.stream_k else math.ceil(launch.tiles / slots)
-    together = per_sm if rounds > 1 else 1
-    busy = min(launch.tiles, slots) * t.cluster if not t.stream_k else slots * t.cluster
+    step = (r.tensor_energy * d.tensor_cycles + r.shared_energy * d.shared_cycles) / d.full_rate
+    step += r.fetched_energy * d.loads.fetched_kb + r.received_energy * d.loads.received_kb
+    step += r.straddle_energy * d.loads.straddles
+    energy = (d.work * step + r.memory_energy * memory) * (1 + r.idle_energy * (1 - d.busy))
+    working = _slowest(24, working, energy * energy / (energy + r.cap_onset))
 
-    tensor, shared = _cycles(spec)
-    multiply = max(tensor, shared) / r.cycles_per_us
-    warpgroups = t.team * together
-    multiply *= (
-        1
-        + r.lone_consumer * (warpgroups == 1)
-        + r.promotion * (spec.sums != "running") / warpgroups
+    start = r.launch + r.cluster_start * d.cluster - r.early_start * d.early
+    start += r.wide_cluster_start * d.wide_cluster - r.lead * d.lead
+    start -= r.prefetch * d.prefetch * memory / working
+    adding = (r.exchange * x.ways + r.exchanged_kb * x.exchanged_kb) * d.rounds
+    adding += r.stream * (d.streamed_kb > 0) + r.streamed_kb * d.streamed_kb
+    adding += r.finish * d.unfused + r.partials * m.partials
+    return start + working + ending + adding + d.copies_us
+
+
+def _step_us(d: Demands, r: Rates) -> float:
+    x = d.loads
+    multiply = _slowest(12, d.tensor_cycles, r.shared_cycle * d.shared_cycles) / r.cycles_per_us
+    multiply *= 1 + r.lone_consumer * (d.warpgroups == 1) + r.promotion * d.promoted / d.warpgroups
+    # A stage is empty from its release until its load lands, and one more is still being read.
+    from_memory = d.traffic.read / (d.traffic.read + d.work * x.fetched_kb * 0.002)
+    latency = r.l2_latency + r.memory_latency * from_memory
+    latency += r.multicast_latency * d.multicast**0.5 + multiply
+    issue = r.line * x.lines + r.straddle * x.straddles + r.pixel * x.pixels + r.blank * x.blanks
+    on_the_sm = _slowest(r.step_sharpness, multiply, issue, r.received_kb * x.received_kb)
+    on_the_card = r.card_kb * x.fetched_kb + r.card_straddle * x.straddles
+    on_the_card += r.card_split_sector * x.split_sectors + r.card_hot * x.hot
+    return _slowest(
+        r.step_sharpness,
+        on_the_sm * (1 + r.crowding * d.crowded),
+        r.step / d.together,
+        latency / ((x.stages - 0.9) * d.together),
+        on_the_card * d.busy,
     )
-    fetched = sum(
-        size / sharers for size, sharers in zip(spec.stage_bytes, spec.sharers, strict=True)
-    )
-    pressure = 1 + r.ragged_lines * _ragged_share(form)
-    step = slowest(
-        multiply,
-        r.step / together,
-        r.load_latency / (max(t.stages - 1, 0.7) * together),
-        sum(spec.stage_bytes) / r.sm_bytes_per_us,
-        _issue_us(spec, r) * pressure,
-        fetched * pressure * busy / r.l2_bytes_per_us,
-    )
-    main, ending = steps * step, _epilogue_us(spec, r)
-    overlapped = t.pingpong or together > 1
-    each = max(main, (main + ending) / 2) + r.hidden * ending if overlapped else main + ending
-    working = (rounds - 1) * each + main + ending
-    if t.cluster_k > 1:
-        working += math.ceil(rounds / together) * (
-            r.exchange + r.exchange_kb * spec.inbox_bytes / 1024
-        )
-    if t.stream_k:
-        helpers = max(1, slots / launch.tiles)
-        working += r.stream + (1 + helpers) * r.stream_kb * t.tile_m * t.tile_n / 512
-
-    # At the power cap, time is energy.
-    all_steps = launch.tiles * t.cluster * launch.steps / launch.settings.split_k
-    full_rate = gpu.flops_per_us / gpu.sms / 4096
-    energy = (r.flop_energy * tensor + r.shared_energy * shared) / full_rate
-    energy += r.l2_energy * fetched * gpu.sms / r.l2_bytes_per_us
-    memory = r.memory * _memory_bytes(problem, launch, gpu, r) / gpu.bytes_per_us
-    total = r.launch + r.cluster_start * (t.cluster > 1)
-    total += slowest(slowest(working, memory), all_steps * energy / gpu.sms)
-    if spec.blocks_per_sm > together:
-        total -= r.overlap * min(1.0, 0.3 + memory / total)
-    if not launch.fused:
-        sums_bytes = launch.tiles * t.cluster_m * t.cluster_n * t.tile_m * t.tile_n * 4
-        total += r.finish + sums_bytes / gpu.bytes_per_us
-    return max(total, 1.0) + copies_us(form, gpu)
 
 
-def copies_us(form: Form, gpu: Gpu) -> float:
-    launches = [[(c.src, c.dst) for c in group] for group in (*form.before, form.after) if group]
-    launches += [[pair] for pair in form.splits]
-    sizes = [
-        sum(math.prod(a.shape) * a.dtype.size_bytes for p in pairs for a in p) for pairs in launches
-    ]
-    return sum(repack_us(size, gpu) for size in sizes) + repack_us(0, gpu) * bool(form.splits)
+def _ending_us(d: Demands, r: Rates) -> float:
+    x = d.ending
+    return (
+        r.tile + r.chunk * x.chunks + r.slot_wait * x.waits + r.stored_line * x.lines
+        + r.split_sector * x.split_sectors + r.written_kb * x.written_kb
+        + r.staged_kb * x.staged_kb + r.direct_kb * x.direct_kb
+        + r.transposed_kb * x.transposed_kb + r.instruction * x.instructions
+    )  # fmt: skip
 
 
-def _cycles(spec: Spec) -> tuple[float, float]:
-    """Those that one step keeps the tensor cores busy, and those that it keeps shared memory."""
-    t = spec.tiling
-    products = 6 if spec.pieces > 1 else 1
-    count = products * t.tile_m // ROWS * t.tile_k * spec.a.dtype.size_bytes // 32
-    return count * t.tile_n / 2, count * (ROWS + t.tile_n) / 4
-
-
-def _issue_us(spec: Spec, r: Rates) -> float:
-    t, total = spec.tiling, 0.0
-    for source, extent, sharers in zip(
-        spec.sources, (t.tile_m, t.tile_n), spec.sharers, strict=True
-    ):
-        size = source.dtype.size_bytes
-        width = math.gcd(128, (extent if source.transposed else t.tile_k) * size)
-        lines = spec.pieces * extent * t.tile_k * size / width / sharers
-        total += lines * (r.im2col_line if source.image else r.line)
-    return total
-
-
-def _ragged_share(form: Form) -> float:
-    """How many of the operands have rows that straddle lines of L2."""
-    arrays = (form.a, form.b)
-    pitches = [
-        a.strides[3 if s.transposed else 2] * a.dtype.size_bytes
-        for a, s in zip(arrays, form.sources, strict=True)
-    ]
-    return sum(1 - math.gcd(pitch, 128) / 128 for pitch in pitches) / 2
-
-
-def _epilogue_us(spec: Spec, r: Rates) -> float:
-    t, sink = spec.tiling, spec.sink
-    outputs = math.prod(spec.outputs) / t.cluster_k
-    extras = 2 * (sink.bias is not None) + 2 * (sink.scale_b == "row")
-    extras += (sink.c is not None) * (4 if spec.stages_c else 12)
-    per_kb = {"tma": r.output_kb, "staged": r.staged_kb, "direct": r.direct_kb}[spec.route]
-    chunks = len(spec.chunks) / t.cluster_k * bool(spec.slots) * (2 if spec.slots == 1 else 1)
-    work = (
-        outputs
-        / 1024
-        * (
-            per_kb * max(2, sink.epilogue.out.size_bytes)
-            + r.instruction * (sink.epilogue.instructions + extras)
-        )
-    )
-    return r.tile + r.chunk * chunks + work
-
-
-def _memory_bytes(problem: Matmul | Conv2d, launch: Launch, gpu: Gpu, r: Rates) -> float:
-    """Operands that do not stay in L2 are read again in each round of tiles."""
-    spec, t = launch.spec, launch.spec.tiling
-    rows, columns = launch.grid
-    down: float = min(launch.settings.group, rows)
-    across = min(columns, max(1, launch.resident / down))
-    down = min(rows, max(down, launch.resident / across))
-    left, right = (size * launch.steps for size in spec.stage_bytes)
-    left, right = left * t.cluster_m, right * t.cluster_n
-    once = rows * left + columns * right
-    every_round = rows * columns * (left / across + right / down)
-    missed = min(1.0, max(0.0, once / gpu.l2_bytes - 0.4))
-    batches = launch.tiles / launch.slices / (rows * columns)
-    return problem.bytes_moved + r.reread * missed * batches * max(0.0, every_round - once)
+def _slowest(sharpness: float, *times: float) -> float:
+    """A little more than the largest, since parts that are nearly full delay each other."""
+    total = sum(times)
+    return total * sum((time / total) ** sharpness for time in times) ** (1 / sharpness)

@@ -48,7 +48,8 @@ class Feed:
     ) -> None:
         t, self.source = spec.tiling, spec.sources[side]
         self.spec, self.side, self.array, self.place, self.window = spec, side, array, place, window
-        shape = ((t.tile_m, t.tile_n)[side], t.tile_k)[:: -1 if self.source.transposed else 1]
+        shape = (spec.extents[side], t.tile_k)[:: -1 if self.source.transposed else 1]
+        self.extent = spec.extents[side] // spec.halves[side]
         name = ("left", "right")[side]
         self.stages = lang.alloc(
             array.dtype, t.stages, spec.pieces, *shape, space="shared", name=name
@@ -60,8 +61,30 @@ class Feed:
         return stored.T if self.source.transposed else stored
 
     def produce(self, ring: isa.Ring, work: Work, prefetch: Any, lead: Any) -> None:
+        for share in self._shares():
+            self.share = share
+            self._produce(ring, work, prefetch, lead)
+
+    def _shares(self) -> Iterator[tuple[Any, int]]:
+        """The first and the number of the lines that this block loads for all that need them.
+
+        Lines are dealt in eights. If they do not go round evenly, each size is a traced branch.
+        """
+        rank = self.place.m if self.side else self.place.n
+        lines = self.spec.tiling.tile_k if self.source.transposed else self.extent
+        eights, longer = divmod(lines // 8, self.spec.sharers[self.side])
+        if not longer:
+            yield rank * eights * 8, eights * 8
+            return
+        with lang.when(rank < longer):
+            yield rank * (eights + 1) * 8, (eights + 1) * 8
+        with lang.otherwise():
+            yield (rank * eights + longer) * 8, eights * 8
+
+    def _produce(self, ring: isa.Ring, work: Work, prefetch: Any, lead: Any) -> None:
         cursor, options = ring.cursor(), self._options()
         for item in work.items():
+            self.top = self._top(item)
             if not self.source.constant:
                 with lang.when(item.number == 0):
                     self._prefetch(item, prefetch)
@@ -80,6 +103,14 @@ class Feed:
             for _ in lang.loops(drained=ring.stages):
                 cursor.wait_until_empty()
                 cursor.advance()
+
+    def _top(self, item: Item) -> Any:
+        """The first line to load. TMA is slow past the edge, and no output needs those lines."""
+        top = item.origin[self.side] + (0 if self.source.transposed else self.share[0])
+        lines = self.array.shape[2]
+        if self.window and self.source.image:
+            lines = self.array.shape[0] * self.window.out_size[0] * self.window.out_size[1]
+        return lang.let(lang.select(top < lines, top, 0), "first_line")
 
     def _options(self) -> dict[str, Any]:
         options = {"policy": isa.cache_policy(self.source.policy)} if self.source.policy else {}
@@ -129,46 +160,26 @@ class Feed:
             return
         window, (k, y, x) = self.window, position
         assert window is not None
-        for start, count in self._share(self.spec.outputs[self.side]):
-            isa.tma_load_im2col(
-                self.tile(stage)[start : start + count], self.array, barrier,
-                pixel=item.origin[self.side] + start, channel=item.batch * window.channels + k,
-                dy=y * window.dilation[0], dx=x * window.dilation[1],
-                height=window.out_size[0], width=window.out_size[1],
-                stride_y=window.stride[0], stride_x=window.stride[1],
-                padding_y=window.padding[0], padding_x=window.padding[1], **options,
-            )  # fmt: skip
+        start, count = self.share
+        isa.tma_load_im2col(
+            self.tile(stage)[start : start + count], self.array, barrier,
+            pixel=self.top, channel=item.batch * window.channels + k,
+            dy=y * window.dilation[0], dx=x * window.dilation[1],
+            height=window.out_size[0], width=window.out_size[1],
+            stride_y=window.stride[0], stride_x=window.stride[1],
+            padding_y=window.padding[0], padding_x=window.padding[1], **options,
+        )  # fmt: skip
 
     def _boxes(
         self, stage: Any, item: Item, position: tuple[Any, ...]
     ) -> Iterator[tuple[Array, Array]]:
         """This block's share of a step: where each part goes, and where it comes from."""
         spec, (k, y, x) = self.spec, position
-        extent, origin = spec.outputs[self.side], item.origin[self.side]
+        line, lines = (0, self.extent) if self.source.transposed else self.share
+        deep, depth = self.share if self.source.transposed else (0, spec.tiling.tile_k)
         batch = lang.minimum(item.batch, self.array.shape[0] - 1)  # one batch serves all
         tap = 0 if self.window is None else y * self.window.filter_width + x
-        transposed, whole_depth = self.source.transposed, (0, spec.tiling.tile_k)
-        for share in self._share(spec.tiling.tile_k if transposed else extent):
-            (line, lines), (deep, depth) = (
-                ((0, extent), share) if transposed else (share, whole_depth)
-            )
-            top = origin + line
-            for piece, half in itertools.product(range(spec.pieces), range(spec.halves[self.side])):
-                tile = self.tile(stage, piece)[half * extent :][line : line + lines]
-                region = self.array[batch, tap + piece + half, top : top + lines]
-                yield tile[:, deep : deep + depth], region[:, k + deep : k + deep + depth]
-
-    def _share(self, extent: int) -> Iterator[tuple[Any, int]]:
-        """The first and the number of the lines that this block loads for all that need them.
-
-        Lines are dealt in eights. If they do not go round evenly, each size is a traced branch.
-        """
-        rank = self.place.m if self.side else self.place.n
-        eights, longer = divmod(extent // 8, self.spec.sharers[self.side])
-        if not longer:
-            yield rank * eights * 8, eights * 8
-            return
-        with lang.when(rank < longer):
-            yield rank * (eights + 1) * 8, (eights + 1) * 8
-        with lang.otherwise():
-            yield (rank * eights + longer) * 8, eights * 8
+        for piece, half in itertools.product(range(spec.pieces), range(spec.halves[self.side])):
+            tile = self.tile(stage, piece)[half * self.extent :][line : line + lines]
+            region = self.array[batch, tap + piece + half, self.top : self.top + lines]
+            yield tile[:, deep : deep + depth], region[:, k + deep : k + deep + depth]

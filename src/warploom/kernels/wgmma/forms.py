@@ -55,13 +55,15 @@ class Form:
         self.before[launch].append(Copy(array, copy, tuple(offset)))
         return copy
 
-    def for_tma(self, array: Strided, minor: int = -1) -> Strided:
+    def for_tma(self, array: Strided, minor: int = -1, copies: bool = False) -> Strided:
         """The array, or a copy of it, contiguous along `minor` and with aligned rows."""
-        if follows(array, minor):
+        if follows(array, minor) and not copies:
             return array
         order = _minor_last(len(array.shape), minor)
         *outer, length = array.permuted(*order).shape
-        padded = _padded(length, array.dtype, _LINE_BYTES if length >= 256 else _TMA_BYTES)
+        padded = _padded(
+            length, array.dtype, _LINE_BYTES if length >= 256 or copies else _TMA_BYTES
+        )
         copy = self.copied(array.permuted(*order), (*outer, padded))
         return replace(copy.permuted(*order), shape=array.shape)
 
@@ -70,6 +72,12 @@ class Form:
         view = _merged(array, counts) or _merged(self.copied(array), counts)
         assert view is not None
         return view
+
+    @property
+    def pitches(self) -> list[int]:
+        """The bytes from one of A's contiguous runs to the next, and of B's."""
+        pairs = zip((self.a, self.b), self.sources, strict=True)
+        return [x.strides[3 if each.transposed else 2] * x.dtype.size_bytes for x, each in pairs]
 
     def steps(self, tile_k: int) -> int:
         return -(-self.b.shape[3] // tile_k) * (self.b.shape[1] if self.geometry else 1)
@@ -82,7 +90,8 @@ def follows(array: Strided, minor: int) -> bool:
     return array.vector_bytes(minor) == _TMA_BYTES and all(0 < step < reach for step in steps)
 
 
-def form_of(problem: Matmul | Conv2d, operands: Mapping[str, Strided]) -> Form:
+def form_of(problem: Matmul | Conv2d, operands: Mapping[str, Strided], realign: str = "") -> Form:
+    """`realign` names a GEMM's operands that are copied even if TMA could follow them."""
     form = Form()
     if isinstance(problem, Matmul):
         form.outputs = {name: array for name, array in operands.items() if name not in ("a", "b")}
@@ -91,7 +100,7 @@ def form_of(problem: Matmul | Conv2d, operands: Mapping[str, Strided]) -> Form:
         a, b = operands["a"], operands["b"].permuted(0, 2, 1)
         # TMA must be able to follow a transposed gate and value apart.
         halves_apart = problem.activation != "swiglu" or problem.n % 16 == 0
-        _set_matrices(form, a, b, problem.trans_a, not problem.trans_b and halves_apart)
+        _set_matrices(form, a, b, (problem.trans_a, not problem.trans_b and halves_apart), realign)
         return form
     if problem.dtype == f32:
         raise Error("a float32 convolution does not run on tensor cores.")
@@ -106,17 +115,19 @@ def form_of(problem: Matmul | Conv2d, operands: Mapping[str, Strided]) -> Form:
     return form
 
 
-def _set_matrices(form: Form, a: Strided, b: Strided, *transposed: bool) -> None:
+def _set_matrices(
+    form: Form, a: Strided, b: Strided, transposed: tuple[bool, bool], realign: str = ""
+) -> None:
     """Both are [batch, line, k]."""
     arrays, sources = [], []
-    for array, flipped in zip((a, b), transposed, strict=True):
+    for name, array, flipped in zip("ab", (a, b), transposed, strict=True):
         if array.strides[0] == 0:
             array = replace(array, shape=(1, *array.shape[1:]))
         flipped &= not array.dtype.is_fp8  # wgmma reads FP8 only along K
         if array.dtype == f32:
             array = _pieces(form, array, flipped)
         else:
-            array = _with_axis(form.for_tma(array, 1 if flipped else 2), 1, 1, 0)
+            array = _with_axis(form.for_tma(array, 1 if flipped else 2, name in realign), 1, 1, 0)
         arrays.append(array)
         sources.append(Source(array.dtype, flipped, constant=array.constant))
     (form.a, form.b), form.sources = arrays, (sources[0], sources[1])
@@ -234,7 +245,7 @@ def _set_windows(form: Form, problem: Conv2d, x: Strided, w: Strided) -> None:
         strides=(w.shape[3] * channel, image, *steps, channel),
     )
     filters = form.merged(cut(w, 0, problem.groups), 1, 1, 3)
-    _set_matrices(form, form.merged(windows, 1, 3, 3), filters, False, False)
+    _set_matrices(form, form.merged(windows, 1, 3, 3), filters, (False, False))
 
 
 def _merged(array: Strided, counts: Sequence[int]) -> Strided | None:

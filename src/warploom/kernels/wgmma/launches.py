@@ -13,7 +13,7 @@ from warploom.kernels.epilogue import Epilogue
 from warploom.kernels.plan import Plan, Recipe, Scalar, Step, Strided
 from warploom.kernels.repack import Copy, repack_all
 from warploom.kernels.settings import read_settings
-from warploom.kernels.wgmma import kernel
+from warploom.kernels.wgmma import kernel, scheduled
 from warploom.kernels.wgmma.forms import Form, follows, halve, vector
 from warploom.kernels.wgmma.spec import MAX_CLUSTER, SCALE_BLOCK, Sink, Spec, Sums, Tiling
 from warploom.kernels.wgmma.work import work_arguments
@@ -33,7 +33,9 @@ class Settings:
     that a second kernel adds up. `group` rows of tiles are walked together. `per_sm` blocks share
     an SM. `prefetch` steps are brought to L2 while the kernel before is ending, and the next
     kernel may start when `lead` steps are left to load. `direct` stores from registers, which is
-    quickest for a few outputs.
+    quickest for a few outputs. `realign` names operands to copy first, so that their rows start on
+    lines of L2. `scheduled` takes the kernel that is loops and a schedule, for the
+    operands that it fits.
     """
 
     tile_m: int = 128
@@ -53,6 +55,9 @@ class Settings:
     prefetch: int = 0
     lead: int = 0
     direct: bool = False
+    whole_rows: bool = False
+    realign: str = ""
+    scheduled: bool = False
     policy_a: str = ""
     policy_b: str = ""
     policy_d: str = ""
@@ -66,6 +71,7 @@ def settings_of(config: Config) -> Settings:
         split_k=range(1, MAX_SPLIT + 1), group=range(1, MAX_GROUP + 1), per_sm=(1, 2),
         prefetch=range(257), lead=range(257),
         policy_a=_POLICIES, policy_b=_POLICIES, policy_d=_POLICIES,
+        realign=("", "a", "b", "ab"),
     )  # fmt: skip
 
 
@@ -133,8 +139,8 @@ def launch_of(problem: Matmul | Conv2d, form: Form, settings: Settings, gpu: Gpu
     a, b = form.sources
     if s.policy_a or s.policy_b:
         a, b = replace(a, policy=s.policy_a), replace(b, policy=s.policy_b)
-    if s.policy_d:
-        sink = replace(sink, policy=s.policy_d)
+    if s.policy_d or s.whole_rows:
+        sink = replace(sink, policy=s.policy_d, whole_rows=s.whole_rows)
     spec = _spec(tiling, a, b, kind, sink)
 
     batches, m, n = form.outputs["d"].shape
@@ -226,6 +232,8 @@ def plan_of(
         last.append(guard)
 
     main = Step(Recipe(kernel.build, (spec,)), tuple(arguments[n] for n in _parameter_names(spec)))
+    if s.scheduled and scheduled.fits(spec, form):
+        main = scheduled.main_step(spec, form, scalars["alpha"], s.group)
     copies = [step for group in form.before for step in repack_all(group, gpu)]
     return Plan((*copies, *first, main, *last, *repack_all(form.after, gpu)), form.scratch_bytes)
 

@@ -115,7 +115,8 @@ class Multiplier:
             block // per_half * spec.outputs[0] + (self.member * per_half + block % per_half) * ROWS
         )
         left, right = self.feeds
-        return left.tile(stage, left_piece)[row : row + ROWS], right.tile(stage, right_piece).T
+        columns = right.tile(stage, right_piece)[: spec.tiling.tile_n]
+        return left.tile(stage, left_piece)[row : row + ROWS], columns.T
 
     def _release(self, stage: Any, condition: Any = True) -> None:
         """Each warp tells every block that loads into this one."""

@@ -27,6 +27,7 @@ from warploom.kernels.wgmma.spec import (
     PIECES,
     ROWS,
     SCALE_BLOCK,
+    loaded_lines,
 )
 from warploom.problems import Conv2d, Gpu, Matmul
 
@@ -37,7 +38,8 @@ _STAPLES = ((128, 256), (128, 192), (128, 128))
 _MOST_STAGES = 12
 _FEW_OUTPUTS = 64 * 32  # that one block finishes
 _SMALL_STAGE_BYTES = 20 << 10
-_TILES_KEPT = 12
+_TILES_KEPT = 16
+_REALIGNED_FLOPS, _REALIGNED_USES = 2e10, 2048
 
 
 class _Tile(NamedTuple):
@@ -48,6 +50,15 @@ class _Tile(NamedTuple):
     columns: int
     split: int
     ways: int  # of the split, inside a cluster
+
+
+def realignments(problem: Matmul | Conv2d, form: Form) -> list[str]:
+    """Rows that straddle lines of L2 load slowly, so an operand read often may repay a copy."""
+    if not isinstance(problem, Matmul) or problem.flops < _REALIGNED_FLOPS:
+        return [""]
+    pairs = zip("ab", form.pitches, (problem.n, problem.m), strict=True)
+    names = [name for name, pitch, uses in pairs if pitch % 128 and uses >= _REALIGNED_USES]
+    return list(dict.fromkeys(["", *names, "".join(names)]))
 
 
 def settings_for(
@@ -78,6 +89,9 @@ class _Space:
     def blocks(self, tile: _Tile) -> int:
         return self.batches * tile.rows * tile.columns * tile.split
 
+    def loaded(self, tile: _Tile) -> int:
+        return loaded_lines(tile.n, self.form.sources[not tile.swap])
+
     def rounds(self, tile: _Tile, m: int = 1, n: int = 1) -> int:
         """With clusters of m by n tiles."""
         clusters = self.batches * -(-tile.rows // m) * -(-tile.columns // n)
@@ -86,7 +100,7 @@ class _Space:
 
     def rough_cycles(self, tile: _Tile) -> float:
         wgmmas = tile.m / ROWS * self.line_bytes / 32 * (2 if self.form.splits else 1)
-        lines = tile.m + tile.n
+        lines = tile.m + self.loaded(tile)
         step = max(wgmmas * max(tile.n / 2, 16 + tile.n / 4), lines * self.line_bytes / 72, 120)
         step += lines * self.line_bytes / 256
         outputs = tile.m * tile.n
@@ -143,6 +157,9 @@ class _Space:
             group = max(1.0, math.sqrt(sms * tile.n / tile.m) / m)
             sized = replace(base, cluster_m=m, cluster_n=n, group=1 << round(math.log2(group)))
             yield sized
+            if self._splits_sectors(tile) and tile.ways == 1:
+                yield replace(sized, whole_rows=True)
+                yield replace(sized, whole_rows=True, pingpong=tile.split == 1 and tile.m <= 128)
             if self._deepens(tile):
                 yield replace(sized, tile_k=2 * self.depth)
             if tile.split > 1 or m * n > 2:
@@ -164,6 +181,12 @@ class _Space:
             and (m * n <= 2 or rounds == 1) and self.rounds(tile, m, n) <= rounds * 1.15
         ]  # fmt: skip
 
+    def _splits_sectors(self, tile: _Tile) -> bool:
+        """Whether stores take much of the time, and their rows start in the middle of sectors."""
+        d = self.form.outputs["d"]
+        ragged = d.strides[1] * d.dtype.size_bytes % 32 and not tile.swap
+        return bool(ragged) and self.steps <= 8 and tile.n > 64
+
     def _deepens(self, tile: _Tile) -> bool:
         """Small stages are cheaper two at a time, and memory likes the longer runs."""
         small = (tile.m + tile.n) * self.line_bytes <= _SMALL_STAGE_BYTES
@@ -184,7 +207,7 @@ class _Space:
 
     def with_stages(self, settings: Settings, tile: _Tile) -> Iterator[Settings]:
         """As many stages as fill shared memory, and as many as leave half to another block."""
-        stage_bytes = (tile.m + tile.n) * self.line_bytes * (2 if settings.tile_k else 1)
+        stage_bytes = (tile.m + self.loaded(tile)) * self.line_bytes * (2 if settings.tile_k else 1)
         steps = self.steps // tile.split
         halves = stage_bytes <= HALF_SHARED_BYTES // 3 and not settings.pingpong
         rooms = [BLOCK_SHARED_BYTES] * (stage_bytes > HALF_SHARED_BYTES // 10 or not halves)
@@ -201,7 +224,9 @@ class _Space:
                 if spec.shared_bytes > room or not roomy:
                     continue
                 shares = spec.blocks_per_sm > 1
-                if shares or room == BLOCK_SHARED_BYTES or not rooms:
+                if shares and self.blocks(tile) < 0.8 * self.gpu.sms:
+                    yield replace(sized, lead=stages)
+                elif shares or room == BLOCK_SHARED_BYTES or not rooms:
                     yield sized
                 if shares and self.blocks(tile) > self.gpu.sms and tile.split == 1:
                     yield replace(sized, per_sm=2)

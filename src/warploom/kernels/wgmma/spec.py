@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple
 
 from warploom.errors import Error
 from warploom.ir import DType
+from warploom.ir.dtypes import f32
 from warploom.kernels.epilogue import Epilogue
 
 ROWS = 64
@@ -90,6 +91,12 @@ class Sink:
     scale_a: str = "none"
     scale_b: str = "none"
     policy: str = ""
+    whole_rows: bool = False  # a tile's rows leave uncut, which writes fewer parts of sectors
+
+
+def loaded_lines(needed: int, source: Source) -> int:
+    """A transposed tile is loaded with lines to spare, since narrow boxes are slow."""
+    return needed + -needed % min(64, 1 << (needed - 1).bit_length()) * source.transposed
 
 
 class Chunk(NamedTuple):
@@ -128,9 +135,12 @@ class Spec:
 
     def _most_sum_registers(self) -> int:
         """Less where the rest of the work is known to make the assembler spill."""
-        if (self.sink.c is not None and not self.stages_c) or self.sums == "pieces":
-            return 144
-        return 144 if self.tiling.stream_k or self.sink.epilogue.gated else MAX_SUM_REGISTERS
+        t, epilogue = self.tiling, self.sink.epilogue
+        if t.stream_k or self.sums == "pieces":
+            return 128
+        wide = epilogue.out.size_bytes == 4 and self.stores_transposed
+        crowded = (self.sink.c is not None and not self.stages_c) or epilogue.gated or wide
+        return 144 if crowded else MAX_SUM_REGISTERS
 
     def _rules(self) -> list[tuple[bool, str]]:
         t, (left, right) = self.tiling, self.sources
@@ -148,6 +158,9 @@ class Spec:
             (t.pingpong + t.stream_k + (t.cluster_k > 1) < 2, "ping-pong and splits do not mix"),
             (self.sums != "promoted" or t.tile_k <= SCALE_BLOCK, "FP8 is promoted every 128 of K"),
         ]
+        if self.sink.whole_rows:
+            plain = self.sink.route == "tma" and not self.stores_transposed and t.cluster_k == 1
+            rules.append((plain, "whole rows need an aligned row-major output and no split"))
         if self.sums == "scaled":
             fits = t.tile_k == SCALE_BLOCK and SCALE_BLOCK % t.tile_n == 0 and not t.swap
             rules.append((fits, "a step of a tile must lie within one block of B's scales"))
@@ -197,6 +210,8 @@ class Spec:
     @functools.cached_property
     def chunk_width(self) -> int:
         t, columns = self.tiling, self.outputs[1]
+        if self.sink.whole_rows:
+            return columns
         widest = min(64, 128 // self.sink.epilogue.out.size_bytes)
         if t.cluster_k > 1:  # narrow enough that each block has some to finish
             stacked = t.tile_m // self.halves[0] // ROWS
@@ -236,11 +251,16 @@ class Spec:
         whole_tiles = self.tiling.cluster_k == 1 and not self.tiling.stream_k
         return self.sink.c_by_tma and self.route == "tma" and whole_tiles
 
-    @property
+    @functools.cached_property
+    def extents(self) -> tuple[int, int]:
+        """The lines of each side that are loaded."""
+        return self.tiling.tile_m, loaded_lines(self.tiling.tile_n, self.sources[1])
+
+    @functools.cached_property
     def stage_bytes(self) -> tuple[int, int]:
         """Of the left tile and of the right."""
         line = self.pieces * self.tiling.tile_k * self.a.dtype.size_bytes
-        return self.tiling.tile_m * line, self.tiling.tile_n * line
+        return self.extents[0] * line, self.extents[1] * line
 
     @property
     def owned_chunks(self) -> int:
@@ -274,7 +294,8 @@ class Spec:
     @property
     def registers(self) -> tuple[int, int] | None:
         """A producer's and a consumer's, where an even share is too few for the sums."""
-        few = 96 if self.sink.epilogue.instructions < _LONG_EPILOGUE else 32
+        epilogue = self.sink.epilogue
+        few = 32 if epilogue.instructions >= _LONG_EPILOGUE else 96 - 8 * (epilogue.out == f32)
         if self.tiling.consumers == 1 or self.sum_registers <= few:
             return None
         return (72, 216) if self.sum_registers <= 144 else (40, 232)
