@@ -30,7 +30,7 @@ def dot(**parameters):
         (Dot(2, 40, f16, f16), dot(threads=64, split_k=7)),
         (Dot(4, 0, f16, f16), dot()),
         (Dot(9, 1200, f16, f16), dot(mma=True)),
-        (Dot(70, 333, e4m3, e5m2), dot(mma=True, lanes=4, unroll=2, threads=64, passes=3)),
+        (Dot(70, 333, e4m3, e5m2), dot(mma=True, lanes=4, unroll=2, threads=64)),
         (Dot(1, 1, e5m2, e5m2, f16), dot(lanes=1, unroll=1, threads=64)),
     ],
     ids=str,

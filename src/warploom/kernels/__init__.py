@@ -65,7 +65,7 @@ def twins(problem: Problem, config: Config, gpu: Gpu) -> list[Config]:
     """Changes to a configuration that no estimate tells apart, and so are only for timing."""
     family: Any = FAMILIES.get(config.family)
     found = family.twins(problem, config, gpu) if hasattr(family, "twins") else []
-    return [twin for twin in dict.fromkeys(found) if twin != config]
+    return [twin for twin in dict.fromkeys(found) if twin != config and _serves(problem, twin, gpu)]
 
 
 def estimate(problem: Problem, config: Config, gpu: Gpu) -> float:
@@ -91,6 +91,14 @@ def why_plain(problem: Problem, gpu: Gpu) -> str:
     except Error as error:
         return str(error)
     return "the plain kernel was judged faster than the tensor-core ones."
+
+
+def _serves(problem: Problem, config: Config, gpu: Gpu) -> bool:
+    try:
+        estimate(problem, config, gpu)
+    except Error:
+        return False
+    return True
 
 
 def _require_types(problem: Problem, gpu: Gpu) -> None:

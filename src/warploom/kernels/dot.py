@@ -41,7 +41,6 @@ _THREADS_PER_SM = 2048
 class Settings:
     """`lanes` threads share a row, and each has `unroll` vectors of each operand in flight.
 
-    Where rows are short, a block takes several `passes` of them, as blocks start only so fast.
     With `split_k` above 1 that many blocks share a row too, and a second kernel adds their sums.
     With `prefetch`, a block asks L2 for its first vectors while the kernel before still runs.
     With `mma`, the tensor cores multiply whole vectors, which spares FP8 most of its conversions.
@@ -50,7 +49,6 @@ class Settings:
     lanes: int = 32
     unroll: int = 4
     threads: int = 256
-    passes: int = 1
     split_k: int = 1
     prefetch: bool = True
     mma: bool = False
@@ -74,11 +72,15 @@ def candidates(problem: Problem, gpu: Gpu, split_k: int) -> list[Config]:
         splits = {1} | {count for count in wanted if 1 < count <= vectors // span}
         for count in {split_k} if split_k else splits:
             found.append(Settings(lanes, unroll, threads, split_k=count))
-        if lanes <= 32 and vectors <= span <= 2 * lanes and blocks >= 8 * gpu.sms and not split_k:
-            found += [Settings(lanes, unroll, threads, passes) for passes in (2, 4)]
     if problem.a.is_fp8:
         found += [replace(settings, mma=True) for settings in found if settings.lanes >= 4]
     return [as_config("dot", settings) for settings in found]
+
+
+def twins(problem: Problem, config: Config, gpu: Gpu) -> list[Config]:
+    settings = _settings(config)
+    sizes = (threads for threads in (128, 256, 512) if threads >= settings.lanes)
+    return [as_config("dot", replace(settings, threads=threads)) for threads in sizes]
 
 
 def estimate(problem: Problem, config: Config, gpu: Gpu) -> float:
@@ -88,11 +90,11 @@ def estimate(problem: Problem, config: Config, gpu: Gpu) -> float:
     if settings.mma and (settings.lanes < 4 or problem.a == f32):
         raise Error("mma needs at least 4 lanes for a row, and elements of at most 16 bits.")
     lanes, unroll, splits = settings.lanes, settings.unroll, settings.split_k
-    blocks = lang.ceil_div(problem.m, settings.threads // lanes * settings.passes) * splits
+    blocks = lang.ceil_div(problem.m, settings.threads // lanes) * splits
     turns = max(1, math.ceil(_vectors(problem) / (lanes * unroll * splits)))
     resident = _THREADS_PER_SM // (settings.threads * max(1, unroll // 2))
     waves = max(1.0, blocks / (gpu.sms * resident))
-    waiting = waves * turns * settings.passes * _ROUND_TRIP_US
+    waiting = waves * turns * _ROUND_TRIP_US
     # One SM draws at most about twice its share of the card's bandwidth.
     busiest = math.ceil(blocks / gpu.sms) / max(blocks, 1) * gpu.sms / 2
     streaming = problem.bytes_moved / gpu.bytes_per_us * max(1.0, busiest)
@@ -100,9 +102,10 @@ def estimate(problem: Problem, config: Config, gpu: Gpu) -> float:
         streaming *= 1.2 if problem.a.size_bytes > 1 else 1.6
     elif lanes < 4 and _vectors(problem) > lanes:
         streaming *= 1.1
-    # Measured: long-lived blocks leave a ragged end, and short-lived ones cannot start fast enough.
-    streaming *= 0.93 + 0.015 * abs(math.log2(turns * settings.passes * unroll**1.5 / 2))
+    # Long-lived blocks leave a ragged end, and short-lived ones cannot start fast enough.
+    streaming *= 0.93 + 0.015 * abs(math.log2(turns * unroll**1.5 / 2) + 0.5 * (turns == 1))
     adding = math.log2(lanes) * (0.01 + 0.002 * waves) + 0.05 * (lanes > 32) + 0.01 * unroll
+    adding += 0.15 - 0.02 * streaming if settings.mma else 0
     second = 0.6 * LAUNCH_US * (splits > 1)
     return _START_US + (waiting**3 + streaming**3) ** (1 / 3) + adding + second
 
@@ -141,7 +144,6 @@ def _launch(
         _Sums(settings.lanes, settings.unroll, settings.threads, length, mma, launches_early(gpu)),
         **{name: contiguous_if(length > 1, factor) for name, factor in factors.items()},
         d=d,
-        passes=settings.passes,
         phase=phase,
         turns=turns // d.shape[1],
         longer_splits=turns % d.shape[1],
@@ -167,20 +169,20 @@ class _Sums:
     mma: bool
     dependent: bool
 
-    def __call__(self, d: Array, passes: Value, **given: Any) -> None:
-        rows_per_pass = self.threads // self.lanes
-        blocks = lang.ceil_div(d.shape[0], rows_per_pass * lang.maximum(passes, 1))
+    def __call__(self, d: Array, **given: Any) -> None:
+        rows_per_block = self.threads // self.lanes
+        blocks = lang.ceil_div(d.shape[0], rows_per_block)
         isa.launch(blocks, d.shape[1], threads=self.threads, dependent=self.dependent)
-        first = isa.block_index() * passes * rows_per_pass + isa.thread_index() // self.lanes
+        number = isa.block_index() * rows_per_block + isa.thread_index() // self.lanes
+        row = _Row(self, number, d, given)
         if self.dependent:
             with lang.when(isa.block_index() < given["prefetching_blocks"]):
-                opening = _Row(self, first, d, given).runs(0)
+                opening = row.runs(0)
                 with lang.when(opening[-1][0]):
                     for source in itertools.chain(*(sources for _, sources in opening)):
                         isa.prefetch(source)
         take_turn(self.dependent)
-        for lap in lang.loops(lap=passes) if self.lanes <= 32 else [0]:
-            _Row(self, first + lap * rows_per_pass, d, given).add_up()
+        row.add_up()
 
 
 class _Row:
@@ -294,11 +296,8 @@ def _settings(config: Config) -> Settings:
         lanes=_LANES,
         unroll=_UNROLLS,
         threads=(64, 128, 256, 512),
-        passes=range(1, 17),
         split_k=range(1, _MOST_SPLITS + 1),
     )
     if settings.lanes > settings.threads:
         raise Error(f"{settings.lanes} lanes do not fit in a block of {settings.threads} threads.")
-    if settings.passes > 1 and settings.lanes > 32:
-        raise Error("only rows that one warp adds up can be taken in passes.")
     return settings

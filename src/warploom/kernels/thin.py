@@ -68,18 +68,18 @@ class Demands(NamedTuple):
 class Rates:
     """Microseconds for one of what the name says, or factors. benchmarks/fit_costs.py fits them."""
 
-    launch: float = 1.47
-    round_trip: float = 0.492
-    wave: float = 0.0522
-    warp: float = 0.00516
-    weights_kb: float = 0.0148
-    rows_kb: float = 0.0151
-    cached_kb: float = 0.00657
-    ragged_loads: float = 0.254
-    fp8: float = 0.47
-    memory: float = 0.76
-    ragged_memory: float = 0.34
-    sharpness: float = 8.98
+    launch: float = 1.76
+    round_trip: float = 0.712
+    wave: float = 0.0132
+    warp: float = 0.000525
+    weights_kb: float = 0.0127
+    rows_kb: float = 0.0139
+    cached_kb: float = 0.00874
+    ragged_loads: float = 0.135
+    fp8: float = 0.565
+    memory: float = 0.896
+    ragged_memory: float = 0.175
+    sharpness: float = 3.19
 
 
 RATES = Rates()
@@ -115,7 +115,7 @@ def demands(problem: Problem, config: Config, gpu: Gpu) -> Demands:
     row_bytes = problem.k * problem.b.size_bytes
     blocks = math.ceil(problem.batch * math.ceil(problem.n / s.columns) / gpu.sms)
     registers = 40 + s.columns // 2 + 4 * s.unroll * (s.columns // 8 + math.ceil(problem.m / 8))
-    if registers * s.warps > 2048:
+    if (registers + 24 * problem.b.is_fp8) * s.warps > 2048:
         raise Error("so many warps with so many loads in flight would spill registers.")
     waves = math.ceil(blocks / (2048 // (registers * s.warps)))
     rows_kb, cached = problem.m * row_bytes / 1024, problem.m * row_bytes <= _L1_BYTES
@@ -207,7 +207,7 @@ class _Thin:
         piece, groups = 4 * length, self.columns // 8
         line, span = isa.lane_index() // 4, self.warps * self.unroll * piece
         hint = {"policy": isa.cache_policy(self.policy)} if self.policy else {}
-        lines = [(a[line + 8 * h], line + 8 * h < m, {}) for h in range(self.rows // 8)]
+        lines: list[Any] = [(a[line + 8 * h], line + 8 * h < m, {}) for h in range(self.rows // 8)]
         lines += [(b[self._column(n, 8 * g + line)], True, hint) for g in range(groups)]
 
         sums = lang.alloc(f32, _ROWS, self.columns, space="fragment", name="sums")

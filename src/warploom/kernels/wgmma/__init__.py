@@ -54,6 +54,12 @@ def twins(problem: Problem, config: Config, gpu: Gpu) -> list[Config]:
     served, form = _packed_form(problem, gpu, s.realign)
     launch = launch_of(served, form, s, gpu)
     changes: list[dict[str, Any]] = [{"prefetch": int(not s.prefetch)}]
+    if launch.tiles > launch.resident and s.per_sm == s.split_k == 1:
+        changes += [{"pingpong": not s.pingpong, "consumers": 0}]
+        # At the power cap these two often beat tiles with a better estimate.
+        plain = {"tile_m": 128, "tile_k": 0, "stages": 4, "consumers": 0, "stream_k": False}
+        plain |= {"cluster_m": 2, "cluster_n": 1, "group": 8}
+        changes += [plain | {"tile_n": n, "pingpong": n == 192} for n in (192, 256)]
     if scheduled.fits(launch.spec, form):
         changes += [{"scheduled": not s.scheduled}]
     if launch.spec.blocks_per_sm > s.per_sm:

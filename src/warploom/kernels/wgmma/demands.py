@@ -171,7 +171,7 @@ def _loads(problem: Matmul | Conv2d, form: Form, launch: Launch, rounds: float) 
             real * width / 1024,
         )
         total = [sum(pair) for pair in zip(total, parts, strict=True)]
-    return Loads(*total, sum(spec.stage_bytes) / 1024, t.stages)
+    return Loads._make([*total, sum(spec.stage_bytes) / 1024, t.stages])
 
 
 def _padding_share(problem: Conv2d) -> float:

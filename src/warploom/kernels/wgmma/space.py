@@ -5,9 +5,10 @@ Tiles are ranked first, by a rough count of rounds and cycles. Only the best get
 
 import itertools
 import math
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from warploom.errors import Error
 from warploom.kernels.epilogue import Epilogue
@@ -38,7 +39,7 @@ _STAPLES = ((128, 256), (128, 192), (128, 128))
 _MOST_STAGES = 12
 _FEW_OUTPUTS = 64 * 32  # that one block finishes
 _SMALL_STAGE_BYTES = 20 << 10
-_TILES_KEPT = 16
+_KEPT, _KEPT_OF_A_KIND, _KEPT_WITHIN = 10, 5, 1.4
 _REALIGNED_FLOPS, _REALIGNED_USES = 2e10, 2048
 
 
@@ -65,13 +66,7 @@ def settings_for(
     problem: Matmul | Conv2d, form: Form, gpu: Gpu, split_k: int
 ) -> Iterator[Settings]:
     space = _Space(problem, form, gpu)
-    tiles = sorted(space.tiles(split_k), key=space.rough_cycles)
-    staples = [
-        tile
-        for tile in tiles[_TILES_KEPT:]
-        if tile.split == 1 and (tile.m, tile.n) in _STAPLES and space.blocks(tile) > gpu.sms
-    ]
-    for tile in tiles[:_TILES_KEPT] + staples:
+    for tile in space.promising_tiles(split_k):
         for settings in space.variations(tile):
             yield from space.with_stages(settings, tile)
 
@@ -101,15 +96,30 @@ class _Space:
     def rough_cycles(self, tile: _Tile) -> float:
         wgmmas = tile.m / ROWS * self.line_bytes / 32 * (2 if self.form.splits else 1)
         lines = tile.m + self.loaded(tile)
-        step = max(wgmmas * max(tile.n / 2, 16 + tile.n / 4), lines * self.line_bytes / 72, 120)
+        step = max(wgmmas * max(tile.n / 2, 16 + tile.n / 4), lines * self.line_bytes / 90, 120)
         step += lines * self.line_bytes / 256
         outputs = tile.m * tile.n
         ending = 300 + outputs / 20 + (tile.ways > 1) * (400 + outputs / 16)
         finishing = (tile.split > tile.ways) * (3000 + outputs / 8)
         return self.rounds(tile) * (-(-self.steps // tile.split) * step + ending) + finishing
 
+    def promising_tiles(self, split_k: int) -> Iterator[_Tile]:
+        """The best, and the best of each kind of split, which the rough count compares badly."""
+        cycles = {tile: self.rough_cycles(tile) for tile in self.tiles(split_k)}
+        limit, seen = _KEPT_WITHIN * min(cycles.values(), default=0), Counter[object]()
+        for rank, tile in enumerate(sorted(cycles, key=cycles.__getitem__)):
+            sliced = tile.split > tile.ways
+            kind = min(tile.ways, 3), sliced, sliced and self.rounds(tile, 2, 2) == 1
+            seen[kind] += 1
+            staple = (tile.m, tile.n) in _STAPLES and self.blocks(tile) > self.gpu.sms // 2
+            near = (staple or seen[kind] <= _KEPT_OF_A_KIND) and cycles[tile] <= limit
+            if rank < _KEPT or near or (staple and tile.split == 1):
+                yield tile
+
     def tiles(self, split_k: int) -> Iterator[_Tile]:
-        for swap, m, n in itertools.product((False, True), _HEIGHTS, _WIDTHS):
+        mirrors = self.sizes[0] == self.sizes[1] and len(set(self.form.sources)) == 1
+        swaps = (False,) if mirrors and not self.gated and self.sizes[0] <= 1024 else (False, True)
+        for swap, m, n in itertools.product(swaps, _HEIGHTS, _WIDTHS):
             left, right = self.sizes[:: -1 if swap else 1]
             rows, columns = -(-left // m), -(-right // n)
             count = self.batches * rows * columns
@@ -167,7 +177,7 @@ class _Space:
             if blocks > sms and tile.m <= 128:
                 yield replace(sized, pingpong=True, consumers=0)
             idle = -blocks % sms / (self.rounds(tile) * sms)
-            if idle > 0.1 and blocks < 4 * sms and tile.m * tile.n >= 128 * 192 and steps >= 32:
+            if idle > 0.1 and blocks < 4 * sms and tile.m * tile.n >= 128 * 96 and steps >= 32:
                 yield replace(sized, stream_k=True)
 
     def _clusters(self, tile: _Tile) -> list[tuple[int, int]]:
@@ -195,7 +205,7 @@ class _Space:
         )
         return small and long and self.sums == "running"
 
-    def _policies(self, tile: _Tile) -> dict[str, str]:
+    def _policies(self, tile: _Tile) -> dict[str, Any]:
         """Weights that are read once, and outputs that L2 cannot hold, should leave it first."""
         (m, n), l2_bytes = self.sizes, self.gpu.l2_bytes
         once = (tile.columns if tile.swap else tile.rows) == 1 and n >= 4 * m

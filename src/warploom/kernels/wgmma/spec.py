@@ -138,8 +138,8 @@ class Spec:
         t, epilogue = self.tiling, self.sink.epilogue
         if t.stream_k or self.sums == "pieces":
             return 128
-        wide = epilogue.out.size_bytes == 4 and self.stores_transposed
-        crowded = (self.sink.c is not None and not self.stages_c) or epilogue.gated or wide
+        crowded = (self.sink.c is not None and not self.stages_c) or epilogue.out == f32
+        crowded |= epilogue.instructions >= _LONG_EPILOGUE
         return 144 if crowded else MAX_SUM_REGISTERS
 
     def _rules(self) -> list[tuple[bool, str]]:

@@ -14,9 +14,9 @@ from warploom.lang import Array
 
 
 class Stores:
-    """`d` and `c` are [batch, left, right]."""
+    """`d` and `c`, if there is one, are [batch, left, right]."""
 
-    def __init__(self, spec: Spec, terms: Terms, d: Array, c: Array) -> None:
+    def __init__(self, spec: Spec, terms: Terms, d: Array, c: Any) -> None:
         self.spec, self.terms, self.d, self.c = spec, terms, d, c
         slots = (spec.tiling.consumers, spec.slots)
         if spec.slots:
