@@ -80,3 +80,10 @@ def test_a_requested_split_is_honoured(problem, count):
 def test_a_stale_or_edited_configuration_is_refused_with_its_cause(problem, config, cause):
     with pytest.raises(wl.Error, match=cause):
         kernels.estimate(problem, config, H100)
+
+
+@pytest.mark.parametrize("count", [9, 12, 16, 35])
+@pytest.mark.parametrize("types", [{}, FLOATS])
+def test_tensor_cores_offer_splits_larger_than_a_cluster(count, types):
+    configs = kernels.candidates(Matmul(128, 128, 8192, **types), H100, split_k=count)
+    assert {c.as_dict()["split_k"] for c in configs if c.family == "wgmma"} == {count}

@@ -109,7 +109,8 @@ class _Space:
         limit, seen = _KEPT_WITHIN * min(cycles.values(), default=0), Counter[object]()
         for rank, tile in enumerate(sorted(cycles, key=cycles.__getitem__)):
             sliced = tile.split > tile.ways
-            kind = min(tile.ways, 3), sliced, sliced and self.rounds(tile, 2, 2) == 1
+            squares = sliced and 4 * tile.ways <= MAX_CLUSTER and self.rounds(tile, 2, 2) == 1
+            kind = min(tile.ways, 3), sliced, squares
             seen[kind] += 1
             staple = (tile.m, tile.n) in _STAPLES and self.blocks(tile) > self.gpu.sms // 2
             near = (staple or seen[kind] <= _KEPT_OF_A_KIND) and cycles[tile] <= limit
