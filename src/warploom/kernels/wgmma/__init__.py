@@ -1,5 +1,6 @@
 """The wgmma family: every GEMM and convolution that runs on Hopper's tensor cores."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Mapping
@@ -12,7 +13,14 @@ from warploom.kernels.wgmma import scheduled
 from warploom.kernels.wgmma.cost import time_us
 from warploom.kernels.wgmma.demands import Demands, demands_of
 from warploom.kernels.wgmma.forms import Form, form_of
-from warploom.kernels.wgmma.launches import MAX_GROUP, Settings, launch_of, plan_of, settings_of
+from warploom.kernels.wgmma.launches import (
+    MAX_GROUP,
+    Launch,
+    Settings,
+    launch_of,
+    plan_of,
+    settings_of,
+)
 from warploom.kernels.wgmma.space import realignments, settings_for
 from warploom.problems import Config, Conv2d, Dot, Gpu, Matmul, Problem
 
@@ -45,7 +53,7 @@ def demands(problem: Problem, config: Config, gpu: Gpu) -> Demands:
 def plan(problem: Problem, config: Config, operands: Mapping[str, Strided], gpu: Gpu) -> Plan:
     settings, (served, _) = settings_of(config), _packed_form(problem, gpu)
     form = form_of(served, operands, settings.realign)
-    return plan_of(served, operands, form, launch_of(served, form, settings, gpu), gpu)
+    return plan_of(served, operands, form, _nearest_launch(served, form, settings, gpu), gpu)
 
 
 def twins(problem: Problem, config: Config, gpu: Gpu) -> list[Config]:
@@ -80,6 +88,18 @@ def config_of(settings: Settings) -> Config:
     values = {name: getattr(settings, name) for name in _DEFAULTS}
     named = {k: v for k, v in values.items() if v != _DEFAULTS[k] or k in _ALWAYS_NAMED}
     return Config.of("wgmma", **named)
+
+
+def _nearest_launch(problem: Matmul | Conv2d, form: Form, s: Settings, gpu: Gpu) -> Launch:
+    """A problem does not say what type C has, nor how it and the output lie. Unusual ones rule out
+    whole rows, and leave fewer registers for the sums."""
+    with contextlib.suppress(Error):
+        return launch_of(problem, form, s, gpu)
+    s = dataclasses.replace(s, whole_rows=False, per_sm=1)
+    for tile_n in range(s.tile_n, 0, -8):
+        with contextlib.suppress(Error):
+            return launch_of(problem, form, dataclasses.replace(s, tile_n=tile_n), gpu)
+    return launch_of(problem, form, s, gpu)
 
 
 @functools.lru_cache(256)
