@@ -6,10 +6,12 @@ import pytest
 import torch
 import torch._inductor.config
 import torch.nn.functional as F
-from exact import BF16
+from exact import BF16, E4M3, assert_exact, integers, product
 from torch import nn
+from torch._inductor.utils import run_and_get_code
 
 import warploom.torch as wt
+from warploom.torch.inductor.editing import arguments
 from warploom.torch.stacks import stack_weights
 
 
@@ -46,6 +48,45 @@ def test_one_compilation_serves_every_token_count(device, problems):
             (2 * tokens, 256, "swiglu", False, False),
             (2 * tokens, 64, None, True, True),
         ]
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_only_an_inference_graph_reads_weights_early(training):
+    promises = []
+
+    def note(graph):
+        calls = graph.find_nodes(op="call_function", target=torch.ops.warploom.matmul.default)
+        promises.extend(arguments(call)["constant_weights"] for call in calls)
+
+    model = nn.Sequential(*(nn.Linear(8, 8, bias=False) for _ in range(2)))
+    compiled = wt.compile(
+        model, constant_weights=True, options={"post_grad_custom_post_pass": note}
+    )
+    with torch.set_grad_enabled(training):
+        result = compiled(torch.randn(8, 8, requires_grad=training))
+    if training:
+        result.backward(torch.ones(8, 8))
+    assert promises == ([False] * 6 if training else [True] * 2)
+
+
+def test_an_operand_that_is_also_returned_is_computed_once():
+    def block(x, weight):
+        y = x.sin().flatten(0, 1)
+        return y @ weight, y
+
+    inputs = torch.randn(2, 4, 8), torch.randn(8, 8)
+    results, (code,) = run_and_get_code(wt.compile(block), *inputs)
+    torch.testing.assert_close(results, block(*inputs))
+    assert code.count("= empty_strided_cpu(") == 1
+
+
+def test_an_fp8_operand_keeps_the_layout_that_it_was_given(device, problems):
+    def block(a, b):
+        return wt.matmul(a, b.to(E4M3).T.contiguous().T)
+
+    a, b = integers(device, 16, 32, dtype=E4M3), integers(device, 32, 16)
+    assert_exact(wt.compile(block, fullgraph=True)(a, b), product(a, b))
+    assert [problem.trans_b for problem in problems] == [True]
 
 
 def test_stacking_keeps_values_and_views_and_is_undone():

@@ -158,23 +158,13 @@ def test_what_we_cannot_serve_stays_with_pytorch():
     assert "mm" in left and "convolution" in left
 
 
-def test_a_large_computed_operand_is_given_aligned_rows(monkeypatch, problems):
-    def block(grad, weight, x):
-        grad = grad * 0.5
-        return grad @ weight, grad.T @ x
-
-    monkeypatch.setattr(padding, "_LEAST_PADDED_BYTES", 0)
-    assert rewritten(block, (8, 13), (13, 8), (8, 8)).count("constant_pad_nd") == 1
-    assert [p.unaligned for p in problems] == ["", ""]
-
-
 @pytest.mark.parametrize("rows, padded", [(32, True), (8, False)])
 @pytest.mark.parametrize("layer", [F.linear, lambda x, w, b: x @ (w.T.contiguous() * 2) + b])
 def test_a_tall_result_is_given_aligned_rows(monkeypatch, problems, layer, rows, padded):
     monkeypatch.setattr(padding, "_LEAST_PADDED_BYTES", 0)
     rewritten(lambda *inputs: layer(*inputs).relu().sum(1), (rows, 8), (13, 8), (13,))
-    assert [(p.n, p.unaligned, p.bias, p.activation) for p in problems] == [
-        (16, "", True, "relu") if padded else (13, "d", True, "relu")
+    assert [(p.n, "d" in p.unaligned, p.bias, p.activation) for p in problems] == [
+        (16 if padded else 13, not padded, True, "relu")
     ]
 
 

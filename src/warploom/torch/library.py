@@ -164,7 +164,11 @@ def _autocast(op: Any, device_type: str, *arguments: Any) -> Tensor:
 
 
 def _register(name: str, kernel: Callable[..., Tensor], fake: Callable[..., Tensor]) -> Any:
-    _library.define(f"{name}({_SCHEMAS[name]}) -> Tensor", tags=[torch.Tag.pt2_compliant_tag])
+    # Held to exact strides, Inductor computes an operand twice if anything else reads it too. Only
+    # a convolution needs that, since its operands' layout decides its result's.
+    layout = torch.Tag.needs_exact_strides if name == "conv2d" else torch.Tag.flexible_layout
+    tags = [torch.Tag.pt2_compliant_tag, layout]
+    _library.define(f"{name}({_SCHEMAS[name]}) -> Tensor", tags=tags)
     _library.impl(name, kernel, "CompositeExplicitAutograd")
     op = getattr(torch.ops.warploom, name).default
     torch.library.register_fake(op, fake, lib=_library)

@@ -51,15 +51,14 @@ class Editor:
         return self.free_layouts and not _is_returned(node)
 
     def add(self, before: Node, op: Any, *args: Any, **kwargs: Any) -> Node:
-        ours = getattr(op, "namespace", None) == "warploom"
-        if ours:
+        if getattr(op, "namespace", None) == "warploom":
             args, kwargs = tuple(named(op, args, kwargs).values()), {}
         with self.graph.inserting_before(before):
             node = self.graph.call_function(op, args, kwargs)
         fakes = map_arg((args, kwargs), value)
         with self._mode, enable_python_dispatcher():
             node.meta["val"] = op(*fakes[0], **fakes[1])
-        if ours:  # Inductor then lays the operands out with just these strides
+        if op is library.CONV2D:  # Inductor then lays the operands out with just these strides
             node.meta["eager_input_vals"] = fakes
         node.meta |= {key: before.meta[key] for key in ("stack_trace",) if key in before.meta}
         return node

@@ -1,6 +1,7 @@
 """Turning PyTorch's products into ours."""
 
 import torch
+from torch._inductor import inductor_prims
 from torch.fx import Node
 
 from warploom.torch import library
@@ -46,6 +47,8 @@ def route(editor: Editor, constant_weights: bool) -> None:
             given |= {"x": x, "weight": weight}
         elif name == "conv2d" and node.target is aten.convolution.default:
             continue  # our result's layout might not be the one that the graph counts on
+        if name == "matmul":
+            given |= {role: _with_fixed_order(editor, node, given[role]) for role in "ab"}
         if name in _WEIGHTS:
             role, rank = _WEIGHTS[name]
             if _is_constant(given[role], rank, constant_weights):
@@ -71,20 +74,33 @@ def _channels_last(editor: Editor, before: Node, images: Node) -> Node:
     return editor.add(before, aten.clone.default, images, memory_format=torch.channels_last)
 
 
+def _with_fixed_order(editor: Editor, before: Node, matrix: Node) -> Node:
+    """FP8 is read only along K, so Inductor must not drop a transposing copy of it."""
+    fake, computed = value(matrix), _viewed(matrix).op == "call_function"
+    if fake.element_size() > 1 or not computed or any(type(s) is not int for s in fake.stride()):
+        return matrix
+    return editor.add(before, inductor_prims.force_stride_order, matrix, fake.stride())
+
+
+def _viewed(node: Node) -> Node:
+    while node.target in (aten.permute.default, *RESHAPES[1:]):
+        node = node.args[0]
+    return node
+
+
 def _is_constant(weight: Node, rank: int, promised: bool) -> bool:
     """A frozen weight is never written. An input is a weight only if the caller says so."""
-    while weight.target in (aten.permute.default, *RESHAPES[1:]):
-        weight = weight.args[0]
+    weight = _viewed(weight)
     if weight.op == "get_attr":
         return str(weight.target).startswith("_frozen_param")
     context = torch._guards.TracingContext.try_get()
     if not (promised and weight.op == "placeholder" and context and context.fw_metadata):
         return False
-    metadata = context.fw_metadata
     inputs = weight.graph.find_nodes(op="placeholder")
-    is_parameter = inputs.index(weight) in metadata.static_input_indices
-    # A backward graph numbers its inputs differently, and a cache of keys is no weight.
-    is_weight = is_parameter and not metadata.traced_tangents and value(weight).ndim == rank
+    if not all(node.name.startswith("arg") for node in inputs):
+        return False  # a graph with gradients, whose inputs are numbered differently
+    is_parameter = inputs.index(weight) in context.fw_metadata.static_input_indices
+    is_weight = is_parameter and value(weight).ndim == rank  # a cache of keys is no weight
     return is_weight and not any(map(_writes, weight.users))
 
 
