@@ -1,6 +1,8 @@
 import dataclasses
+import runpy
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from types import SimpleNamespace
 
 import fake_driver
@@ -13,6 +15,7 @@ from warploom.errors import Error, TargetError
 from warploom.ir.dtypes import f32, u8
 from warploom.lower.launch import Launch
 
+BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 IDLE = Launch("idle", (), (), (), (1,), 32, 0, dependent=True)
 RESTORED = [DEFAULT_SET_ASIDE_BYTES] * 2
 
@@ -183,3 +186,13 @@ def test_packed_copies_are_neighbours_and_keep_their_values_and_axis_order(libra
         np.testing.assert_array_equal(copy.numpy(), original, strict=True)
     assert copies[0].strides == (60, 1, 20, 5)
     assert [copies[n].address - copies[0].address for n in (1, 3)] == [512, 768]
+
+
+def test_the_benchmarks_kernels_are_right_and_stream_their_loads(monkeypatch, capsys):
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    script = runpy.run_path(str(BENCHMARKS / "l2_reread.py"))
+    script["simulate"]()
+    assert capsys.readouterr().out.count("right in the simulator") == len(script["POLICIES"])
+    for once in False, True:
+        ptx = runtime.compile(script["traced"](script["Hints"](once=once), writes=False)).ptx
+        assert ("ld.global.L1::no_allocate" in ptx) == once

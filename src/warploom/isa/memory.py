@@ -23,10 +23,11 @@ _VECTORS = {4: ".b32", 8: ".v2.b32", 16: ".v4.b32"}
 
 
 @Instruction
-def copy(dst: Any, src: Any, policy: Any = None) -> Selection:
+def copy(dst: Any, src: Any, policy: Any = None, once: bool = False) -> Selection:
     """Moves 4, 8 or 16 contiguous, aligned bytes between a local buffer and memory.
 
     The memory is global, shared, or another block's shared. `policy` is for global memory.
+    A global load that is made `once` takes no room in L1.
     """
     require_views("copy", dst=dst, src=src)
     loads = dst.buffer.space == "local"
@@ -35,6 +36,8 @@ def copy(dst: Any, src: Any, policy: Any = None) -> Selection:
         raise Error("copy moves data between a local buffer and global or shared memory.")
     if policy is not None and memory.buffer.space != "global":
         raise Error("a cache policy applies only to global memory.")
+    if once and not (loads and memory.buffer.space == "global"):
+        raise Error("`once` applies only to loads from global memory.")
     instr = _copy(
         dst.dtype,
         dst.extents,
@@ -42,6 +45,7 @@ def copy(dst: Any, src: Any, policy: Any = None) -> Selection:
         loads,
         memory.rank is not None,
         policy is not None,
+        bool(once),
     )
     return instr, (dst, src) if policy is None else (dst, src, policy)
 
@@ -54,6 +58,7 @@ def _copy(
     loads: bool,
     remote: bool,
     hinted: bool,
+    once: bool,
 ) -> ir.Instr:
     size, far, near = _vector_bytes(dtype, shape), *(("src", "dst") if loads else ("dst", "src"))
     memory = ir.Port(
@@ -62,7 +67,8 @@ def _copy(
     local = ir.Port(near, dtype, ("local",), shape, not loads, loads)
     ports = (local, memory) if loads else (memory, local)
     place = f"[{far}]" if remote else f"[${far}]"
-    opcode = f"{space}{'::cluster' * remote}{'.L2::cache_hint' * hinted}{_VECTORS[size]}"
+    hints = ".L1::no_allocate" * once + ".L2::cache_hint" * hinted
+    opcode = f"{space}{'::cluster' * remote}{hints}{_VECTORS[size]}"
     text = f"ld.{opcode} $dst, {place}" if loads else f"st.{opcode} {place}, $src"
     text += ", $policy;" if hinted else ";"
     every = (*ports, *[ir.Port("policy", u64, keyword=True)] * hinted)
@@ -71,7 +77,8 @@ def _copy(
         every,
         spelled(f"{{ {in_cluster(far)}\n{text} }}" if remote else text, every),
         copy_meaning(ports),
-        needs=ir.Needs("sm_90", (7, 8)) if remote else ir.Needs("sm_80", (7, 4 * hinted)),
+        needs=ir.Needs("sm_90", (7, 8)) if remote else ir.Needs("sm_80", (7, 4 * bool(hints))),
+        options={"once": True} if once else {},
     )
 
 
