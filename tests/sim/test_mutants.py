@@ -39,6 +39,10 @@ CASES = {
     "slots reused for C": (Matmul(64, 384, 256, residual=True), WIDE),
     "unaligned output": (Matmul(64, 70, 48), {"tile_n": 24}),
     "direct": (Matmul(64, 48, 48, bias=True), {"direct": True}),
+    "scheduled": (
+        Matmul(256, 512, 320),
+        WIDE | {"tile_m": 128, "tile_n": 256, "cluster_m": 2, "scheduled": True},
+    ),
     "FP8": (Matmul(64, 48, 96, a=wl.e4m3, b=wl.e4m3), {"tile_k": 32}),
 }
 
@@ -55,14 +59,9 @@ HARMLESS = [
         "the fence and the cluster's barrier publish them",
     ),
     (
-        "wait_for_previous_kernel: deleted, at kernel.py",
+        "wait_for_previous_kernel: deleted, .* and (mbarrier_wait.full|barrier_sync)",
         None,
         "a consumer that reads no bias first touches global memory after its producers' wait",
-    ),
-    (
-        "wait_for_previous_kernel: deleted, at feed.py.* between next parity",
-        None,
-        "a block with no tile touches no memory",
     ),
     (
         r"mbarrier_wait\(empty\): deleted, .* and next parity",
