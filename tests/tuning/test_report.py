@@ -64,6 +64,7 @@ def test_the_page_gives_gains_totals_splits_and_failures():
 
     for expected in ("TN M=768 N=48 K=8192", "1.50\xd7", "0.90\xd7", "4 splits", "no winner"):
         assert expected in measured.text
+    assert "cublaslt 7.20 us" in measured.text
     assert "132.0 uswhole workload before" in measured.text
     assert "88.00 usafter tuning" in measured.text
     assert measured.tags.count("circle") == 2
@@ -99,6 +100,9 @@ def test_results_come_back_from_their_files_whose_names_hold_no_users_text(tmp_p
 # Runs in a page that frames the report, since the report itself allows no script.
 PROBE = """<iframe src="report.html" style="width: %dpx; height: 900px" onload="
   const page = this.contentDocument, plot = page.querySelector('svg').getBoundingClientRect();
+  const shown = () => [...page.querySelectorAll('.candidates')].filter(row => row.offsetHeight);
+  const closed = shown().length;
+  page.querySelector('details').open = true;
   const inside = circle => {
     const box = circle.getBoundingClientRect(), x = box.x + box.width / 2;
     return box.width > 4 && plot.left < x && x < plot.right && plot.top < box.bottom;
@@ -106,6 +110,8 @@ PROBE = """<iframe src="report.html" style="width: %dpx; height: 900px" onload="
   document.body.textContent = JSON.stringify({
     title: page.title,
     sideways: page.documentElement.scrollWidth > page.documentElement.clientWidth,
+    candidates: [closed, shown().length],
+    cut: [...page.querySelectorAll('.scroll')].some(box => box.scrollWidth > box.clientWidth),
     circles: [...page.querySelector('svg').querySelectorAll('circle')].filter(inside).length,
     styled: getComputedStyle(page.querySelector('.figures')).display,
   })"></iframe>"""
@@ -116,7 +122,9 @@ def test_the_page_lays_out_in_a_browser(tmp_path, width):
     browser = shutil.which("chromium") or shutil.which("chromium-browser")
     if browser is None:
         pytest.skip("needs Chromium")
-    (tmp_path / "report.html").write_text(render_report(RESULTS))
+    many = tuple(Trial(fake(9, split_k=count), 9, 8) for count in range(2, 40))
+    wide = dataclasses.replace(MEASURED, trials=many)
+    (tmp_path / "report.html").write_text(render_report([wide, *RESULTS[1:]]))
     (tmp_path / "probe.html").write_text(PROBE % width)
     options = (
         "--headless --disable-gpu --allow-file-access-from-files --no-first-run --disable-quic "
@@ -136,6 +144,8 @@ def test_the_page_lays_out_in_a_browser(tmp_path, width):
     assert json.loads(Page(shown.stdout).text) == {
         "title": "Warploom tuning report",
         "sideways": False,
+        "candidates": [0, 1],
+        "cut": width < 1280,
         "circles": 2,
         "styled": "flex",
     }

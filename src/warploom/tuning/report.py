@@ -31,16 +31,23 @@ class _Point:
 class _Roofline:
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
-    roofs: list[tuple[str, float, str]]  # a polyline's points, its label's y, its label
+    roofs: list[
+        tuple[str, float, float, str]
+    ]  # a polyline's points, its label's x and y, its label
     points: list[_Point]
 
 
 @dataclass(frozen=True, slots=True)
 class _Splits:
-    """The best time at each number of splits, for each problem that was tried with several."""
+    """One problem's best time with no split, if that was tried, and with each number of splits."""
 
-    counts: list[int]
-    rows: list[tuple[Result, dict[int, float]]]
+    result: Result
+    unsplit_us: float | None
+    split_us: dict[int, float]
+
+    @property
+    def best(self) -> int:
+        return min(self.split_us, key=self.split_us.__getitem__)
 
 
 def write_report(folder: Folder) -> Path:
@@ -85,7 +92,7 @@ def render_report(results: Iterable[Result]) -> str:
     return pages.get_template("report.html.jinja").render(sections=sections, frame=frame)
 
 
-def _splits(results: Sequence[Result]) -> _Splits:
+def _splits(results: Sequence[Result]) -> list[_Splits]:
     rows = []
     for result in results:
         best: dict[int, float] = {}
@@ -94,9 +101,10 @@ def _splits(results: Sequence[Result]) -> _Splits:
             if time_us and not trial.fault:
                 split = split_of(trial.config)
                 best[split] = min(time_us, best.get(split, math.inf))
-        if best.keys() - {1}:
-            rows.append((result, best))
-    return _Splits(sorted({split for _, best in rows for split in best}), rows)
+        unsplit_us = best.pop(1, None)
+        if best:
+            rows.append(_Splits(result, unsplit_us, best))
+    return rows
 
 
 def _roofline(results: Sequence[Result], limits: Limits) -> _Roofline | None:
@@ -114,15 +122,16 @@ def _roofline(results: Sequence[Result], limits: Limits) -> _Roofline | None:
     if f32 in types:
         peaks["float32, as six 16-bit products"] = limits.tflops / 6
     bandwidth = limits.terabytes_per_s
-    across = _Axis([*(x for _, x, _ in rates), 10, 4 * limits.tflops / bandwidth], _LEFT, _RIGHT)
+    across = _Axis([*(x for _, x, _ in rates), 1, 4 * limits.tflops / bandwidth], _LEFT, _RIGHT)
     up = _Axis([*(y for _, _, y in rates), 1.5 * max(peaks.values()), 10], _BOTTOM, _TOP)
     start = max(across.least, up.least / bandwidth)
     roofs = []
     for name, peak in peaks.items():
         corners = (start, start * bandwidth), (peak / bandwidth, peak), (across.most, peak)
         line = " ".join(f"{across.at(x)},{up.at(y)}" for x, y in corners)
-        label_y = up.at(peak) + (-5 if peak == max(peaks.values()) else 18)
-        roofs.append((line, label_y, f"{name}: {peak:.0f} TFLOP/s"))
+        # Left of the knee, a label is above the slope, where no problem can lie.
+        label_x, label_y = across.at(peak / bandwidth) - 24, up.at(peak)
+        roofs.append((line, label_x, label_y, f"{name}: {peak:.0f} TFLOP/s"))
     heaviest = max(summary.weight_us(result) for result in results) or 1.0
     points = [
         _Point(
