@@ -42,7 +42,7 @@ def worker(address, folder):
             process.kill()
 
 
-def test_a_worker_killed_mid_search_loses_no_problem(scheduler, tmp_path):
+def test_a_late_worker_is_used_and_one_killed_mid_search_loses_no_problem(scheduler, tmp_path):
     # The heaviest problem alone has a candidate that hangs, which holds its worker in mid-search.
     configs = [fake(100, 120), fake(110, 100), fake(120, does="hang", most_m=1)]
     library = FakeLibrary(configs, log=tmp_path / "log")
@@ -59,20 +59,23 @@ def test_a_worker_killed_mid_search_loses_no_problem(scheduler, tmp_path):
         workers[pid].kill()
         killed.append(pid)
 
-    with worker(address, tmp_path) as one, worker(address, tmp_path) as other:
+    with contextlib.ExitStack() as stack:
+        one = stack.enter_context(worker(address, tmp_path))
+        runner = stack.enter_context(contextlib.closing(cluster.Cluster(address, library, jobs=1)))
+        # Workers start at their own pace, so the second joins after the tuner has connected.
+        other = stack.enter_context(worker(address, tmp_path))
         scheduler.wait_for_workers(2, timeout=120)
         killer = threading.Thread(
             target=kill_the_worker_that_hangs, args=({one.pid: one, other.pid: other},)
         )
         killer.start()
         try:
-            with contextlib.closing(cluster.Cluster(address, library, jobs=1)) as runner:
-                assert [seat.gpu for seat in runner.seats] == [H100, H100]
-                list(workflow.bench(tasks, folder, runner, library))
+            list(workflow.bench(tasks, folder, runner, library))
         finally:
             over.set()
             killer.join()
 
+    assert [seat.gpu for seat in runner.seats] == [H100, H100]
     results = Folder(folder.path).results.values()
     assert {result.problem.m: result.winner for result in results} == dict.fromkeys(
         range(1, 9), fake(110, 100)

@@ -37,23 +37,24 @@ class Cluster:
         except ImportError:
             raise Error("--scheduler needs Dask: pip install 'warploom[cluster]'.") from None
         self._address, self._setup = address, (library, device, gpu, jobs)
+        self._seats: dict[str, Seat | None] = {}
         try:
             self._client = distributed.Client(address, timeout=CONNECT_S)
         except (OSError, ValueError) as error:
             raise Error(f"cannot reach a Dask scheduler at {address!r}: {error}") from None
         try:
             self._await_a_worker()
-            self.seats: list[Seat] = list(self._client.run(_seat, *self._setup).values())
+            self._take_seats()
+            if not self.seats:
+                raise self._gone("has no worker that answers")
         except BaseException:
             self._client.close()
             raise
-        if len({(seat.gpu, seat.measures) for seat in self.seats}) > 1:
-            warnings.warn(
-                "the workers' cards differ. Each problem is tuned on one of them and filed under "
-                "its name; tune again with one kind of card to complete that kind's table.",
-                RuntimeWarning,
-                stacklevel=2,
-            )
+
+    @property
+    def seats(self) -> list[Seat]:
+        """One for each worker that has answered."""
+        return [seat for seat in self._seats.values() if seat]
 
     def run(self, tasks: Sequence[Task], budget_s: float | None = None) -> Iterator[Result]:
         from distributed import wait
@@ -62,7 +63,8 @@ class Cluster:
         waiting, running = list(reversed(tasks)), set[Any]()
         while waiting or running:
             # One task in reserve for each worker keeps it busy, and the rest can still be dropped.
-            while waiting and len(running) < 2 * len(self.seats):
+            workers = self._take_seats()
+            while waiting and len(running) < 2 * max(workers, 1):
                 search = _search, waiting.pop(), *self._setup
                 running.add(self._client.submit(*search, pure=False, priority=len(waiting)))
             try:
@@ -83,6 +85,32 @@ class Cluster:
             pass  # the scheduler has gone, and the results are saved
         finally:
             self._client.close()
+
+    def _take_seats(self) -> int:
+        """How many workers there are now. They start at their own pace, and may come and go."""
+        try:
+            workers = self._client.nthreads()
+        except (OSError, RuntimeError):
+            raise self._gone("has gone") from None
+        kinds = self._kinds()
+        for address in workers.keys() - self._seats.keys():
+            try:
+                self._seats |= self._client.run(_seat, *self._setup, workers=[address])
+            except OSError:  # it has just died
+                self._seats[address] = None
+            except ImportError as error:
+                raise Error(f"the worker at {address} needs this Warploom too: {error}.") from None
+        if self._kinds() > max(kinds, 1):
+            warnings.warn(
+                "the workers' cards differ. Each problem is tuned on one of them and filed under "
+                "its name; tune again with one kind of card to complete that kind's table.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        return len(workers)
+
+    def _kinds(self) -> int:
+        return len({(seat.gpu, seat.measures) for seat in self.seats})
 
     def _result(self, future: Any) -> Result | None:
         from distributed import CancelledError, KilledWorker
