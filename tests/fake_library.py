@@ -54,7 +54,7 @@ class FakeLibrary(Library):
     def kernel_keys(self, problem, config, gpu):
         return config
 
-    def compile(self, problem, config, gpu):
+    def compile(self, problem, config, gpu, constant_weights=False):
         self.note(f"compile {config}")
         if _does(config) == "spill":
             raise Error("it spills 64 bytes.")

@@ -1,5 +1,6 @@
 """Running and compiling one given configuration, as the tuner does."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -22,9 +23,12 @@ def run(problem: Problem, config: Config, operands: Mapping[str, Any], gpu: Gpu)
     perform(operator, arrays, [1.0, 1.0], (problem, config, gpu))
 
 
-def precompile(problem: Problem, config: Config, gpu: Gpu) -> None:
+def precompile(problem: Problem, config: Config, gpu: Gpu, constant_weights: bool = False) -> None:
     """Put the configuration's kernels into the disk cache. This needs no GPU."""
-    for step in kernels.plan(problem, config, kernels.packed_operands(problem), gpu).steps:
+    operands = kernels.packed_operands(problem)
+    weights = "w" if isinstance(problem, Conv2d) else "b"
+    operands[weights] = dataclasses.replace(operands[weights], constant=constant_weights)
+    for step in kernels.plan(problem, config, operands, gpu).steps:
         load(step.recipe, gpu)
 
 

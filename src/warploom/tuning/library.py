@@ -36,8 +36,10 @@ class Library:
         plan = kernels.plan(problem, config, kernels.packed_operands(problem), gpu)
         return gpu.target, frozenset(step.recipe.key for step in plan.steps)
 
-    def compile(self, problem: Problem, config: Config, gpu: Gpu) -> None:
-        ops.precompile(problem, config, gpu)
+    def compile(
+        self, problem: Problem, config: Config, gpu: Gpu, constant_weights: bool = False
+    ) -> None:
+        ops.precompile(problem, config, gpu, constant_weights)
 
     def reduced(self, problem: Problem, config: Config, gpu: Gpu) -> Problem:
         """The smallest problem of the same kind that the configuration accepts."""

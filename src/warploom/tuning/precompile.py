@@ -2,7 +2,9 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
+from typing import Any
 
 from warploom import dispatch
 from warploom.dispatch.grid import bucket_top
@@ -21,31 +23,41 @@ def precompile(
     jobs: int,
     progress: Callable[[int, int], None],
 ) -> int:
-    """Fills the kernel cache, and returns how many distinct sets of kernels that took."""
-    reached = list(_reachable(problems, most_rows, lookup, gpu))
+    """Fills the kernel cache, and returns how many distinct sets of kernels that took.
+
+    A workload's file does not say whether its calls promise constant weights, so both forms are
+    compiled.
+    """
+    calls = [
+        (problem, constant)
+        for problem in _reachable(problems, most_rows, lookup, gpu)
+        for constant in ([False] if isinstance(problem, Dot) else [False, True])
+    ]
     compilers = Compilers(library, jobs)
-    try:
-        futures = {}
-        for problem in reached:
-            config = dispatch.first_built(lookup, problem, gpu, lambda choice: choice.config)
-            keys = library.kernel_keys(problem, config, gpu)
-            futures[keys] = compilers.submit(keys, 0, "compile", problem, config, gpu)
-        for done, future in enumerate(futures.values(), 1):
-            fault_of(future)
-            progress(done, len(futures))
 
-        def build(problem: Problem, choice: dispatch.Choice) -> Hashable:
-            keys = library.kernel_keys(problem, choice.config, gpu)
-            compilers.submit(keys, 0, "compile", problem, choice.config, gpu).result()
-            return keys
+    def submit(problem: Problem, constant: bool, choice: dispatch.Choice) -> Future[Any]:
+        keys = library.kernel_keys(problem, choice.config, gpu), constant
+        return compilers.submit(keys, 0, "compile", problem, choice.config, gpu, constant)
 
-        # Where a first choice failed, this goes on to the one that serving would fall back on.
-        return len(
-            {
-                dispatch.first_built(lookup, problem, gpu, functools.partial(build, problem))
-                for problem in reached
-            }
+    def build(problem: Problem, constant: bool, choice: dispatch.Choice) -> Future[Any]:
+        future = submit(problem, constant, choice)
+        future.result()
+        return future
+
+    def for_each(step: Callable[..., Future[Any]]) -> list[Future[Any]]:
+        futures = (
+            dispatch.first_built(lookup, problem, gpu, functools.partial(step, problem, constant))
+            for problem, constant in calls
         )
+        return list(dict.fromkeys(futures))
+
+    try:
+        first_choices = for_each(submit)
+        for done, future in enumerate(first_choices, 1):
+            fault_of(future)
+            progress(done, len(first_choices))
+        # Where a first choice failed, this goes on to the one that serving would fall back on.
+        return len(for_each(build))
     finally:
         compilers.close()
 

@@ -1,0 +1,35 @@
+"""Precompiling with the real families, then serving on a fake card."""
+
+import fake_driver
+from fake_driver import array
+from fake_library import without_children
+
+import warploom as wl
+from warploom import dispatch, ops
+from warploom.problems import H100, Matmul
+from warploom.runtime import cache, compiling
+from warploom.tuning.library import Library
+from warploom.tuning.precompile import precompile
+
+
+def test_serving_compiles_nothing_with_or_without_constant_weights(tmp_path, monkeypatch):
+    def forget():
+        ops.forget()
+        monkeypatch.setattr(compiling, "_kernels", {})
+        dispatch.gpu_at.cache_clear()
+
+    without_children(monkeypatch)
+    monkeypatch.setenv("WARPLOOM_CACHE", str(tmp_path))
+    forget()
+
+    precompile([Matmul(1, 256, 128)], 3, dispatch.current(), Library(), H100, 1, lambda *_: None)
+
+    compiled = cache.entries().keys()
+    forget()
+    with fake_driver.installed() as fake:
+        weight = array(wl.bf16, (256, 128))
+        for rows in 1, 2, 3:
+            for constant in False, True:
+                wl.linear(array(wl.bf16, (rows, 128)), weight, constant_weights=constant)
+    forget()
+    assert len(fake.launches) >= 6 and compiled and cache.entries().keys() == compiled
