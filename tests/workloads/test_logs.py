@@ -81,13 +81,20 @@ def test_a_command_that_we_cannot_run_is_skipped(flags, cause, reason):
         (BENCH + "--compute_type xf32_r", "TF32 is never used"),
         (BENCH + "--scaleD", "scales on C and D are left out"),
         ("hipblaslt-bench --api_method c -m 64 -n 32 -k 16", "seems cut short"),
-        ("transA,transB,m,n,k\nN,N,64,32,16", "names no types, so they are f16"),
+        ("transA,transB,m,n,k\nN,N,64,32,16", "has no a_type or b_type or d_type"),
+        ("transA,transB,m,n,k,a_type,c_type\nN,N,64,32,16,h,h", "has no b_type:"),
     ],
 )
 def test_what_is_read_differently_gets_a_note(text, note, read):
     workload = read(text)
     assert workload.entries[0].problem == PLAIN
     assert note in workload.notes[0]
+
+
+def test_a_table_may_have_its_header_in_words_and_a_total_below(problem):
+    header = TUNING_HEADER.replace("trans", "Trans ").replace("_", " ").title()
+    assert "Trans A,Trans B,Batch Count" in header
+    assert problem(f"{header}{TUNING_ROW}Total,,1,768,48,320,,,,1,9.5,304\n") == LINEAR
 
 
 def test_two_commands_on_a_line_are_both_read(read):

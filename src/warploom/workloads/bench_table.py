@@ -8,7 +8,7 @@ import re
 
 from warploom.errors import Error
 from warploom.workloads import bench_options
-from warploom.workloads.text import split_line
+from warploom.workloads.text import TOTALS, split_line
 from warploom.workloads.workload import Finding
 
 # The columns of a tuning file whose headers were removed.
@@ -33,19 +33,26 @@ _USED = (
 ) - {"splitk"}
 _ROW = re.compile(r"\b[NTC]\"? ?([,;\t]) ?\"?[NTC]\"? ?\1 ?\"?\d+\"? ?\1", re.IGNORECASE)
 _CANDIDATE = re.compile(r"\[\d+\]:\s*[a-z]", re.IGNORECASE)
-_NO_TYPES = "the table names no types, so they are f16, as in hipblaslt-bench."
 
 Row = tuple[tuple[str, str], ...]
 
 
 def header(line: str) -> tuple[str, list[str]] | None:
     """The delimiter and the columns, if the line is a header."""
-    if "transb" in line.lower():
+    lower = line.lower()
+    if "transb" in lower or "trans b" in lower:
         for delimiter in ",;\t":
-            names = [bench_options.option_name(cell) for cell in _cells(line, delimiter)]
-            if _REQUIRED.issubset(names := [_last_word(name) for name in names]):
+            names = [_column(cell) for cell in _cells(line, delimiter)]
+            if _REQUIRED.issubset(names):
                 return delimiter, [_ALIASES.get(name, name) for name in names]
     return None
+
+
+def _column(cell: str) -> str:
+    """The option that a header's cell names, also in words, as in "Trans A" or "Batch Count"."""
+    name = bench_options.option_name(cell)
+    joined = (name.replace(" ", glue) for glue in ("_", ""))
+    return next((word for word in joined if word in _USED), _last_word(name))
 
 
 class Table:
@@ -98,7 +105,7 @@ class Table:
         if not match and line.count(self._delimiter) < (1 if self._row_is_due else count // 2):
             return None
         cells = _cells(line, self._delimiter)
-        if not cells:
+        if not cells or TOTALS.fullmatch(cells[0]):
             return None
         if len(cells) > count or line.count(self._delimiter) < count - 1:
             raise Error(f"the row has {len(cells)} fields, and the header above it has {count}.")
@@ -107,7 +114,11 @@ class Table:
 
 def parse(row: Row) -> list[Finding]:
     options = dict(row)
-    notes = [] if options.keys() & {"a_type", "precision"} else [_NO_TYPES]
+    stated = options.keys() | (["d_type"] if "c_type" in options else [])
+    missing = [name for name in ("a_type", "b_type", "d_type") if name not in stated]
+    notes = []
+    if missing and "precision" not in options:
+        notes.append(f"the table has no {' or '.join(missing)}: hipblaslt-bench's f16 applies.")
     return [*bench_options.describe(options), *notes]
 
 

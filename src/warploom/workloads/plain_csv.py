@@ -13,7 +13,7 @@ from pathlib import Path
 from warploom.errors import Error
 from warploom.workloads import csv_row, fields
 from warploom.workloads.fields import LocatedError, located, quote
-from warploom.workloads.text import Lines, split_line
+from warploom.workloads.text import TOTALS, Lines, split_line
 from warploom.workloads.workload import Entry, Finding, Tally, Workload
 
 _DELIMITERS = ",;\t|"
@@ -32,7 +32,6 @@ _ALIASES = {
 }
 # In tables with these columns, m, n and k may be column-major, and we cannot tell.
 _TRANSPOSES = frozenset(("a_t", "b_t", "trans_a", "trans_b", "transa", "transb"))
-_TOTALS = re.compile(r"(?:grand |sub)?totals?:?", re.IGNORECASE)
 _TEXT = ("name", "group", "epilogue")
 _REMEMBERED_ROWS = 4096
 _WRITTEN_ORDER = """name group op dtype m n k batch size in_channels out_channels filter stride
@@ -161,7 +160,7 @@ def _parse(found: Header, cells: tuple[str, ...]) -> list[Finding]:
         # It might be a row after all, with a name like "#1" or a spreadsheet's "#REF!".
         is_full = len(cells) >= width
         return ["rows that start with # are comments, and are left out."] if is_full else []
-    if _TOTALS.fullmatch(next(filter(None, cells))):
+    if TOTALS.fullmatch(next(filter(None, cells))):
         return ["a row that starts with Total is left out."]
     if surplus := [cell for cell in cells[width:] if cell]:
         raise Error(
@@ -187,7 +186,7 @@ def _parse(found: Header, cells: tuple[str, ...]) -> list[Finding]:
 def _needs_apostrophe(text: str) -> bool:
     """Whether a spreadsheet would run the text as a formula, or we would pass over its row."""
     bare = text.lstrip("'")
-    return bare.startswith((*"=+-@#", "```")) or bare[:1].isspace() or bool(_TOTALS.fullmatch(bare))
+    return bare.startswith((*"=+-@#", "```")) or bare[:1].isspace() or bool(TOTALS.fullmatch(bare))
 
 
 def write_csv(path: str | os.PathLike[str], entries: Iterable[Entry]) -> None:

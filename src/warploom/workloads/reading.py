@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import replace
 
-from warploom.workloads import bench_profile, log, logic, plain_csv, template, yaml_tree
+from warploom.workloads import bench_profile, log, logic, plain_csv, template, tuned, yaml_tree
 from warploom.workloads.fields import LocatedError, quote, suggestion
 from warploom.workloads.text import Lines, open_lines
 from warploom.workloads.workload import Workload, merge
@@ -56,6 +56,8 @@ def read(paths: Iterable[str | os.PathLike[str]] | str | os.PathLike[str]) -> Wo
 
 def _read(path: str, lines: Lines) -> Workload:
     head = _head(lines)
+    if tuned.START.match("".join(line for _, line in head[:8])):
+        return tuned.read(path, itertools.chain(head, lines))
     doubtful = None  # a header that is incomplete, or behind a #
     for number, line in head:
         is_comment = line.lstrip().startswith("#")

@@ -15,6 +15,9 @@ MAX_LINE_CHARACTERS = 16 << 20
 
 Lines = Iterator[tuple[int, str]]  # each with its number, and with "\n" if it had an end
 
+# The first cell of a row that a spreadsheet's user adds below a table.
+TOTALS = re.compile(r"(?:grand |sub)?totals?:?", re.IGNORECASE)
+
 _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),

@@ -1,0 +1,80 @@
+"""A tuning folder of each format, as an H200 wrote it. They are never written again.
+
+A failure here means that users' folders would stop serving: keep the old spelling readable.
+"""
+
+import json
+import warnings
+from pathlib import Path
+
+import pytest
+
+from warploom import dispatch, kernels, workloads
+from warploom.cli import main
+from warploom.dispatch.tables import EQUALITY_FOLDER, FORMAT, GRID_FOLDER, read_tables
+from warploom.errors import Error
+from warploom.problems.gpus import H200
+from warploom.tuning.folder import BENCH_FOLDER, Folder
+from warploom.tuning.report import render_report
+
+PROBLEMS = 8
+
+
+@pytest.fixture(params=range(1, FORMAT + 1))
+def folder(request):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")  # which is how a damaged file or a stale entry is reported
+        opened = Folder(Path(__file__).parents[1] / "fixtures" / f"tuning_format_{request.param}")
+        assert len(opened.results) == PROBLEMS
+        yield opened
+
+
+def test_every_winner_still_serves_its_problem(folder):
+    lookup = dispatch.Lookup([folder.path], kernels)
+
+    for result in folder.results.values():
+        problem = result.problem
+        choice = dispatch.first_built(lookup, problem, H200, lambda choice: choice)
+        assert (choice.config, choice.source, choice.predicted) == (result.winner, "user", False)
+        assert kernels.plan(problem, choice.config, kernels.packed_operands(problem), H200).steps
+    (grid,) = read_tables(folder.path / GRID_FOLDER)
+    assert {point.config for point in grid} == {one.winner for one in folder.results.values()}
+
+
+def test_it_is_reported_and_compared(folder, capsys):
+    assert render_report(folder.results.values()).count("<circle") == PROBLEMS
+    assert main(["compare", str(folder.path), str(folder.path)]) == 0
+    assert f"{PROBLEMS} within the noise" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("part", [BENCH_FOLDER, EQUALITY_FOLDER])
+def test_its_files_are_workloads(folder, part):
+    workload = workloads.read((folder.path / part).iterdir())
+
+    assert {entry.problem for entry in workload.entries} == {key[1] for key in folder.results}
+    assert not workload.warnings()
+
+
+def test_a_result_as_a_workload_keeps_its_count_and_name(folder, tmp_path):
+    document = json.loads(min((folder.path / BENCH_FOLDER).iterdir()).read_text())
+    (tmp_path / "one").write_text(json.dumps(document | {"count": 96, "name": "qkv"}))
+
+    (entry,) = workloads.read(tmp_path / "one").entries
+
+    assert (entry.count, entry.name) == (96, "qkv")
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ('{"format": 99}', "Upgrade Warploom"),
+        ('{"format": 1, "entries": [', "is damaged"),
+        ('{"format": 1, "entries": 3}', "is damaged"),
+        ('{"format": 1, "entries": [{"problem": []}]}', "is damaged"),
+        ('{"format": 1, "problem": {"op": "dot", "m": -1, "k": 8}}', "m=-1 is outside"),
+    ],
+)
+def test_a_broken_file_is_refused_as_a_workload(tmp_path, text, cause):
+    (tmp_path / "broken").write_text(text)
+    with pytest.raises(Error, match=f"broken.*{cause}"):
+        workloads.read(tmp_path / "broken")
