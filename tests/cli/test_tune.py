@@ -86,11 +86,30 @@ def test_which_says_why_an_entry_of_the_same_sizes_is_not_used(library, capsys):
 
 
 def test_only_the_named_groups_are_tuned(library):
-    Path("work.csv").write_text("group,m,n,k\nprefill,40,72,264\ndecode,1,72,264\n")
+    Path("work.csv").write_text("group,m,n,k\nPrefill,40,72,264\ndecode,1,72,264\n")
 
     assert tune("--group", "prefill") == 0
     assert [entry.problem for entry in entries()] == [PROBLEM]
     assert tune("--group", "training") == 2
+
+
+def test_a_workload_with_nothing_to_run_makes_no_folder(library, capsys):
+    Path("work.csv").write_text("m,n,k,dtype\n4,4,4,int8\n")
+
+    assert tune() == 0
+
+    printed = capsys.readouterr()
+    assert "int8 is not supported" in printed.err and "nothing to tune" in printed.err
+    assert not printed.out and not Path("out").exists()
+
+
+def test_a_run_that_is_cut_short_does_not_speak_for_the_whole_workload(library, capsys):
+    Path("work.csv").write_text("m,n,k\n" + "".join(f"{m},72,264\n" for m in range(1, 31)))
+
+    assert tune("--budget", "0") == 0
+
+    summary = capsys.readouterr().out
+    assert " of 30 problems, measured" in summary and "Whole workload" not in summary
 
 
 def test_a_template_sets_the_method_and_the_device(library, capsys):
@@ -273,7 +292,7 @@ def wait_for(condition):
         time.sleep(0.02)
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT, signal.SIGTERM])
 def test_killing_the_tuner_loses_no_finished_problem_and_leaves_no_child(library, number):
     # Only the last problem, which is the lightest, can run the candidate that hangs.
     Path("work.csv").write_text("m,n,k,count\n40,72,264,3\n30,72,264,2\n1,72,264,1\n")
@@ -292,7 +311,7 @@ raise SystemExit(run(["work.csv"], Path("out"), Options(jobs=1, time_limit_s=600
             wait_for(lambda: library.noted("hanging"))
             children = psutil.Process(tuner.pid).children()
             tuner.send_signal(number)
-            assert tuner.wait(60) == (130 if number == signal.SIGINT else -9)
+            assert tuner.wait(60) == (-9 if number == signal.SIGKILL else 130)
         finally:
             tuner.kill()
 
@@ -304,6 +323,8 @@ raise SystemExit(run(["work.csv"], Path("out"), Options(jobs=1, time_limit_s=600
 
     assert len(children) == 2
     wait_for(lambda: all(map(ended, children)))
+    if number != signal.SIGKILL:
+        assert sorted(entry.problem.m for entry in entries()) == [30, 40]
     library.log.unlink()
     assert tune("--no-grid") == 0
     assert [line.split()[0] for line in library.noted("open")] == ["1"]

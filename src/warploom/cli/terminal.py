@@ -1,5 +1,6 @@
 """What the commands share. Markup is off, so that text from users' files stays text."""
 
+import unicodedata
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated
 
@@ -28,13 +29,13 @@ def gpu_named(name: str) -> Gpu:
     return GPUS[name.upper()]
 
 
-def default_gpu(name: str | None) -> Gpu:
-    """The card that `--gpu` names, else this machine's first, else an H100."""
+def default_gpu(name: str | None, device: int = 0) -> Gpu:
+    """The card that `--gpu` names, else that device of this machine, else an H100."""
     if name is not None:
         return gpu_named(name)
     from warploom import dispatch, runtime
 
-    return dispatch.gpu_at(0) if runtime.device_count() else GPUS["H100"]
+    return dispatch.gpu_at(device) if runtime.device_count() else GPUS["H100"]
 
 
 def in_groups(entries: Sequence["Entry"], groups: Sequence[str] | None) -> list["Entry"]:
@@ -42,12 +43,19 @@ def in_groups(entries: Sequence["Entry"], groups: Sequence[str] | None) -> list[
     if not groups:
         return list(entries)
     wanted = [name.strip() for names in groups for name in names.split(",")]
-    known = dict.fromkeys(entry.group for entry in entries if entry.group)
+    known = {_folded(entry.group): entry.group for entry in entries if entry.group}
     for name in wanted:
-        if name not in known:
-            have = f"theirs are {', '.join(map(repr, known))}" if known else "they have none"
+        if _folded(name) not in known:
+            have = (
+                f"theirs are {', '.join(map(repr, known.values()))}" if known else "they have none"
+            )
             raise Error(f"--group {name!r} is no group of these problems: {have}.")
-    return [entry for entry in entries if entry.group in wanted]
+    folded = set(map(_folded, wanted))
+    return [entry for entry in entries if _folded(entry.group) in folded]
+
+
+def _folded(name: str) -> str:
+    return unicodedata.normalize("NFKC", name).casefold()
 
 
 def print_columns(rows: Sequence[Sequence[str]]) -> None:

@@ -3,8 +3,10 @@
 import contextlib
 import dataclasses
 import shlex
+import signal
+import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -66,9 +68,15 @@ def run(
             f"the template has no Bench stage, and {output / BENCH_FOLDER} has no earlier results. "
             "Add Bench, or name the folder of an earlier run."
         )
+    if not tasks and not folder.results:
+        err.print(f"There is nothing to tune, so {output} was not written.")
+        return 0
     device = options.device if options.device is not None else settings and settings.device
     began, status = time.monotonic(), 0
-    with contextlib.closing(_runner(library, device or 0, options)) as runner:
+    with (
+        _termination_interrupts(),
+        contextlib.closing(_runner(library, device or 0, options)) as runner,
+    ):
         folder.create()
         results: list[Result] = []
         try:
@@ -91,13 +99,31 @@ def run(
                 err.print("UpdateGrid changed nothing: a prediction never replaces a measurement.")
     if options.precompile_rows and not status:
         _precompile(tasks, folder, runner, library, options)
-    _summarise(results if tasks else list(folder.results.values()))
+    _summarise(results if tasks else list(folder.results.values()), len(tasks))
     out.print(f"Report: {report}")
     if create_logic:
         out.print(
             f"To use the winners: export WARPLOOM_TUNING={shlex.quote(str(output.resolve()))}"
         )
     return status or (FAILED if any(result.winner is None for result in results) else 0)
+
+
+@contextlib.contextmanager
+def _termination_interrupts() -> Iterator[None]:
+    """A job scheduler ends a run with SIGTERM. Like Ctrl-C, that still leaves tables to serve."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+
+    def interrupt(*_: object) -> None:
+        signal.signal(signal.SIGTERM, lambda *_: None)  # `timeout` sends it twice
+        raise KeyboardInterrupt
+
+    previous = signal.signal(signal.SIGTERM, interrupt)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
 
 
 def _runner(library: Library, device: int, options: Options) -> Runner:
@@ -177,7 +203,7 @@ def _precompile(
         )
 
 
-def _summarise(results: list[Result]) -> None:
+def _summarise(results: list[Result], asked: int) -> None:
     def gain(result: Result, score: Score | None) -> str:
         return f"{ratio:.2f}x" if (ratio := result.gain_over(score)) else "-"
 
@@ -200,8 +226,12 @@ def _summarise(results: list[Result]) -> None:
         ]
         print_columns(rows)
         if whole := summary.total(group, lambda result: result.untuned_score):
+            of = max(asked, len(group))
+            part = (
+                "Whole workload" if whole.problems == of else f"{whole.problems} of {of} problems"
+            )
             out.print(
-                f"Whole workload, {how} on {summary.printable(card)}: "
+                f"{part}, {how} on {summary.printable(card)}: "
                 f"{summary.duration(whole.other_us)} untuned, "
                 f"{summary.duration(whole.tuned_us)} tuned ({whole.gain:.2f}x)."
             )

@@ -53,7 +53,8 @@ def which(
         err.print(f"warning: {printable(warning)}")
     if not workload.entries:
         raise Error("there is no problem to look up. Give -m M -n N -k K, or a workload file.")
-    card = default_gpu(gpu)
+    card = default_gpu(gpu, (workload.settings and workload.settings.device) or 0)
+    lookup = dispatch.current()
     for entry in workload.entries:
         problem = entry.problem
         if linear and isinstance(problem, Matmul):
@@ -62,7 +63,7 @@ def which(
             f"{entry.spelled}, in row-major terms " if entry.column_major and not linear else ""
         )
         out.print(printable(f"{spelled}{dispatch.spell(problem)}, on {card.name}"))
-        for label, text in _explain(problem, card, dispatch.current()):
+        for label, text in _explain(problem, card, lookup):
             out.print(printable(f"  {label + ':':10}{text}"))
 
 
