@@ -36,6 +36,7 @@ MODELS: dict[str, tuple[Any, ModuleType]] = {
     "thin": (thin.demands, thin),
 }
 NOISE = 0.02  # errors past this, in natural logarithms of time, count linearly
+JITTER_US = 0.15  # how much a short launch's time differs between races
 LEVEL_WEIGHT = 1.0  # ranks choose a kernel; the level only matters against other families
 PRIOR_WEIGHT = 0.02  # keeps a rate that the data say little of near its present value
 
@@ -92,7 +93,8 @@ def _stacked(rows: Sequence[Any]) -> Any:
 def read_times(folders: Sequence[Path]) -> Iterator[Timed]:
     cards = {Card.of(gpu): gpu for gpu in GPUS.values()}
     for result in (result for path in folders for result in Folder(path).results.values()):
-        for trial in result.trials if result.card in cards else ():
+        ours = result.card in cards and result.winner and result.winner.family in MODELS
+        for trial in result.trials if ours else ():
             if trial.time_us and trial.config.family in MODELS:
                 yield Timed(result.problem, cards[result.card], trial.config, trial.time_us)
 
@@ -104,6 +106,7 @@ def present_rates() -> Rates:
 def fit(samples: Samples, start: Rates, most_steps: int = 60) -> Rates:
     """Each rate is scaled by a positive factor. Candidates near the best weigh most."""
     weights = 0.25 + (samples.best_us[samples.owners] / samples.times_us) ** 4
+    weights *= samples.times_us / (samples.times_us + JITTER_US / NOISE)
     values = {family: np.array(dataclasses.astuple(rates)) for family, rates in start.items()}
     cuts = np.cumsum([len(each) for each in values.values()])
 

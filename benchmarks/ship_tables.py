@@ -16,12 +16,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from warploom import workloads
+from warploom import kernels, workloads
 from warploom.cli import main as warploom
 from warploom.dispatch.lookup import SHIPPED
 from warploom.dispatch.tables import EQUALITY_FOLDER, GRID_FOLDER, Card, Entry, render_table
+from warploom.errors import Error
 from warploom.ir.dtypes import e4m3, f32
-from warploom.problems import Conv2d, Dot, Matmul, Problem
+from warploom.problems import GPUS, H100, Conv2d, Dot, Matmul, Problem
 from warploom.tuning.folder import Folder, table_name, write_whole
 
 SUITE = sorted((Path(__file__).parent / "suite").glob("*.csv"))
@@ -125,9 +126,16 @@ def pack(folders: list[Path], shipped: Path = SHIPPED) -> int:
     places = dict.fromkeys(shippable(lattice()), GRID_FOLDER)
     places |= dict.fromkeys(shippable(layers()), EQUALITY_FOLDER)
     results = {key: result for path in folders for key, result in Folder(path).results.items()}
+    gpus = {Card.of(gpu): gpu for gpu in GPUS.values()}
     tables: dict[tuple[str, Card], list[Entry]] = defaultdict(list)
     for (card, problem), result in results.items():
-        if result.measured and result.entry and problem in places:
+        if not (result.measured and result.entry and problem in places):
+            continue
+        try:
+            kernels.estimate(problem, result.entry.config, gpus.get(card, H100))
+        except Error as error:
+            print(f"left out, since the family has changed: {error}", file=sys.stderr)
+        else:
             tables[places[problem], card].append(result.entry)
     for (table_folder, card), entries in tables.items():
         path = shipped / table_folder / table_name(card)

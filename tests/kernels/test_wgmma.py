@@ -40,6 +40,8 @@ CASES = {
     "spare lines": (product(trans_b=False), wgmma(tile_n=88, cluster_m=2)),
     "whole rows": (product(**FULL), wgmma(tile_n=136, whole_rows=True, pingpong=True)),
     "realigned": (product(n=264, k=72, trans_b=False), wgmma(realign="ab", cluster_n=4)),
+    "three consumers": (product(400, **FULL), wgmma(tile_m=192, tile_n=152, cluster_n=2)),
+    "three consumers, split": (product(k=400), wgmma(tile_m=192, swap=True, split_k=2)),
     "transposed": (product(trans_a=True, trans_b=False), wgmma(cluster_m=2, cluster_n=2)),
     "deep steps": (
         product(k=520, out=wl.f32),

@@ -51,12 +51,17 @@ class Grid:
         w, x, y, z = _place(to_record(problem))
         reach = []
         for (a, b, c, d), table, index in self._points.get(problem.op, ()):
-            distance = abs(a - w) + abs(b - x) + abs(c - y) + abs(d - z)
-            if distance <= MAX_DISTANCE and _kind(table.entry(index).problem) == _kind(problem):
+            apart = abs(a - w) + abs(b - x) + abs(c - y) + abs(d - z)
+            if apart <= MAX_DISTANCE and _kind(table.entry(index).problem) == _kind(problem):
                 entry = table.entry(index)
-                reach.append((distance + _unlikeness(entry.problem, problem), entry, table))
+                reach.append((apart + _unlikeness(entry.problem, problem), entry, table))
         reach.sort(key=lambda point: (not point[1].measured, point[0]))
         return ((entry, table) for _, entry, table in reach)
+
+
+def distance(one: Problem, other: Problem) -> float:
+    places = zip(_place(to_record(one)), _place(to_record(other)), strict=True)
+    return sum(abs(a - b) for a, b in places)
 
 
 def _place(record: Mapping[str, Any]) -> tuple[float, ...]:

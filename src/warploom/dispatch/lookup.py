@@ -1,12 +1,12 @@
 """Look-up: the user's equality entries, the shipped ones, the grid, then the cost model."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Protocol
 
-from warploom.dispatch.grid import Grid, round_rows
+from warploom.dispatch.grid import Grid, distance, round_rows
 from warploom.dispatch.spelling import spell
 from warploom.dispatch.tables import EQUALITY_FOLDER, GRID_FOLDER, Card, Entry, Table, read_tables
 from warploom.errors import Error
@@ -15,7 +15,8 @@ from warploom.problems import Config, Gpu, Problem
 SHIPPED = Path(__file__).parent / "shipped"
 
 # A point's configuration is kept unless the cost model likes it this much less at the problem's
-# size than at the point's. That happens when the tiles stop filling the card's last wave.
+# size than at the point's. That happens when the tiles stop filling the card's last wave. The
+# further the point, the less of the model's error there is taken to hold here.
 MAX_REGRET = 1.03
 POINTS_TRIED = 3
 
@@ -44,7 +45,14 @@ class Choice:
 class Lookup:
     """The choices that some tuning folders, the shipped tables and a cost model give."""
 
-    def __init__(self, folders: Sequence[Path], model: Model, shipped: Path = SHIPPED) -> None:
+    def __init__(
+        self,
+        folders: Sequence[Path],
+        model: Model,
+        shipped: Path = SHIPPED,
+        ranked: Callable[[Problem, Gpu], list[Config]] | None = None,
+    ) -> None:
+        """`ranked` is a quicker way to the model's candidates."""
         self.model = model
         self._equality: list[tuple[Source, Table]] = []
         self._grid_tables: list[Table] = []
@@ -59,7 +67,7 @@ class Lookup:
         self._equality += [("shipped", table) for table in read_tables(shipped / EQUALITY_FOLDER)]
         self._grid_tables += read_tables(shipped / GRID_FOLDER)
         self._grid = functools.cache(lambda card: Grid(self._grid_tables, card))
-        self._ranked = functools.lru_cache(1024)(model.candidates)
+        self._ranked = functools.lru_cache(1024)(ranked or model.candidates)
         self._from_grid = functools.lru_cache(1024)(self._ask_grid)
 
     def choices(self, problem: Problem, gpu: Gpu) -> Iterator[Choice]:
@@ -128,9 +136,10 @@ class Lookup:
             best = self.model.estimate(at, self._ranked(at, gpu)[0], gpu)
             return self.model.estimate(at, point.config, gpu) / max(best, 1e-9)
 
+        trust = 1 / max(1.0, distance(point.problem, problem))
         try:
             here = regret(problem)
-            return here <= MAX_REGRET or here <= MAX_REGRET * regret(point.problem)
+            return here <= MAX_REGRET or here <= MAX_REGRET * regret(point.problem) ** trust
         except Error:
             return False
 

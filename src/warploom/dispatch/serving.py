@@ -1,6 +1,7 @@
 """The look-up that operators use: it follows WARPLOOM_TUNING, and skips what no longer builds."""
 
 import functools
+import json
 import os
 import warnings
 from collections.abc import Callable
@@ -12,6 +13,7 @@ from warploom.dispatch.lookup import Choice, Lookup
 from warploom.dispatch.spelling import spell
 from warploom.errors import Error
 from warploom.problems import Config, Gpu, Problem
+from warploom.runtime import cache
 
 T = TypeVar("T")
 
@@ -84,7 +86,18 @@ def on_reload(forget: Callable[[], object]) -> None:
 
 @functools.lru_cache(4)
 def _load(folders: tuple[Path, ...]) -> Lookup:
-    return Lookup(folders, kernels)
+    return Lookup(folders, kernels, ranked=_stored_ranking)
+
+
+def _stored_ranking(problem: Problem, gpu: Gpu) -> list[Config]:
+    """Ranking the candidates takes longer than loading a kernel, so it too is kept on disk."""
+
+    def ranking() -> bytes:
+        configs = kernels.candidates(problem, gpu)
+        return json.dumps([(config.family, config.as_dict()) for config in configs]).encode()
+
+    stored = cache.fetch(("ranking", cache.SOURCE_HASH, repr((kernels, problem, gpu))), ranking)
+    return [Config.of(family, **parameters) for family, parameters in json.loads(stored)]
 
 
 def _report(problem: Problem, choice: Choice, cause: Error) -> None:

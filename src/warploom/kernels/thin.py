@@ -32,7 +32,7 @@ _L1_BYTES = 160 << 10
 _SHAPES = (
     (8, 2, 2), (8, 4, 2), (8, 4, 8), (8, 8, 2), (8, 8, 4), (8, 16, 4), (16, 2, 2), (16, 2, 4),
     (16, 4, 4), (16, 8, 2), (16, 8, 4), (16, 16, 2), (32, 2, 2), (32, 4, 2), (32, 4, 4), (32, 8, 2),
-    (32, 16, 2), (48, 16, 2),
+    (32, 16, 2),
 )  # fmt: skip
 
 
@@ -68,18 +68,18 @@ class Demands(NamedTuple):
 class Rates:
     """Microseconds for one of what the name says, or factors. benchmarks/fit_costs.py fits them."""
 
-    launch: float = 1.76
-    round_trip: float = 0.712
-    wave: float = 0.0132
-    warp: float = 0.000525
-    weights_kb: float = 0.0127
-    rows_kb: float = 0.0139
-    cached_kb: float = 0.00874
-    ragged_loads: float = 0.135
-    fp8: float = 0.565
-    memory: float = 0.896
-    ragged_memory: float = 0.175
-    sharpness: float = 3.19
+    launch: float = 1.88
+    round_trip: float = 0.726
+    wave: float = 0.0104
+    warp: float = 0.000769
+    weights_kb: float = 0.0158
+    rows_kb: float = 0.0124
+    cached_kb: float = 0.00904
+    ragged_loads: float = 0.225
+    fp8: float = 0.726
+    memory: float = 0.935
+    ragged_memory: float = 0.0938
+    sharpness: float = 4.22
 
 
 RATES = Rates()

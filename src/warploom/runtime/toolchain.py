@@ -246,6 +246,9 @@ def _text(data: bytes) -> str:
 
 def _excerpt(log: str, most: int = 30) -> str:
     lines = [line[:300] for line in log.strip().splitlines()]
+    # Warnings may fill the excerpt before the first error.
+    first = next((n for n, line in enumerate(lines) if re.search(r"\b(error|fatal)\b", line)), 0)
+    lines = lines[first:] if first > most // 2 else lines
     if len(lines) > most:
         lines[most:] = [f"... and {len(lines) - most} more lines"]
     return "\n".join(f"  {line}" for line in lines)

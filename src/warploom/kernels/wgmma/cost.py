@@ -12,73 +12,65 @@ from warploom.kernels.wgmma.demands import Demands
 class Rates:
     """Times are microseconds, for one of what the name says. The rest are factors."""
 
-    launch: float = 1.68
-    cluster_start: float = 0.000704
-    wide_cluster_start: float = 0.169
-    early_start: float = 0.12
-    lead: float = 0.211
-    prefetch: float = 0.00137
+    launch: float = 1.76
+    wide_cluster_start: float = 0.0767
+    early_start: float = 0.181
+    lead: float = 0.252
     # A step.
-    cycles_per_us: float = 2210.0
-    shared_cycle: float = 1.18
-    lone_consumer: float = 0.000571
-    promotion: float = 1.01
-    step: float = 0.0589
-    l2_latency: float = 0.0391
-    memory_latency: float = 0.547
-    multicast_latency: float = 0.0144
-    received_kb: float = 0.0053
-    card_kb: float = 0.00171
-    card_straddle: float = 0.000791
-    card_split_sector: float = 0.00315
-    card_hot: float = 0.000344
-    line: float = 0.000625
-    straddle: float = 0.000421
-    pixel: float = 0.000261
-    blank: float = 0.000408
-    crowding: float = 0.544
-    step_sharpness: float = 2.95
+    cycles_per_us: float = 1880.0
+    shared_cycle: float = 1.14
+    promotion: float = 0.788
+    promoted_step: float = 0.0356
+    scaled_step: float = 0.123
+    step: float = 0.0611
+    l2_latency: float = 0.161
+    memory_latency: float = 0.586
+    multicast_latency: float = 0.013
+    received_kb: float = 0.00632
+    card_kb: float = 0.000953
+    card_straddle: float = 9.43e-05
+    card_split_sector: float = 0.00359
+    card_hot: float = 0.000535
+    line: float = 0.000806
+    straddle: float = 0.000746
+    pixel: float = 0.000134
+    blank: float = 0.000326
+    crowding: float = 0.155
+    step_sharpness: float = 4.29
     # A tile's ending.
-    tile: float = 0.0497
-    chunk: float = 0.000261
-    slot_wait: float = 0.0114
-    stored_line: float = 8.01e-05
-    split_sector: float = 0.00105
-    written_kb: float = 0.0162
+    tile: float = 0.0236
+    slot_wait: float = 0.0221
+    split_sector: float = 0.000744
+    written_kb: float = 0.0199
     staged_kb: float = 0.0804
-    direct_kb: float = 0.0619
-    transposed_kb: float = 3.67e-05
+    direct_kb: float = 0.0664
     instruction: float = 0.005
-    hidden: float = 0.793
-    sharing: float = 0.223
-    exchange: float = 0.000277
-    exchanged_kb: float = 0.0294
-    stream: float = 0.481
-    streamed_kb: float = 0.0371
-    finish: float = 1.74
-    partials: float = 0.509
+    hidden: float = 0.69
+    sharing: float = 0.128
+    exchanged_kb: float = 0.0339
+    stream: float = 4.58
+    streamed_kb: float = 0.00964
+    finish: float = 1.24
+    partials: float = 0.791
     # Memory.
-    read: float = 0.948
-    written: float = 0.894
-    reread: float = 3.38
-    short_runs: float = 0.0207
-    ragged_read: float = 0.0827
-    ragged_written: float = 0.439
-    passing: float = 0.000581
-    memory_drag: float = 0.0366
-    crossed: float = 0.156
-    echoed: float = 0.262
-    memory_sharpness: float = 2.31
-    # At the power cap, time is energy. A short launch does not reach the cap.
-    tensor_energy: float = 0.642
-    shared_energy: float = 0.0779
-    fetched_energy: float = 4.21e-05
-    received_energy: float = 0.000473
-    straddle_energy: float = 0.000133
-    memory_energy: float = 0.0135
-    idle_energy: float = 0.427
-    static_energy: float = 0.227
-    cap_onset: float = 0.0339
+    read: float = 0.929
+    written: float = 0.928
+    reread: float = 0.277
+    short_runs: float = 0.0451
+    ragged_read: float = 0.0367
+    ragged_written: float = 0.0535
+    passing: float = 0.000447
+    memory_drag: float = 0.0231
+    crossed: float = 0.374
+    echoed: float = 0.0446
+    memory_sharpness: float = 2.54
+    # At the power cap, time is energy.
+    tensor_energy: float = 0.573
+    shared_energy: float = 0.107
+    received_energy: float = 0.00107
+    straddle_energy: float = 3.04e-05
+    memory_energy: float = 0.019
+    idle_energy: float = 0.289
 
 
 RATES = Rates()
@@ -99,16 +91,15 @@ def time_us(d: Demands, r: Rates = RATES) -> float:
     working = _slowest(r.memory_sharpness, working + r.memory_drag * memory, memory)
 
     step = (r.tensor_energy * d.tensor_cycles + r.shared_energy * d.shared_cycles) / d.full_rate
-    step += r.fetched_energy * d.loads.fetched_kb + r.received_energy * d.loads.received_kb
+    step += r.received_energy * d.loads.received_kb
     step += r.straddle_energy * d.loads.straddles
     energy = (d.work * step + r.memory_energy * memory) * (1 + r.idle_energy * (1 - d.busy))
-    energy += r.static_energy * working
-    working = _slowest(24, working, energy * energy / (energy + r.cap_onset))
+    energy += 0.2 * working  # what the card draws at rest
+    working = _slowest(24, working, energy)
 
-    start = r.launch + r.cluster_start * d.cluster - r.early_start * d.early
+    start = r.launch - r.early_start * d.early
     start += r.wide_cluster_start * d.wide_cluster - r.lead * d.lead
-    start -= r.prefetch * d.prefetch * memory / working
-    adding = (r.exchange * x.ways + r.exchanged_kb * x.exchanged_kb) * d.rounds
+    adding = r.exchanged_kb * x.exchanged_kb * d.rounds
     adding += r.stream * (d.streamed_kb > 0) + r.streamed_kb * d.streamed_kb
     adding += r.finish * d.unfused + r.partials * m.partials
     return start + working + ending + adding + d.copies_us
@@ -117,7 +108,8 @@ def time_us(d: Demands, r: Rates = RATES) -> float:
 def _step_us(d: Demands, r: Rates) -> float:
     x = d.loads
     multiply = _slowest(12, d.tensor_cycles, r.shared_cycle * d.shared_cycles) / r.cycles_per_us
-    multiply *= 1 + r.lone_consumer * (d.warpgroups == 1) + r.promotion * d.promoted / d.warpgroups
+    multiply *= 1 + r.promotion * d.promoted / d.warpgroups
+    multiply += r.promoted_step * d.promoted + r.scaled_step * d.scaled
     # A stage is empty from its release until its load lands, and one more is still being read.
     from_memory = d.traffic.read / (d.traffic.read + d.work * x.fetched_kb * 0.002)
     latency = r.l2_latency + r.memory_latency * from_memory
@@ -137,12 +129,9 @@ def _step_us(d: Demands, r: Rates) -> float:
 
 def _ending_us(d: Demands, r: Rates) -> float:
     x = d.ending
-    return (
-        r.tile + r.chunk * x.chunks + r.slot_wait * x.waits + r.stored_line * x.lines
-        + r.split_sector * x.split_sectors + r.written_kb * x.written_kb
-        + r.staged_kb * x.staged_kb + r.direct_kb * x.direct_kb
-        + r.transposed_kb * x.transposed_kb + r.instruction * x.instructions
-    )  # fmt: skip
+    stores = r.written_kb * x.written_kb + r.staged_kb * x.staged_kb + r.direct_kb * x.direct_kb
+    stores += r.slot_wait * x.waits + r.split_sector * x.split_sectors
+    return r.tile + stores + r.instruction * x.instructions
 
 
 def _slowest(sharpness: float, *times: float) -> float:

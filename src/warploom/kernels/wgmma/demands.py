@@ -29,17 +29,13 @@ class Loads(NamedTuple):
 class Ending(NamedTuple):
     """One block's, for one tile."""
 
-    chunks: float  # in turn
     waits: float  # for a slot to empty
-    lines: float
     split_sectors: float
     written_kb: float
     staged_kb: float
     direct_kb: float
     instructions: float  # in thousands
-    transposed_kb: float
     exchanged_kb: float
-    ways: float
 
 
 class Traffic(NamedTuple):
@@ -66,18 +62,16 @@ class Demands(NamedTuple):
     warpgroups: float  # that multiply at once
     tensor_cycles: float
     shared_cycles: float
-    row_blocks: float
     promoted: float
+    scaled: float
     busy: float  # the share of SMs
     full_rate: float  # cycles a microsecond at the card's sustained speed
     work: float  # steps, over all SMs
     overlapped: float  # an ending runs beside the next tile's steps
     multicast: float
-    cluster: float
     wide_cluster: float  # it waits for much of a GPC to be free
     early: float  # the next kernel's blocks fit beside ours
     crowded: float  # and some may then share an SM while others are idle
-    prefetch: float
     lead: float
     streamed_kb: float
     unfused: float
@@ -104,18 +98,16 @@ def demands_of(problem: Matmul | Conv2d, form: Form, launch: Launch, gpu: Gpu) -
         warpgroups=t.team * together,
         tensor_cycles=products * t.tile_n / 2,
         shared_cycles=products * (ROWS + t.tile_n) / 4,
-        row_blocks=t.row_blocks,
-        promoted=spec.sums != "running",
+        promoted=(spec.sums != "running") * (0.33 if spec.pieces > 1 else 1),
+        scaled=spec.sums == "scaled",
         busy=busy,
         full_rate=gpu.flops_per_us / gpu.sms / 4096,
         work=launch.tiles * t.cluster * launch.steps / s.split_k / gpu.sms,
         overlapped=t.pingpong or together > 1,
         multicast=t.cluster_m + t.cluster_n - 2,
-        cluster=math.log2(t.cluster),
         wide_cluster=(t.cluster > 2) * busy**2,
         early=early,
         crowded=early * max(0.0, 2 * busy - 1) ** 0.5,
-        prefetch=min(s.prefetch, 1),
         lead=early * (s.lead > 0) * (1 - busy**4),
         streamed_kb=t.stream_k * (1 + helpers) * t.tile_m * t.tile_n / 256,
         unfused=not launch.fused,
@@ -206,17 +198,13 @@ def _ending(form: Form, spec: Spec) -> Ending:
     extras = 2 * (sink.bias is not None) + 2 * (sink.scale_b == "row")
     extras += (sink.c is not None) * (4 if spec.stages_c else 12)
     return Ending(
-        chunks=chunks * bool(spec.slots),
         waits=max(0, chunks - spec.slots) / spec.slots if spec.slots else 0,
-        lines=lines,
         split_sectors=lines * _partial_sectors(form, spec),
         written_kb=kb,
         staged_kb=kb * (spec.route == "staged"),
         direct_kb=kb * (spec.route == "direct"),
         instructions=outputs * (sink.epilogue.instructions + extras) / 1024,
-        transposed_kb=kb * spec.stores_transposed,
         exchanged_kb=spec.inbox_bytes / 1024,
-        ways=t.cluster_k - 1,
     )
 
 
@@ -263,4 +251,9 @@ def _reread_bytes(launch: Launch, patch: tuple[float, float], gpu: Gpu) -> float
     missed = min(1.0, max(0.0, 1.5 * (down * left + across * right) / gpu.l2_bytes - 0.25))
     every_round = rows * columns * (left / across + right / down)
     batches = launch.tiles / launch.slices / (rows * columns)
-    return missed * batches * max(0.0, every_round - once)
+    again = missed * max(0.0, every_round - once)
+    if t.stream_k:  # clusters are at different depths, so they share only what L2 keeps
+        streamed = min(1.0, (launch.tiles % launch.resident + launch.resident) / launch.tiles)
+        lost = min(1.0, max(0.0, streamed * once / gpu.l2_bytes - 0.3))
+        again += lost * streamed * (rows * columns * (left + right) - once) / 2
+    return batches * again

@@ -1,7 +1,7 @@
 """The kernel: persistent and warp-specialised, with a ring of stages that TMA fills.
 
-    warps 0 to 3, and 4 to 7    consumers: wgmma, then the epilogue and the stores
-    the next two warps          producers: one thread of each loads one operand
+    one to three warpgroups    consumers: wgmma, then the epilogue and the stores
+    the next two warps         producers: one thread of each loads one operand
 
 Every size and stride is symbolic, so one binary serves all problems of its kind.
 """

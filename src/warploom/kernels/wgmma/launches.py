@@ -67,7 +67,7 @@ def settings_of(config: Config) -> Settings:
     sizes = dict.fromkeys(("cluster_m", "cluster_n"), range(1, MAX_CLUSTER + 1))
     return read_settings(
         Settings, config, tile_m=range(64, 257, 64), tile_n=range(8, 257, 8), tile_k=range(1025),
-        stages=range(1, 33), consumers=range(3), cluster_k=range(MAX_CLUSTER + 1), **sizes,
+        stages=range(1, 33), consumers=range(4), cluster_k=range(MAX_CLUSTER + 1), **sizes,
         split_k=range(1, MAX_SPLIT + 1), group=range(1, MAX_GROUP + 1), per_sm=(1, 2),
         prefetch=range(257), lead=range(257),
         policy_a=_POLICIES, policy_b=_POLICIES, policy_d=_POLICIES,
@@ -121,7 +121,7 @@ def launch_of(problem: Matmul | Conv2d, form: Form, settings: Settings, gpu: Gpu
     cluster_k = s.cluster_k or max(n for n in range(1, room + 1) if s.split_k % n == 0)
     tiling = Tiling(
         s.tile_m, s.tile_n, s.tile_k or usual_depth(problem, form), s.stages,
-        s.consumers or (2 if s.pingpong or s.tile_m % 128 == 0 else 1), s.pingpong, s.swap,
+        s.consumers or (2 if s.pingpong or s.tile_m == 256 else s.tile_m // 64), s.pingpong, s.swap,
         s.cluster_m, s.cluster_n, cluster_k, s.stream_k,
     )  # fmt: skip
     slices, steps = s.split_k // cluster_k, form.steps(tiling.tile_k)

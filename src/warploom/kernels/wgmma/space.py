@@ -32,7 +32,7 @@ from warploom.kernels.wgmma.spec import (
 )
 from warploom.problems import Conv2d, Gpu, Matmul
 
-_HEIGHTS, _WIDTHS = (64, 128, 256), range(8, 257, 8)
+_HEIGHTS, _WIDTHS = (64, 128, 192, 256), range(8, 257, 8)
 _CLUSTERS = ((1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (1, 4))
 # These hide or spread the epilogue best, which the rough count does not see.
 _STAPLES = ((128, 256), (128, 192), (128, 128))
@@ -137,6 +137,8 @@ class _Space:
     def _holds(self, m: int, n: int, swap: bool, left: int) -> bool:
         registers = (max(1, m // 128) + (self.sums != "running")) * n // 2
         least = ROWS * (1 + (self.gated and swap))
+        if m == 3 * ROWS and (n > 200 or n < 64 or self.sums != "running" or least > ROWS):
+            return False
         blocked = self.sums != "scaled" or (not swap and SCALE_BLOCK % n == 0)
         return registers <= MAX_SUM_REGISTERS and least <= m <= max(least, left + 63) and blocked
 

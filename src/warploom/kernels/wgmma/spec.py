@@ -136,6 +136,8 @@ class Spec:
     def _most_sum_registers(self) -> int:
         """Less where the rest of the work is known to make the assembler spill."""
         t, epilogue = self.tiling, self.sink.epilogue
+        if t.consumers == 3:
+            return 80 if t.stream_k or self.sums != "running" else 100
         if t.stream_k or self.sums == "pieces":
             return 128
         crowded = (self.sink.c is not None and not self.stages_c) or epilogue.out == f32
@@ -294,6 +296,8 @@ class Spec:
     @property
     def registers(self) -> tuple[int, int] | None:
         """A producer's and a consumer's, where an even share is too few for the sums."""
+        if self.tiling.consumers == 3:
+            return 56, 152
         epilogue = self.sink.epilogue
         few = 32 if epilogue.instructions >= _LONG_EPILOGUE else 96 - 8 * (epilogue.out == f32)
         if self.tiling.consumers == 1 or self.sum_registers <= few:
@@ -302,7 +306,7 @@ class Spec:
 
     @property
     def blocks_per_sm(self) -> int:
-        few_registers = self.sum_registers <= (96 if self.tiling.consumers == 1 else 32)
+        few_registers = self.sum_registers <= {1: 96, 2: 32, 3: 0}[self.tiling.consumers]
         return 2 if few_registers and self.shared_bytes <= HALF_SHARED_BYTES else 1
 
     @property

@@ -1,4 +1,4 @@
-"""A consumer warpgroup: who it is, and how it takes turns with the other."""
+"""A consumer warpgroup: who it is, and how it takes turns with another."""
 
 from typing import Any
 
