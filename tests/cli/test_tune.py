@@ -112,6 +112,17 @@ def test_a_run_that_is_cut_short_does_not_speak_for_the_whole_workload(library, 
     assert " of 30 problems, measured" in summary and "Whole workload" not in summary
 
 
+def test_problems_of_the_same_sizes_are_told_apart(library, capsys):
+    Path("work.csv").write_text("m,n,k,dtype\n40,72,264,bf16\n40,72,264,f16\n")
+    tune("--no-grid")
+    library.configs = [fake(1, 200)]
+    main(["tune", "work.csv", "-o", "slower", "-j1", "--no-grid"])
+
+    assert main(["compare", "out", "slower"]) == 1
+
+    assert capsys.readouterr().out.count("m=40 n=72 k=264 (matmul 40x72x264 f16 nt)") == 3
+
+
 def test_a_template_sets_the_method_and_the_device(library, capsys):
     assert tune(text=BENCH % "index") == 0
 

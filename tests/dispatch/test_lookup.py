@@ -228,3 +228,8 @@ def test_any_value_anywhere_in_a_table_gives_a_choice_or_a_refusal(tmp_path_fact
         assert choose(folder).config == MODEL
     except Error as error:
         assert str(path) in str(error)
+
+
+def test_a_problem_that_no_kernel_serves_is_refused_with_the_cause():
+    with pytest.raises(Error, match=r"no kernel serves .* past the limit"):
+        dispatch.choose(Matmul(2_000_000_000, 2_000_000_000, 64), H100)

@@ -18,23 +18,26 @@ def compare(
     """List what got slower or faster between two tuning runs. Exits 1 if anything got slower."""
     from warploom.tuning import compare as comparing
     from warploom.tuning.results import Result
-    from warploom.tuning.summary import duration, printable, title
+    from warploom.tuning.summary import duration, printable, titles
 
     def time(result: Result) -> str:
         mark = "" if result.measured else " predicted"
         return duration(result.score.time_us) + mark if result.score else "failed"
 
     found = comparing.compare(before, after, threshold / 100)
+    changes = (*found.regressions, *found.gains, *found.steady)
+    distinct = {change.after.problem: change.after for change in changes}
+    names = dict(zip(distinct, titles(list(distinct.values())), strict=True))
     rows = [
         (
-            title(change.after),
+            names[change.after.problem],
             time(change.before),
             time(change.after),
             f"{change.ratio - 1:+.1%}" if change.ratio else "-",
             f"{verdict} on {printable(change.after.card.name)}",
         )
-        for verdict, changes in (("REGRESSION", found.regressions), ("faster", found.gains))
-        for change in changes
+        for verdict, group in (("REGRESSION", found.regressions), ("faster", found.gains))
+        for change in group
     ]
     if rows:
         print_columns([("problem", "before", "after", "change", ""), *rows])

@@ -215,14 +215,14 @@ def _summarise(results: list[Result], asked: int) -> None:
         rows = [("problem", "count", f"{how} time", "over untuned", "over vendor", "kernel")]
         rows += [
             (
-                summary.title(result),
+                title,
                 str(result.count),
                 summary.duration(result.score.time_us) if result.score else "failed",
                 gain(result, result.untuned_score),
                 gain(result, result.vendor_score),
                 summary.printable(str(result.winner or "-")),
             )
-            for result in group
+            for title, result in zip(summary.titles(group), group, strict=True)
         ]
         print_columns(rows)
         if whole := summary.total(group, lambda result: result.untuned_score):

@@ -58,7 +58,9 @@ def first_built(lookup: Lookup, problem: Problem, gpu: Gpu, build: Callable[[Cho
         return built
     if build_errors:
         raise build_errors[0]
-    raise Error(f"no kernel serves {spell(problem)} on {gpu.name}.")
+    # The plain family takes the most, so its refusal is the one that says why.
+    why = lookup.refusal(problem, Config("plain"), gpu)
+    raise Error(f"no kernel serves {spell(problem)} on {gpu.name}{f': {why}' if why else '.'}")
 
 
 def tuning_folders() -> tuple[Path, ...]:

@@ -1,7 +1,8 @@
 """A workload's totals, and the words for a result, which the terminal and the report share."""
 
 import statistics
-from collections.abc import Callable, Iterable
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from warploom import dispatch
@@ -45,6 +46,16 @@ def weight_us(result: Result) -> float:
 def title(result: Result) -> str:
     """The sizes as the user's file spelled them, with nothing that a terminal would obey."""
     return printable(result.spelled or dispatch.spell(result.problem))
+
+
+def titles(results: Sequence[Result]) -> list[str]:
+    """Each result's title, with its types and layout where the sizes alone are shared."""
+    short = [title(result) for result in results]
+    uses = Counter(short)
+    return [
+        text if uses[text] == 1 else f"{text} ({dispatch.spell(result.problem)})"
+        for text, result in zip(short, results, strict=True)
+    ]
 
 
 def printable(text: str) -> str:
