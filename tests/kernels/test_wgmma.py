@@ -85,6 +85,7 @@ CASES = {
     "conv, one tap": (conv(taps=1, **FULL), wgmma()),
     "conv, groups": (conv(48, groups=2, bias=True), wgmma(tile_n=40)),
     "conv, channels first": (conv(channels_last=False, **FULL), wgmma()),
+    "conv, planes": (conv(taps=1, size=(12, 14), channels_last=False, **FULL), wgmma()),
     "conv, stem": (conv(3, 64, 7, size=(20, 23), stride=(2, 2)), wgmma(tile_m=64, swap=True)),
     "conv, long strides": (conv(16, size=(30, 31), stride=(9, 10), groups=2), wgmma()),
 }

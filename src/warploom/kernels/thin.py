@@ -68,18 +68,18 @@ class Demands(NamedTuple):
 class Rates:
     """Microseconds for one of what the name says, or factors. benchmarks/fit_costs.py fits them."""
 
-    launch: float = 1.88
-    round_trip: float = 0.726
-    wave: float = 0.0104
-    warp: float = 0.000769
-    weights_kb: float = 0.0158
-    rows_kb: float = 0.0124
-    cached_kb: float = 0.00904
-    ragged_loads: float = 0.225
-    fp8: float = 0.726
-    memory: float = 0.935
-    ragged_memory: float = 0.0938
-    sharpness: float = 4.22
+    launch: float = 1.87
+    round_trip: float = 0.709
+    wave: float = 0.00795
+    warp: float = 0.00112
+    weights_kb: float = 0.0156
+    rows_kb: float = 0.0126
+    cached_kb: float = 0.0091
+    ragged_loads: float = 0.243
+    fp8: float = 0.738
+    memory: float = 0.937
+    ragged_memory: float = 0.0877
+    sharpness: float = 4.16
 
 
 RATES = Rates()

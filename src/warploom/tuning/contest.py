@@ -20,9 +20,9 @@ from warploom.tuning.stopwatch import Contender, NoCard, Stopwatch, Subject, Unf
 HEAT_SIZE = 16
 HEAT_ROUNDS = 3
 HEAT_MARGIN = 1.3  # a candidate that is slower than this in its first lap gets no other
-FINALISTS = 4
+FINALISTS = 6
 FINAL_MARGIN = 1.08
-FINAL_ROUNDS = 8
+FINAL_ROUNDS = 18  # at the power cap, laps differ by a tenth
 LAST_ROUNDS = 7
 
 

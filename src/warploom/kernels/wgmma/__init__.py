@@ -71,10 +71,8 @@ def twins(problem: Problem, config: Config, gpu: Gpu) -> list[Config]:
     if scheduled.fits(launch.spec, form):
         changes += [{"scheduled": not s.scheduled}]
     if launch.spec.blocks_per_sm > s.per_sm:
-        changes += [
-            {"lead": 0 if s.lead else s.stages},
-            {"lead": s.stages, "prefetch": s.stages // 2},
-        ]
+        changes += [{"lead": 0, "prefetch": 1}]
+        changes += [{"lead": s.stages, "prefetch": n} for n in (1, s.stages // 2)]
     if launch.tiles > launch.resident and min(launch.grid) > 1:
         changes += [{"group": n} for n in (max(1, s.group // 2), min(2 * s.group, MAX_GROUP))]
     # An SM reads through its own half of L2, so what all of them share is held twice.

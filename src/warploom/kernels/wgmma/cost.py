@@ -12,65 +12,71 @@ from warploom.kernels.wgmma.demands import Demands
 class Rates:
     """Times are microseconds, for one of what the name says. The rest are factors."""
 
-    launch: float = 1.76
-    wide_cluster_start: float = 0.0767
-    early_start: float = 0.181
-    lead: float = 0.252
+    launch: float = 1.75
+    wide_cluster_start: float = 0.0848
+    early_start: float = 0.134
+    lead: float = 0.268
+    prefetched_kb: float = 0.00442
     # A step.
-    cycles_per_us: float = 1880.0
+    cycles_per_us: float = 1860.0
     shared_cycle: float = 1.14
-    promotion: float = 0.788
-    promoted_step: float = 0.0356
+    promotion: float = 0.784
+    promoted_step: float = 0.0378
     scaled_step: float = 0.123
-    step: float = 0.0611
-    l2_latency: float = 0.161
-    memory_latency: float = 0.586
-    multicast_latency: float = 0.013
-    received_kb: float = 0.00632
-    card_kb: float = 0.000953
-    card_straddle: float = 9.43e-05
-    card_split_sector: float = 0.00359
-    card_hot: float = 0.000535
-    line: float = 0.000806
-    straddle: float = 0.000746
-    pixel: float = 0.000134
-    blank: float = 0.000326
-    crowding: float = 0.155
-    step_sharpness: float = 4.29
+    step: float = 0.0396
+    l2_latency: float = 0.2
+    memory_latency: float = 0.567
+    multicast_latency: float = 0.0109
+    received_kb: float = 0.0067
+    card_kb: float = 0.000809
+    card_straddle: float = 4.14e-05
+    card_split_sector: float = 0.00382
+    card_hot: float = 0.0005
+    line: float = 0.000832
+    straddle: float = 0.000705
+    pixel: float = 0.000106
+    blank: float = 0.000449
+    cut: float = 0.000891
+    padding: float = 0.000296
+    paired: float = 0.000383
+    crowding: float = 0.139
+    step_sharpness: float = 4.61
     # A tile's ending.
-    tile: float = 0.0236
-    slot_wait: float = 0.0221
-    split_sector: float = 0.000744
-    written_kb: float = 0.0199
+    tile: float = 0.0194
+    slot_wait: float = 0.0313
+    split_sector: float = 0.000779
+    written_kb: float = 0.0208
     staged_kb: float = 0.0804
-    direct_kb: float = 0.0664
+    direct_kb: float = 0.0537
     instruction: float = 0.005
-    hidden: float = 0.69
-    sharing: float = 0.128
-    exchanged_kb: float = 0.0339
-    stream: float = 4.58
-    streamed_kb: float = 0.00964
+    hidden: float = 0.685
+    sharing: float = 0.131
+    exchanged_kb: float = 0.0354
+    stream: float = 7.48
+    streamed_kb: float = 0.00407
     finish: float = 1.24
-    partials: float = 0.791
+    partials: float = 0.801
     # Memory.
-    read: float = 0.929
-    written: float = 0.928
-    reread: float = 0.277
-    short_runs: float = 0.0451
-    ragged_read: float = 0.0367
-    ragged_written: float = 0.0535
-    passing: float = 0.000447
-    memory_drag: float = 0.0231
-    crossed: float = 0.374
-    echoed: float = 0.0446
-    memory_sharpness: float = 2.54
+    read: float = 0.938
+    written: float = 0.907
+    reread: float = 2.39
+    unshared: float = 0.0356
+    short_runs: float = 0.0354
+    ragged_read: float = 0.0293
+    ragged_written: float = 0.0331
+    passing: float = 0.000346
+    memory_drag: float = 0.0147
+    crossed: float = 0.43
+    echoed: float = 0.0234
+    memory_sharpness: float = 2.53
     # At the power cap, time is energy.
-    tensor_energy: float = 0.573
-    shared_energy: float = 0.107
-    received_energy: float = 0.00107
-    straddle_energy: float = 3.04e-05
-    memory_energy: float = 0.019
-    idle_energy: float = 0.289
+    tensor_energy: float = 0.575
+    shared_energy: float = 0.104
+    received_energy: float = 0.000796
+    straddle_energy: float = 2.13e-05
+    memory_energy: float = 0.06
+    shallow_energy: float = 0.0022
+    idle_energy: float = 0.325
 
 
 RATES = Rates()
@@ -78,7 +84,7 @@ RATES = Rates()
 
 def time_us(d: Demands, r: Rates = RATES) -> float:
     x, m = d.ending, d.traffic
-    memory = r.read * m.read + r.written * m.written + r.reread * m.reread
+    memory = r.read * m.read + r.written * m.written + r.reread * m.reread + r.unshared * m.unshared
     memory += r.short_runs * m.short_runs + r.ragged_read * m.ragged_read
     memory += r.ragged_written * m.ragged_written - r.passing * m.passing
     memory += r.crossed * m.crossed + r.echoed * m.echoed
@@ -94,11 +100,13 @@ def time_us(d: Demands, r: Rates = RATES) -> float:
     step += r.received_energy * d.loads.received_kb
     step += r.straddle_energy * d.loads.straddles
     energy = (d.work * step + r.memory_energy * memory) * (1 + r.idle_energy * (1 - d.busy))
+    energy *= 1 + r.shallow_energy * (d.loads.stages < 4)
     energy += 0.2 * working  # what the card draws at rest
     working = _slowest(24, working, energy)
 
     start = r.launch - r.early_start * d.early
     start += r.wide_cluster_start * d.wide_cluster - r.lead * d.lead
+    start -= r.prefetched_kb * d.prefetched_kb
     adding = r.exchanged_kb * x.exchanged_kb * d.rounds
     adding += r.stream * (d.streamed_kb > 0) + r.streamed_kb * d.streamed_kb
     adding += r.finish * d.unfused + r.partials * m.partials
@@ -115,9 +123,11 @@ def _step_us(d: Demands, r: Rates) -> float:
     latency = r.l2_latency + r.memory_latency * from_memory
     latency += r.multicast_latency * d.multicast**0.5 + multiply
     issue = r.line * x.lines + r.straddle * x.straddles + r.pixel * x.pixels + r.blank * x.blanks
+    issue += r.cut * x.cut + r.padding * x.padding
     on_the_sm = _slowest(r.step_sharpness, multiply, issue, r.received_kb * x.received_kb)
     on_the_card = r.card_kb * x.fetched_kb + r.card_straddle * x.straddles
     on_the_card += r.card_split_sector * x.split_sectors + r.card_hot * x.hot
+    on_the_card += r.paired * d.paired * x.fetched_kb
     return _slowest(
         r.step_sharpness,
         on_the_sm * (1 + r.crowding * d.crowded),

@@ -20,6 +20,8 @@ class Loads(NamedTuple):
     split_sectors: float  # and those that start inside a sector
     pixels: float  # lines that im2col finds
     blanks: float  # lines past the array's edge
+    cut: float  # lines' worth that the edge cuts off a transposed tile
+    padding: float
     hot: float  # lines, by the share of the card that reads them at once
     fetched_kb: float
     received_kb: float
@@ -44,6 +46,7 @@ class Traffic(NamedTuple):
     read: float
     written: float
     reread: float
+    unshared: float  # read again because stream-K's clusters are at different depths
     short_runs: float  # of what is read, in runs of no more than a line
     ragged_read: float
     ragged_written: float
@@ -73,6 +76,8 @@ class Demands(NamedTuple):
     early: float  # the next kernel's blocks fit beside ours
     crowded: float  # and some may then share an SM while others are idle
     lead: float
+    prefetched_kb: float
+    paired: float  # clusters of two on nearly every SM, which read L2 more slowly
     streamed_kb: float
     unfused: float
     copies_us: float
@@ -109,6 +114,8 @@ def demands_of(problem: Matmul | Conv2d, form: Form, launch: Launch, gpu: Gpu) -
         early=early,
         crowded=early * max(0.0, 2 * busy - 1) ** 0.5,
         lead=early * (s.lead > 0) * (1 - busy**4),
+        prefetched_kb=early * min(s.prefetch * sum(spec.stage_bytes) / 1024, 64),
+        paired=t.cluster == 2 and t.cluster_k * launch.slices > 1 and busy > 0.92,
         streamed_kb=t.stream_k * (1 + helpers) * t.tile_m * t.tile_n / 256,
         unfused=not launch.fused,
         copies_us=_copies_us(form, gpu),
@@ -137,7 +144,7 @@ def _loads(problem: Matmul | Conv2d, form: Form, launch: Launch, rounds: float) 
     order = slice(None, None, -1 if t.swap else 1)
     sizes, pitches = form.outputs["d"].shape[1:][order], form.pitches[order]
     tiles = launch.grid[0] * t.cluster_m, launch.grid[1] * t.cluster_n
-    total = [0.0] * 7
+    total = [0.0] * 9
     for side, source in enumerate(spec.sources):
         size, extent = source.dtype.size_bytes, spec.outputs[side]
         run = size * (spec.extents[side] if source.transposed else t.tile_k)
@@ -148,17 +155,17 @@ def _loads(problem: Matmul | Conv2d, form: Form, launch: Launch, rounds: float) 
         # The block that has the most tiles at the edge is the one to wait for.
         at_edge = min(1.0, 1 / rounds + 1 / launch.grid[side])
         share = extent / (1 if source.transposed else spec.sharers[side])
-        blanks = lines * at_edge * min(1.0, (tiles[side] * extent - sizes[side]) / share)
-        if source.image:
-            assert isinstance(problem, Conv2d)
-            blanks += (lines - blanks) * _padding_share(problem)
+        blanks = lines * at_edge * (-sizes[side] % share) / share
+        padding = _padding_share(problem) if isinstance(problem, Conv2d) and source.image else 0
         readers = min(launch.grid[1 - side], launch.resident) / launch.resident
         parts = (
             lines,
             real * _straddling(width, pitches[side], offset),
             real * _split_sectors(pitches[side], offset),
             lines * source.image,
-            blanks,
+            blanks * (not source.transposed),
+            blanks * source.transposed,
+            lines * padding,
             real * readers,
             real * width / 1024,
         )
@@ -228,8 +235,8 @@ def _traffic(problem: Matmul | Conv2d, form: Form, launch: Launch, gpu: Gpu) -> 
     partials = (
         launch.tiles * t.cluster_m * t.cluster_n * t.tile_m * t.tile_n * 4 * (not launch.fused)
     )
-    reread = _reread_bytes(launch, patch, gpu)
-    sizes = read, written, reread, short, ragged, split, passing, crossed, echoed, partials
+    again = _reread_bytes(launch, patch, gpu)
+    sizes = read, written, *again, short, ragged, split, passing, crossed, echoed, partials
     return Traffic(*(size / gpu.bytes_per_us for size in sizes))
 
 
@@ -241,7 +248,7 @@ def _patch(launch: Launch) -> tuple[float, float]:
     return min(rows, max(down, launch.resident / across)), across
 
 
-def _reread_bytes(launch: Launch, patch: tuple[float, float], gpu: Gpu) -> float:
+def _reread_bytes(launch: Launch, patch: tuple[float, float], gpu: Gpu) -> tuple[float, float]:
     """Operands that do not stay in L2 are read again in each round of tiles."""
     spec, t = launch.spec, launch.spec.tiling
     (rows, columns), (down, across) = launch.grid, patch
@@ -251,9 +258,9 @@ def _reread_bytes(launch: Launch, patch: tuple[float, float], gpu: Gpu) -> float
     missed = min(1.0, max(0.0, 1.5 * (down * left + across * right) / gpu.l2_bytes - 0.25))
     every_round = rows * columns * (left / across + right / down)
     batches = launch.tiles / launch.slices / (rows * columns)
-    again = missed * max(0.0, every_round - once)
-    if t.stream_k:  # clusters are at different depths, so they share only what L2 keeps
-        streamed = min(1.0, (launch.tiles % launch.resident + launch.resident) / launch.tiles)
-        lost = min(1.0, max(0.0, streamed * once / gpu.l2_bytes - 0.3))
-        again += lost * streamed * (rows * columns * (left + right) - once) / 2
-    return batches * again
+    streamed = t.stream_k * min(
+        1.0, (launch.tiles % launch.resident + launch.resident) / launch.tiles
+    )
+    lost = streamed * min(1.0, max(0.0, streamed * once / gpu.l2_bytes - 0.3))
+    unshared = rows * columns * (left + right) - once
+    return batches * missed * max(0.0, every_round - once), batches * lost * unshared

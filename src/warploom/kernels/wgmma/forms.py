@@ -104,6 +104,8 @@ def form_of(problem: Matmul | Conv2d, operands: Mapping[str, Strided], realign: 
         return form
     if problem.dtype == f32:
         raise Error("a float32 convolution does not run on tensor cores.")
+    if _set_planes(form, problem, operands):
+        return form
     set_conv_outputs(form, problem, operands)
     x, w = operands["x"], operands["w"]
     if _is_narrow(problem):
@@ -161,6 +163,23 @@ def set_conv_outputs(form: Form, problem: Conv2d, operands: Mapping[str, Strided
             form.outputs[name] = cut(form.merged(array, 3, 1), 1, problem.groups).permuted(1, 0, 2)
     if "bias" in operands:
         form.outputs["bias"] = cut(operands["bias"], 0, problem.groups)
+
+
+def _set_planes(form: Form, problem: Conv2d, operands: Mapping[str, Strided]) -> bool:
+    """A 1x1 convolution on channels-first images is a batch of products, and needs no copies."""
+    plain = problem.filter == problem.stride == (1, 1) and problem.out_size == problem.size
+    if problem.channels_last or not plain or problem.groups > 1 or problem.dtype.is_fp8:
+        return False
+    images = {name: operands[name] for name in ("x", "d", "c") if name in operands}
+    planes = {name: view for name, x in images.items() if (view := _merged(x, (1, 2, 1)))}
+    if len(planes) < len(images) or not follows(planes["x"], 1):
+        return False
+    form.outputs = {name: view for name, view in planes.items() if name != "x"}
+    if "bias" in operands:
+        form.outputs["bias"] = _with_axis(operands["bias"], 0, problem.batch, 0)
+    filters = _with_axis(form.merged(operands["w"], 1, 3), 0, 1, 0)
+    _set_matrices(form, planes["x"], filters, (True, False))
+    return True
 
 
 def _is_narrow(problem: Conv2d) -> bool:

@@ -135,6 +135,8 @@ class _Space:
                     yield _Tile(m, n, swap, rows, columns, split, ways)
 
     def _holds(self, m: int, n: int, swap: bool, left: int) -> bool:
+        if self.form.sources[swap].transposed and left <= ROWS // 2 < max(self.sizes):
+            return False  # most of each line would be past the edge
         registers = (max(1, m // 128) + (self.sums != "running")) * n // 2
         least = ROWS * (1 + (self.gated and swap))
         if m == 3 * ROWS and (n > 200 or n < 64 or self.sums != "running" or least > ROWS):
@@ -238,7 +240,7 @@ class _Space:
                     continue
                 shares = spec.blocks_per_sm > 1
                 if shares and self.blocks(tile) < 0.8 * self.gpu.sms:
-                    yield replace(sized, lead=stages)
+                    yield replace(sized, lead=stages, prefetch=stages // 2)
                 elif shares or room == BLOCK_SHARED_BYTES or not rooms:
                     yield sized
                 if shares and self.blocks(tile) > self.gpu.sms and tile.split == 1:

@@ -141,7 +141,7 @@ class Spec:
         if t.stream_k or self.sums == "pieces":
             return 128
         crowded = (self.sink.c is not None and not self.stages_c) or epilogue.out == f32
-        crowded |= epilogue.instructions >= _LONG_EPILOGUE
+        crowded |= epilogue.instructions >= _LONG_EPILOGUE or epilogue.out.is_fp8
         return 144 if crowded else MAX_SUM_REGISTERS
 
     def _rules(self) -> list[tuple[bool, str]]:

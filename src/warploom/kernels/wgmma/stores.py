@@ -22,7 +22,9 @@ class Stores:
         if spec.slots:
             shape = (*slots, *(ROWS, spec.chunk_width)[:: -1 if spec.stores_transposed else 1])
             layout = isa.Layout.swizzled(shape, d.dtype.size_bytes)
-            layout = isa.Layout.row_major(shape) if spec.sink.whole_rows else layout
+            # FP8 leaves a byte at a time, and the compiler would keep each swizzled address.
+            if spec.sink.whole_rows or d.dtype.is_fp8:
+                layout = isa.Layout.row_major(shape)
             self.staging = self.narrow = lang.alloc(d.dtype, *shape, space="shared", layout=layout)
             if (last := spec.chunks[-1].width) < spec.chunk_width and not spec.stores_transposed:
                 # A box is as wide as its swizzle, so a row's last chunk needs narrower strips.
