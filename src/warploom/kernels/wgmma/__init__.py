@@ -68,6 +68,8 @@ def twins(problem: Problem, config: Config, gpu: Gpu) -> list[Config]:
         plain = {"tile_m": 128, "tile_k": 0, "stages": 4, "consumers": 0, "stream_k": False}
         plain |= {"cluster_m": 2, "cluster_n": 1, "group": 8}
         changes += [plain | {"tile_n": n, "pingpong": n == 192} for n in (192, 256)]
+    if s.tile_m == 128 and not s.pingpong:
+        changes += [{"consumers": 0 if s.consumers else 1}]
     if scheduled.fits(launch.spec, form):
         changes += [{"scheduled": not s.scheduled}]
     if launch.spec.blocks_per_sm > s.per_sm:
