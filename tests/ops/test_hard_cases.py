@@ -154,6 +154,22 @@ def test_convolutions_are_exact_in_both_layouts(device, layout, channels, groups
     assert_exact(result.cpu(), (F.conv2d(*wide, 2, 1, 1, groups) + residual.cpu()).relu())
 
 
+@pytest.mark.parametrize("layout", [torch.channels_last, torch.contiguous_format], ids=str)
+@pytest.mark.parametrize("images, channels, filters", [(3, 72, 40), (1, 20, 13)])
+def test_a_channels_first_pointwise_convolution_is_exact(device, layout, images, channels, filters):
+    x, weight = (
+        integers(device, images, channels, 12, 14),
+        integers(device, filters, channels, 1, 1),
+    )
+    bias, residual = integers(device, filters), integers(device, images, filters, 12, 14)
+    wide = [tensor.cpu().double() for tensor in (x, weight, bias)]
+    out = torch.full_like(residual, torch.nan, memory_format=layout)
+
+    wl.conv2d(x, weight, bias, residual=residual, activation="relu", out=out)
+
+    assert_exact(out.cpu(), (F.conv2d(*wide) + residual.cpu()).relu())
+
+
 @pytest.mark.gpu
 def test_an_output_of_over_two_billion_elements_has_its_last_rows():
     x, weight = integers("cuda", 65664, 64), integers("cuda", 32768, 64)
