@@ -7,6 +7,7 @@ import pytest
 import warploom as wl
 from warploom import kernels
 from warploom.ir.dtypes import e4m3, f16, f32
+from warploom.ops.programs import load
 from warploom.problems import GPUS, H100, Config, Conv2d, Dot, Matmul
 from warploom.tuning.operands import host_operands
 
@@ -87,3 +88,13 @@ def test_a_stale_or_edited_configuration_is_refused_with_its_cause(problem, conf
 def test_tensor_cores_offer_splits_larger_than_a_cluster(count, types):
     configs = kernels.candidates(Matmul(128, 128, 8192, **types), H100, split_k=count)
     assert {c.as_dict()["split_k"] for c in configs if c.family == "wgmma"} == {count}
+
+
+@pytest.mark.parametrize(
+    "fields", [{"bias": True}, {"fast_accumulate": True, "activation": "gelu"}, {"residual": True}]
+)
+def test_the_first_choice_for_a_large_fp8_output_does_not_spill(fields):
+    problem = Matmul(8192, 4096, 4096, a=e4m3, b=e4m3, out=e4m3, **fields)
+    config = kernels.candidates(problem, H100)[0]
+    (step,) = kernels.plan(problem, config, kernels.packed_operands(problem), H100).steps
+    assert config.family == "wgmma" and not load(step.recipe, H100).resources.spill_bytes

@@ -24,11 +24,11 @@ from warploom.kernels.wgmma.spec import (
     BLOCK_SHARED_BYTES,
     HALF_SHARED_BYTES,
     MAX_CLUSTER,
-    MAX_SUM_REGISTERS,
     PIECES,
     ROWS,
     SCALE_BLOCK,
     loaded_lines,
+    sum_registers_beside,
 )
 from warploom.problems import Conv2d, Gpu, Matmul
 
@@ -142,7 +142,8 @@ class _Space:
         if m == 3 * ROWS and (n > 200 or n < 64 or self.sums != "running" or least > ROWS):
             return False
         blocked = self.sums != "scaled" or (not swap and SCALE_BLOCK % n == 0)
-        return registers <= MAX_SUM_REGISTERS and least <= m <= max(least, left + 63) and blocked
+        most = sum_registers_beside(self.problem.out, self.problem.residual)
+        return registers <= most and least <= m <= max(least, left + 63) and blocked
 
     def _splits(self, count: int, wanted: int) -> Iterator[tuple[int, int]]:
         """Ways to split K, and how many of them are inside a cluster."""

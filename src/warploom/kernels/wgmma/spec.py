@@ -99,6 +99,11 @@ def loaded_lines(needed: int, source: Source) -> int:
     return needed + -needed % min(64, 1 << (needed - 1).bit_length()) * source.transposed
 
 
+def sum_registers_beside(out: DType, residual: bool) -> int:
+    """The most that a thread can keep. FP8 is stored a byte at a time, which takes many others."""
+    return (96 if residual else 128) if out.is_fp8 else MAX_SUM_REGISTERS
+
+
 class Chunk(NamedTuple):
     """64 rows of a consumer's outputs, that leave together."""
 
@@ -136,13 +141,14 @@ class Spec:
     def _most_sum_registers(self) -> int:
         """Less where the rest of the work is known to make the assembler spill."""
         t, epilogue = self.tiling, self.sink.epilogue
+        most = sum_registers_beside(epilogue.out, self.sink.c is not None)
         if t.consumers == 3:
-            return 80 if t.stream_k or self.sums != "running" else 100
+            return min(most, 80 if t.stream_k or self.sums != "running" else 100)
         if t.stream_k or self.sums == "pieces":
-            return 128
+            return min(most, 128)
         crowded = (self.sink.c is not None and not self.stages_c) or epilogue.out == f32
-        crowded |= epilogue.instructions >= _LONG_EPILOGUE or epilogue.out.is_fp8
-        return 144 if crowded else MAX_SUM_REGISTERS
+        crowded |= epilogue.instructions >= _LONG_EPILOGUE
+        return min(most, 144) if crowded else most
 
     def _rules(self) -> list[tuple[bool, str]]:
         t, (left, right) = self.tiling, self.sources
