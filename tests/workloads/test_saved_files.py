@@ -107,7 +107,7 @@ def test_memory_follows_the_problems_and_not_the_lines(tmp_path):
     [
         ("", "work: the file is empty"),
         ("\nDear diary\n", "work:2: found no problems in this file, which starts 'Dear diary'"),
-        (gzip.compress(CSV.encode()), "compressed with gzip"),
+        (gzip.compress(CSV.encode(), mtime=0), "compressed with gzip"),
         (b"PK\x03\x04", "Save the table as CSV"),
         ("include: common.yaml\nTests:\n- name: x\n", "test-suite YAML"),
         ("Bench:\n  ProblemSizes: [[1, 2\n", "work:2: 'ProblemSizes: [[1, 2' is not valid YAML"),
