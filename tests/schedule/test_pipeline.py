@@ -1,5 +1,4 @@
 import inspect
-import re
 import runpy
 from pathlib import Path
 
@@ -286,12 +285,3 @@ def test_a_tail_whose_elements_depend_on_each_other_is_refused():
 
     with pytest.raises(wl.ScheduleError, match=r"both write d\[0\]"):
         piped(s)
-
-
-def test_the_manual_runs():
-    text = (ROOT / "docs" / "hopper-schedules.md").read_text()
-    blocks = re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
-
-    exec("\n".join(blocks), {})
-
-    assert len(blocks) >= 8

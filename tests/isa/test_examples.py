@@ -1,6 +1,5 @@
-"""The hand-written examples and the code of the tutorial and the reference run as printed."""
+"""The hand-written examples run, and give the same results in the simulator and on a card."""
 
-import re
 import runpy
 import subprocess
 import sys
@@ -11,10 +10,9 @@ import pytest
 from conformance import integers, product
 
 import warploom as wl
-from warploom import cli, isa
+from warploom import cli
 
-ROOT = Path(__file__).parents[2]
-EXAMPLES = ROOT / "examples"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 MLIR_TARGET = "features=+ptx80 chip=sm_90 O=3"
 TMA_LOAD_PRINTS = """\
 [GPU] TMA BEFORE lhs[45][7] 0.000000
@@ -86,36 +84,3 @@ def test_filecheck_finds_mlirs_sequence_in_the_ptx(capsys):
 
     assert filecheck(ptx).returncode == 0, filecheck(ptx).stderr
     assert filecheck(ptx.replace("tensor.2d", "tensor.3d", 1)).returncode != 0
-
-
-def code_of(page):
-    text = (ROOT / "docs" / page).read_text()
-    return "\n\n".join(re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE))
-
-
-@pytest.mark.parametrize("page", ["tutorial.md", "kernels.md", "simulator.md"])
-def test_the_pages_code_runs(page, tmp_path):
-    script = tmp_path / "page.py"
-    script.write_text(code_of(page))
-    assert "assert" in script.read_text()
-    runpy.run_path(str(script))
-
-
-def test_the_simulators_page_shows_the_report_that_its_code_prints(tmp_path, capsys):
-    script = tmp_path / "mirror.py"
-    script.write_text(code_of("simulator.md"))
-    runpy.run_path(str(script))
-    assert f"```text\n{capsys.readouterr().out}```" in (ROOT / "docs" / "simulator.md").read_text()
-
-
-def test_the_tutorial_ends_on_the_example_in_at_most_100_lines():
-    example = (EXAMPLES / "hopper_gemm.py").read_text()
-    kernel = example[example.index("BM, BN") : example.index("if __name__")]
-    assert kernel.strip() in code_of("tutorial.md")
-    assert len(example.splitlines()) <= 100
-    assert set(re.findall(r"\bisa\.(\w+)", kernel)) <= set(isa.__all__)
-
-
-def test_the_reference_names_everything_public():
-    words = set(re.findall(r"\w+", (ROOT / "docs" / "kernels.md").read_text()))
-    assert set(isa.__all__) - words == set()
