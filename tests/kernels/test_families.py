@@ -98,3 +98,12 @@ def test_the_first_choice_for_a_large_fp8_output_does_not_spill(fields):
     config = kernels.candidates(problem, H100)[0]
     (step,) = kernels.plan(problem, config, kernels.packed_operands(problem), H100).steps
     assert config.family == "wgmma" and not load(step.recipe, H100).resources.spill_bytes
+
+
+def test_a_twin_that_cannot_be_built_is_not_offered():
+    def has_one_consumer(tile_n):
+        config = Config.of("wgmma", tile_m=128, tile_n=tile_n, stages=4)
+        twins = kernels.twins(Matmul(4096, 4096, 4096), config, H100)
+        return any(twin.as_dict().get("consumers") == 1 for twin in twins)
+
+    assert has_one_consumer(128) and not has_one_consumer(256)
