@@ -65,6 +65,11 @@ def assert_exact(result, expected):
     )
 
 
+def check(device, s, a, b, d):
+    run(device, s.proc, a, b, d)
+    assert_exact(d, wide(a) @ wide(b))
+
+
 @wl.kernel
 def matmul(a, b, d):
     for i, j in wl.loops(i=a.shape[0], j=b.shape[1]):

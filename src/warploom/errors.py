@@ -15,3 +15,9 @@ class TargetError(Error):
 
 class SimulationError(Error):
     """The simulator found a fault in the program, or the run is past its limits."""
+
+
+def a_type(value: object) -> str:
+    """The value's type as a message names it: "a list", "an int"."""
+    name = type(value).__name__
+    return f"{'an' if name.lower().startswith((*'aeio', 'nd')) else 'a'} {name}"

@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from warploom import runtime
-from warploom.errors import Error, TargetError
+from warploom.errors import Error, TargetError, a_type
 from warploom.ir.dtypes import u8
 from warploom.runtime import attributes, driver
 
@@ -185,7 +185,7 @@ def _created_stream(stream: Any) -> int:
     else:
         handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
     if not isinstance(handle, int):
-        raise Error(f"stream is a {type(stream).__name__}. Pass a PyTorch or CuPy stream.")
+        raise Error(f"stream is {a_type(stream)}. Pass a PyTorch or CuPy stream.")
     if handle in _DEFAULT_STREAMS:
         raise Error(
             "other libraries' kernels can be given a window only on a created stream. Pass one, "

@@ -87,7 +87,7 @@ def test_the_command_takes_a_problem(capsys):
 
 @pytest.mark.parametrize(
     ("kernel", "options", "message"),
-    [(3, {}, "cannot explain a int"), (wl.dot, {"grid": 4}, "its own launch")],
+    [(3, {}, "cannot explain an int"), (wl.dot, {"grid": 4}, "its own launch")],
 )
 def test_refusals(kernel, options, message):
     with pytest.raises(wl.Error, match=message):

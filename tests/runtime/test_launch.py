@@ -273,7 +273,7 @@ def test_wrong_arguments_are_refused_before_any_launch(fake, handmade):
         ((y,), r"takes 2 arguments \(x, y\), not 1"),
         ((array(f16, (8,)), y), "`x` must be float32"),
         ((array(f32, (9,)), y), "`y` must have shape"),
-        ((3, y), "`x` is a int, not an array"),
+        ((3, y), "`x` is an int, not an array"),
     ]:
         with pytest.raises(Error, match=message):
             kernel(*arguments)

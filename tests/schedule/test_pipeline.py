@@ -7,6 +7,7 @@ import pytest
 from contractions import (
     DEVICES,
     assert_exact,
+    check,
     instructions,
     integers,
     matmul,
@@ -40,11 +41,6 @@ def cached(*args, kernel=matmul, rows=128, columns=64):
 def tensorized(*args, groups=2, rows=128, **options):
     s = cached(*args, rows=rows, **options).split("ii", rows // groups, into=("group", "row"))
     return s.tensorize("row", isa.wgmma).bind("group", "warpgroup")
-
-
-def check(device, s, a, b, d):
-    run(device, s.proc, a, b, d)
-    assert_exact(d, wide(a) @ wide(b))
 
 
 @on_each_device

@@ -3,6 +3,7 @@ import pytest
 from contractions import (
     DEVICES,
     assert_exact,
+    check,
     convolution,
     convolved,
     einsum,
@@ -99,11 +100,6 @@ def tiled(arrays, rows, columns, depth):
 def staged(arrays, *tile):
     s = tiled(arrays, *tile).cache_read("a", "shared", at="ko", into=("a_row", "a_column"))
     return s.cache_read("b", "shared", at="ko", into=("b_row", "b_column")).pad("jo")
-
-
-def check(device, s, a, b, d):
-    run(device, s.proc, a, b, d)
-    assert_exact(d, wide(a) @ wide(b))
 
 
 @on_each_device

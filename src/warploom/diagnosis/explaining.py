@@ -13,7 +13,7 @@ from warploom.diagnosis.chips import Limits
 from warploom.diagnosis.comparison import Comparison
 from warploom.diagnosis.report import Explanation
 from warploom.diagnosis.subject import Subject
-from warploom.errors import Error, TargetError
+from warploom.errors import Error, TargetError, a_type
 from warploom.isa.targets import parse_target
 from warploom.lang import KernelFunction
 from warploom.problems import GPUS, H100, Gpu, Problem
@@ -100,7 +100,7 @@ def _our_subjects(
         kernel = runtime.compile(kernel, _target(target, setting, whole=True))
     if not isinstance(kernel, Kernel):
         raise Error(
-            f"cannot explain a {type(kernel).__name__}. Pass a Proc, a Schedule, a compiled "
+            f"cannot explain {a_type(kernel)}. Pass a Proc, a Schedule, a compiled "
             "kernel, an operator such as wl.matmul, or the path of a .cu, .ptx or .cubin file."
         )
     return [programs.kernel_subject(kernel, arguments)]

@@ -55,7 +55,6 @@ class Facts:
     scatter: float  # sectors touched, over those that would hold the same bytes
     lines_per_access: float
     blind_share: float  # of the global accesses, whose addresses are unknown
-    active_lanes: float
     waves: float
 
 
@@ -85,7 +84,6 @@ def gather(model: Model) -> Facts:
         scatter=_ratio(total["sectors"], total["least_sectors"], model.is_global),
         lines_per_access=_ratio(total["passes"], runs * (lanes > 0), model.is_global),
         blind_share=_ratio(total["blind"], runs, model.is_global, empty=0),
-        active_lanes=float(lanes.sum() / runs.sum()),
         waves=model.mean_blocks / work.occupancy.blocks,
     )
 

@@ -89,6 +89,8 @@ def _build(
     if path.suffix != ".cubin":
         if path.suffix == ".cu":
             binary = sources.compile_source(path, _text(path, data), chip, options, instance)
+        elif ".version" not in _text(path, data):
+            raise Error(f"{path} is not PTX, which starts with a `.version` line.")
         else:
             binary = toolchain.assemble(_text(path, data), chip, name=path.name)
         data, warnings = binary.cubin, {k: r.warnings for k, r in binary.resources.items()}
@@ -124,7 +126,7 @@ def subject_of(
     blocks, threads = _triple("grid", grid, _GRID_LIMITS), _triple("block", block, _BLOCK_LIMITS)
     if threads and math.prod(threads) > (entry.threads or _MOST_THREADS):
         raise Error(
-            f"a block of `{plain_name(entry.name)}` has at most {entry.threads or _MOST_THREADS} "
+            f"a block of `{_plain_name(entry.name)}` has at most {entry.threads or _MOST_THREADS} "
             f"threads, not {math.prod(threads)}."
         )
     if not isinstance(shared_bytes, numbers.Integral) or shared_bytes < 0:
@@ -140,7 +142,7 @@ def subject_of(
     if blocks and threads and given is not None:
         load = functools.partial(_load, module, entry, blocks, threads, int(shared_bytes), given)
     return Subject(
-        f"{module.name}:{name if name and '<' in name else plain_name(entry.name)}",
+        f"{module.name}:{name if name and '<' in name else _plain_name(entry.name)}",
         module.chip,
         entry,
         sass.read_instructions(module.listing, entry),
@@ -153,7 +155,7 @@ def subject_of(
     )
 
 
-def plain_name(symbol: str) -> str:
+def _plain_name(symbol: str) -> str:
     """A C++ function's own name, without namespaces, template arguments or parameters."""
     found = re.match(r"_ZN?L?(?=\d)", symbol)
     name, at = symbol, found.end() if found else len(symbol)
@@ -169,11 +171,11 @@ def _entry(module: Module, name: str | None) -> Entry:
     if name is not None and name in module.entries:
         return module.entries[name]
     name = name and name.partition("<")[0].rpartition("::")[2].strip()
-    found = [symbol for symbol in module.entries if name in (None, plain_name(symbol))]
+    found = [symbol for symbol in module.entries if name in (None, _plain_name(symbol))]
     if len(found) == 1:
         return module.entries[found[0]]
     symbols = found or list(module.entries)
-    plain = [plain_name(symbol) for symbol in symbols]
+    plain = [_plain_name(symbol) for symbol in symbols]
     names = sorted(p if plain.count(p) == 1 else s for p, s in zip(plain, symbols, strict=True))
     listed = ", ".join(names[:_MOST_NAMES]) + ", ..." * (len(names) > _MOST_NAMES)
     fault = f"holds {len(found)} kernels" if found else "holds no kernel"
@@ -197,7 +199,7 @@ def _arguments(entry: Entry, values: Sequence[Any]) -> tuple[Argument, ...]:
     sizes = [slot.size_bytes for slot in entry.parameters]
     if len(values) != len(sizes):
         raise Error(
-            f"`{plain_name(entry.name)}` takes {len(sizes)} arguments, of {sizes} bytes, "
+            f"`{_plain_name(entry.name)}` takes {len(sizes)} arguments, of {sizes} bytes, "
             f"not {len(values)}."
         )
     return tuple(

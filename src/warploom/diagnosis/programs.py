@@ -12,7 +12,7 @@ from warploom import dispatch, ir, kernels, lang, ops, runtime
 from warploom.diagnosis import chips, sass
 from warploom.diagnosis.cubin import read_entries
 from warploom.diagnosis.subject import Argument, Launcher, Memory, Subject, as_memory
-from warploom.errors import Error
+from warploom.errors import Error, a_type
 from warploom.ir.walk import statements
 from warploom.kernels import Scalar, Strided
 from warploom.lower import Lowered
@@ -143,7 +143,7 @@ def _bytes(name: str, value: Any, dtype: ir.DType) -> bytes:
             ir.const(float(value) if dtype.is_float else value, dtype).value, dtype.numpy
         ).tobytes()
     except (TypeError, ValueError):
-        raise Error(f"`{name}` must be a number, not a {type(value).__name__}.") from None
+        raise Error(f"`{name}` must be a number, not {a_type(value)}.") from None
 
 
 def _load(kernel: Kernel, arguments: Sequence[Any], device: int) -> Launcher:

@@ -106,7 +106,8 @@ class Explanation:
     def _launch(self) -> Iterator[tuple[str, str]]:
         model, facts, work = self._model, self._facts, self._model.work
         fit, most = work.occupancy, model.limits.chip.warps
-        block = f"{math.prod(work.block)} threads and {amount(work.shared_bytes, 'B')} shared"
+        threads = counted(math.prod(work.block), "thread")
+        block = f"{threads} and {amount(work.shared_bytes, 'B')} shared"
         warps = fit.blocks * fit.block_warps
         room = f"room for {warps} of {most} warps an SM"
         room += f", limited by {fit.limit}" * (warps < most)

@@ -84,7 +84,7 @@ def compile_source(
         for include in _INCLUDE.finditer(text)
         if include[1] not in _STAND_INS and not _is_for_the_device(include[1], folders)
     ]
-    bare = _blanked(device_code(text), [include.span() for include in absent])
+    bare = _blanked(_device_code(text), [include.span() for include in absent])
     try:
         return compiled(_IMPLIED + _with_stand_ins(bare), "-default-device")
     except Error as error:
@@ -95,7 +95,7 @@ def compile_source(
         ) from None
 
 
-def device_code(text: str) -> str:
+def _device_code(text: str) -> str:
     """The text with its host functions and variables, and whatever needs the host, as blanks."""
     definitions = [
         found

@@ -23,10 +23,10 @@ def spell(problem: Problem) -> str:
                 f"{p.batch}x{p.size[0]}x{p.size[1]}x{p.in_channels}",
                 f"to {p.out_channels}",
                 f"filter={p.filter[0]}x{p.filter[1]}",
-                p.stride != (1, 1) and f"stride={_pair(p.stride)}",
-                p.padding != (0, 0) and f"padding={_pair(p.padding)}",
-                p.extra_padding != (0, 0) and f"extra_padding={_pair(p.extra_padding)}",
-                p.dilation != (1, 1) and f"dilation={_pair(p.dilation)}",
+                p.stride != (1, 1) and f"stride={spell_pair(p.stride)}",
+                p.padding != (0, 0) and f"padding={spell_pair(p.padding)}",
+                p.extra_padding != (0, 0) and f"extra_padding={spell_pair(p.extra_padding)}",
+                p.dilation != (1, 1) and f"dilation={spell_pair(p.dilation)}",
                 p.groups != 1 and f"groups={p.groups}",
                 p.dtype,
                 p.out != p.dtype and f"out={p.out}",
@@ -44,7 +44,7 @@ def spell(problem: Problem) -> str:
     return " ".join(str(word) for word in (problem.op, *words) if word)
 
 
-def _pair(pair: tuple[int, int]) -> str:
+def spell_pair(pair: tuple[int, int]) -> str:
     return str(pair[0]) if pair[0] == pair[1] else f"{pair[0]}x{pair[1]}"
 
 

@@ -16,7 +16,7 @@ from typing import Any, Literal
 import ml_dtypes
 import numpy as np
 
-from warploom.errors import Error
+from warploom.errors import Error, a_type
 from warploom.ir.dtypes import DType, boolean, f32, i32, i64, mbarrier, u32, u64
 from warploom.ir.layout import Layout
 
@@ -111,7 +111,7 @@ class Address(_Arithmetic):
 
 @dataclass(frozen=True, slots=True)
 class Op(_Arithmetic):
-    """`kind` is in one of the tables below. "select" evaluates only the branch that it takes."""
+    """The kinds are listed below. "select" evaluates only the branch that it takes."""
 
     kind: str
     args: tuple[Expr, ...]
@@ -121,8 +121,8 @@ class Op(_Arithmetic):
 Expr = Const | Var | Load | Op | Address
 Operand = Expr | int | float
 
-# On floats, "min" and "max" return NaN if either side is NaN.
-NUMERIC = ("add", "sub", "mul", "min", "max", "neg", "abs")
+# Any number takes "add", "sub", "mul", "min", "max", "neg" and "abs". On floats, "min" and "max"
+# return NaN if either side is NaN.
 INTEGER = ("floordiv", "mod", "shl", "shr")  # division rounds down, as Python's does
 BITWISE = ("and", "or", "xor", "not")
 COMPARISONS = ("lt", "le", "eq", "ne")
@@ -182,7 +182,7 @@ def as_expr(value: Any, like: DType | None = None) -> Expr:
     if isinstance(value, float | np.floating) or type(value) in _NARROW_FLOATS:
         return const(float(value), like if like and like.is_float else f32)
     if not isinstance(value, int | np.integer):
-        raise Error(f"a kernel computes with numbers, and this is a {type(value).__name__}.")
+        raise Error(f"a kernel computes with numbers, and this is {a_type(value)}.")
     if like and like.is_float and abs(int(value)) < 2**1000:
         return const(value, like)
     for dtype in (like if like and like.is_integer else i32, i32, i64, u64):

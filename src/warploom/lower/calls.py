@@ -71,7 +71,7 @@ def describe_launch(proc: ir.Proc, shared_bytes: int) -> Launch:
         )
 
     return Launch(
-        entry_name(proc.name),
+        _entry_name(proc.name),
         tuple(_parameter(param, param in written, wide) for param in proc.params),
         tuple((size.name, size.dtype) for size in proc.sizes),
         tuple(map(recipe, tensor_maps(proc))),
@@ -85,7 +85,7 @@ def describe_launch(proc: ir.Proc, shared_bytes: int) -> Launch:
     )
 
 
-def entry_name(name: str) -> str:
+def _entry_name(name: str) -> str:
     """The suffix keeps a kernel called `exp` or `main` apart from C's own function."""
     plain = "_".join(re.findall("[A-Za-z0-9]+", name)).removesuffix("_kernel")
     return f"{plain}_kernel" if plain[:1].isalpha() else f"the_{plain}_kernel"

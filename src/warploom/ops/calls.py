@@ -85,7 +85,7 @@ def request_of(call: Callable[..., Any], *arguments: Any, **options: Any) -> Req
     return asked[0]
 
 
-def describe_all(operator: Operator, arrays: Sequence[Any]) -> dict[str, Array]:
+def _describe_all(operator: Operator, arrays: Sequence[Any]) -> dict[str, Array]:
     """The arrays that were given, by role. The first two are required."""
     named = enumerate(zip(operator.keywords.items(), arrays, strict=True))
     return {
@@ -109,7 +109,7 @@ def _perform_any(
         autograd = importlib.import_module("warploom.torch.functional")
         return autograd.perform_tracked(operator, arrays, numbers, options)
 
-    given = describe_all(operator, arrays)
+    given = _describe_all(operator, arrays)
     if (asked := _asked.get()) is not None:
         asked.append(operator.request(given, *options))
         return None

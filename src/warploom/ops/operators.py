@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from warploom.errors import Error
+from warploom.errors import Error, a_type
 from warploom.ops.calls import perform
 from warploom.ops.convolutions import conv_request
 from warploom.ops.epilogues import formula_of
@@ -183,7 +183,7 @@ def _is_number(value: Any) -> bool:
 def _number(name: str, value: Any) -> float:
     if not _is_number(value):
         raise Error(
-            f"`{name}` must be a Python number, not a {type(value).__name__}. For a factor that "
+            f"`{name}` must be a Python number, not {a_type(value)}. For a factor that "
             "is in an array, use `scale_a`."
         )
     return float(value)

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from warploom.errors import Error
+from warploom.errors import Error, a_type
 from warploom.ir.dtypes import DType, as_dtype
 from warploom.runtime import dlpack, driver
 
@@ -165,7 +165,7 @@ def describe(value: Any, name: str = "array") -> Array:
         array = Array(name, *facts, _DLPACK, value, lent.capsule)
     else:
         raise Error(
-            f"`{name}` is a {type(value).__name__}, not an array. Pass a PyTorch tensor, a CuPy "
+            f"`{name}` is {a_type(value)}, not an array. Pass a PyTorch tensor, a CuPy "
             "or NumPy array, or an object with __dlpack__."
         )
     if array.address % array.dtype.size_bytes and 0 not in array.shape:
@@ -273,7 +273,7 @@ def _describe_torch(torch: Any, tensor: Any, name: str) -> Array:
         address = 0
     if not address and tensor.numel():
         raise Error(
-            f"`{name}` is a {type(tensor).__name__} with no memory of its own. Pass a plain "
+            f"`{name}` is {a_type(tensor)} with no memory of its own. Pass a plain "
             "tensor; under torch.compile, use warploom.torch."
         )
     device = tensor.get_device() if tensor.is_cuda else None

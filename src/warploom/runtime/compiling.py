@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 from warploom.codegen import emit
-from warploom.errors import Error
+from warploom.errors import Error, a_type
 from warploom.ir import DType, Proc
 from warploom.ir.dtypes import DTYPES
 from warploom.isa.targets import Target, parse_target
@@ -37,7 +37,7 @@ def compile(proc: Proc, target: str = "sm_90a") -> Kernel:
     """
     if not isinstance(proc, Proc):
         raise Error(
-            f"wl.compile takes a Proc, not a {type(proc).__name__}. Pass kernel.trace(...), or "
+            f"wl.compile takes a Proc, not {a_type(proc)}. Pass kernel.trace(...), or "
             "a schedule's .proc."
         )
     parsed = parse_target(target)

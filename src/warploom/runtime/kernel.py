@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from warploom.errors import Error, TargetError
+from warploom.errors import Error, TargetError, a_type
 from warploom.ir import DType, const
 from warploom.ir.dtypes import f32
 from warploom.isa.targets import Target
@@ -208,7 +208,7 @@ def _number(parameter: Parameter, argument: Any) -> int | float:
     if real and parameter.dtype.is_float:
         return float(argument)
     wanted = "a real number" if parameter.dtype.is_float else "an integer"
-    raise Error(f"`{parameter.name}` must be {wanted}, not a {type(argument).__name__}.")
+    raise Error(f"`{parameter.name}` must be {wanted}, not {a_type(argument)}.")
 
 
 def _size(name: str, value: int, dtype: DType) -> bytes:

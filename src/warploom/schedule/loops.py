@@ -100,7 +100,7 @@ def reorder(proc: ir.Proc, *names: str) -> ir.Proc:
     # If the final order is legal, so is each on the way when the outermost loop rises first.
     for place, name in enumerate(wanted):
         for above in reversed(order[place : order.index(name)]):
-            proc = _swapped(isolated(proc, above, name), above, name)
+            proc = _swapped(_isolated(proc, above, name), above, name)
         order.remove(name)
         order.insert(place, name)
     return proc
@@ -133,7 +133,7 @@ def _swapped(proc: ir.Proc, above: str, below: str) -> ir.Proc:
     return tree.replaced(proc, outer, (turned,))
 
 
-def isolated(proc: ir.Proc, outer: str, inner: str) -> ir.Proc:
+def _isolated(proc: ir.Proc, outer: str, inner: str) -> ir.Proc:
     """Makes `inner` the whole body of `outer`, by moving its neighbours to loops of their own."""
     proc = _through_guards(proc, outer, inner, "reorder")
     loop = tree.find_loop(proc, outer)[0]

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from warploom import ir, isa
-from warploom.errors import Error, ScheduleError
+from warploom.errors import Error, ScheduleError, a_type
 from warploom.isa.declare import Instruction
 from warploom.schedule import (
     auto,
@@ -57,7 +57,7 @@ class Schedule:
     def __init__(self, proc: ir.Proc) -> None:
         if not isinstance(proc, ir.Proc):
             raise ScheduleError(
-                f"a schedule starts from a traced program, not a {type(proc).__name__}. "
+                f"a schedule starts from a traced program, not {a_type(proc)}. "
                 "Write wl.Schedule(kernel.trace(...))."
             )
         self._proc = proc

@@ -33,11 +33,11 @@ def converter(source: DType, target: DType) -> Function:
         return _widener(source)
     if target.is_float:
         return _narrower(target)
-    return _truncator(target) if source.is_float else wrapper(target)
+    return _truncator(target) if source.is_float else _wrapper(target)
 
 
 @functools.cache
-def wrapper(dtype: DType) -> Function:
+def _wrapper(dtype: DType) -> Function:
     """Converts integers, keeping their low bits."""
     kind, modulus = dtype.numpy, 256**dtype.size_bytes
     least = int(np.iinfo(kind).min)
@@ -105,7 +105,7 @@ def chooser(dtype: DType) -> Function:
 @functools.cache
 def shifter(dtype: DType, left: bool) -> Function:
     """As in PTX, a count past the width shifts everything out."""
-    width, wrap = 8 * dtype.size_bytes, wrapper(dtype)
+    width, wrap = 8 * dtype.size_bytes, _wrapper(dtype)
 
     def shift(x: Any, count: Any) -> Any:
         if count.__class__ is not np.ndarray and not 0 <= count <= width:

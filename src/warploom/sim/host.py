@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from warploom.errors import Error
+from warploom.errors import Error, a_type
 from warploom.ir.dtypes import DType, as_dtype
 from warploom.lower.launch import Parameter
 
@@ -54,7 +54,7 @@ def describe(parameter: Parameter, argument: Any) -> Any:
         return _from_torch(parameter, argument)
     if not isinstance(argument, np.ndarray):
         raise Error(
-            f"`{name}` must be a NumPy array or a CPU tensor, not a {type(argument).__name__}. "
+            f"`{name}` must be a NumPy array or a CPU tensor, not {a_type(argument)}. "
             "To run on GPU arrays, use wl.compile."
         )
     dtype = as_dtype(argument.dtype)

@@ -29,7 +29,7 @@ def collapsed(values: Any) -> Any:
     return values
 
 
-def bits_of(mask: np.ndarray) -> int:
+def _bits_of(mask: np.ndarray) -> int:
     return int.from_bytes(np.packbits(mask, bitorder="little").tobytes(), "little")
 
 
@@ -97,7 +97,7 @@ class Lanes:
             return self.memo[key]
         mask = np.zeros(self.total, bool)
         mask[self.threads] = condition
-        return self.keep(key, self.of(bits_of(mask)) if condition.any() else None)
+        return self.keep(key, self.of(_bits_of(mask)) if condition.any() else None)
 
     def places(self, part: Lanes) -> np.ndarray:
         """Where the threads of `part` stand among these."""

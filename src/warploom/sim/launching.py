@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from warploom import ir
-from warploom.errors import Error, SimulationError
+from warploom.errors import Error, SimulationError, a_type
 from warploom.isa.targets import Target, parse_target
 from warploom.lower import Lowered, lower
 from warploom.lower.launch import Binding, bind
@@ -61,7 +61,7 @@ def simulate(
     """
     if not isinstance(proc, ir.Proc):
         raise Error(
-            f"wl.simulate takes a traced program, not a {type(proc).__name__}. Pass "
+            f"wl.simulate takes a traced program, not {a_type(proc)}. Pass "
             "kernel.trace(...), or a schedule's `proc`."
         )
     lowered = _lowered(_Same(proc), parse_target(target))

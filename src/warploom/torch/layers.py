@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 
-from warploom.errors import Error
+from warploom.errors import Error, a_type
 from warploom.torch import aten, functional
 from warploom.torch.stacks import unstack_weights
 from warploom.tuning import timing
@@ -63,7 +63,7 @@ def accelerate(model: nn.Module, *example: Any, **keywords: Any) -> Report:
     got, and those that are slower on our kernels are left to PyTorch.
     """
     if not isinstance(model, nn.Module):
-        raise Error(f"accelerate takes a torch.nn.Module, not a {type(model).__name__}.")
+        raise Error(f"accelerate takes a torch.nn.Module, not {a_type(model)}.")
     layers = {
         name: layer
         for name, layer in model.named_modules()
@@ -107,7 +107,7 @@ def _why_not(layer: nn.Module) -> str | None:
     if "forward" in vars(layer):
         return "its forward method has been replaced"
     if type(layer.weight) not in _PLAIN_TYPES:
-        return f"its weight is a {type(layer.weight).__name__}"
+        return f"its weight is {a_type(layer.weight)}"
     if getattr(layer, "padding_mode", "zeros") != "zeros":
         return f"padding_mode={layer.padding_mode!r} is not supported"
     if layer.weight.dtype.itemsize == 1:

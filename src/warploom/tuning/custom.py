@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from warploom import runtime, sim
-from warploom.errors import Error
+from warploom.errors import Error, a_type
 from warploom.ir import Proc
 from warploom.problems import H100, Config
 from warploom.tuning import picking
@@ -206,7 +206,7 @@ class _Search:
             procs[config] = getattr(made, "proc", made)
             if not isinstance(procs[config], Proc):
                 raise Error(
-                    f"the function to tune returned a {type(made).__name__}. "
+                    f"the function to tune returned {a_type(made)}. "
                     "It must return a Schedule or a Proc."
                 )
         return procs

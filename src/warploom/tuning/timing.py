@@ -28,7 +28,6 @@ class Timing:
 
     median_us: float
     spread: float
-    samples_us: tuple[float, ...]  # one a round, as the clock gave them
 
 
 def race(
@@ -96,7 +95,7 @@ def interleave(laps: Mapping[Name, Lap], rounds: int = ROUNDS) -> dict[Name, Tim
         steady = [sample * usual / level for sample, level in zip(raw, levels, strict=True)]
         # Two contenders' scaled samples mirror each other, and one's are constant, so the spread
         # is that of the raw samples.
-        return Timing(statistics.median(steady), _spread(raw), tuple(raw))
+        return Timing(statistics.median(steady), _spread(raw))
 
     return {name: summary(raw) for name, raw in samples.items()}
 

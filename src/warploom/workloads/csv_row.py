@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from warploom.dispatch.spelling import spell_pair
 from warploom.errors import Error
 from warploom.ir.dtypes import DType, bf16, f32
 from warploom.problems import ACTIVATIONS, Conv2d, Dot, Matmul, Problem
@@ -194,18 +195,18 @@ def cells_of(problem: Problem) -> dict[str, object]:
         cells |= {
             "dtype": problem.dtype,
             "batch": problem.batch,
-            "size": _spell_pair(problem.size),
+            "size": spell_pair(problem.size),
             "in_channels": problem.in_channels,
             "out_channels": problem.out_channels,
-            "filter": _spell_pair(problem.filter),
-            "stride": _spell_pair(problem.stride),
-            "padding": _spell_pair(problem.padding),
+            "filter": spell_pair(problem.filter),
+            "stride": spell_pair(problem.stride),
+            "padding": spell_pair(problem.padding),
             "layout": "nhwc" if problem.channels_last else "nchw",
         }
         options |= {
-            "dilation": (_spell_pair(problem.dilation), "1"),
+            "dilation": (spell_pair(problem.dilation), "1"),
             "groups": (problem.groups, 1),
-            "extra_padding": (_spell_pair(problem.extra_padding), "0"),
+            "extra_padding": (spell_pair(problem.extra_padding), "0"),
             "out_dtype": (problem.out, _usual_output(problem.dtype)),
         }
     else:
@@ -231,7 +232,3 @@ def cells_of(problem: Problem) -> dict[str, object]:
         words.append(problem.activation)
     words += [f"{name}={value}" for name, (value, default) in options.items() if value != default]
     return cells | {"extra": "+".join(filter(None, words))}
-
-
-def _spell_pair(pair: tuple[int, int]) -> str:
-    return str(pair[0]) if pair[0] == pair[1] else f"{pair[0]}x{pair[1]}"

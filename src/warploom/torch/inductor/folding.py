@@ -30,7 +30,7 @@ def fold(editor: Editor) -> None:
     # From the end: where two products are added, the later one takes the earlier as its residual.
     for product in reversed(editor.products()):
         node: Node | None = product
-        while node is not None and not node._erased and is_open(node):
+        while node is not None and not node._erased and _is_open(node):
             node = (
                 _fold_addend(editor, node)
                 or _fold_halves(editor, node)
@@ -39,7 +39,7 @@ def fold(editor: Editor) -> None:
             )
 
 
-def is_open(product: Node) -> bool:
+def _is_open(product: Node) -> bool:
     """Whether the product's result is still a plain sum, to which more can be done."""
     given = arguments(product)
     finished = given["activation"] or given["epilogue"]
