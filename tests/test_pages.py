@@ -112,8 +112,6 @@ def test_relative_links_lead_to_files_and_headings(page):
     for link in re.findall(r"\]\((?!https?:)([^)]+)\)", prose):
         name, _, anchor = link.partition("#")
         target = page.parent / name if name else page
-        if target.name == "performance.md" and not target.exists():
-            continue
         if not target.exists() or (anchor and anchor not in anchors_of(target)):
             broken.append(link)
     assert broken == []
