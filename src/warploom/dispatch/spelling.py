@@ -1,6 +1,7 @@
 """A problem in a few words, for messages and tables."""
 
 from warploom.problems import Conv2d, Dot, Matmul, Problem
+from warploom.problems.values import spell_pair
 
 
 def spell(problem: Problem) -> str:
@@ -42,10 +43,6 @@ def spell(problem: Problem) -> str:
                 p.unaligned and f"unaligned={p.unaligned}",
             ]
     return " ".join(str(word) for word in (problem.op, *words) if word)
-
-
-def spell_pair(pair: tuple[int, int]) -> str:
-    return str(pair[0]) if pair[0] == pair[1] else f"{pair[0]}x{pair[1]}"
 
 
 def _scales(problem: Matmul | Dot) -> list[object]:

@@ -246,6 +246,10 @@ def from_record(record: Mapping[str, Any]) -> Problem:
         raise Error(f"incomplete {kind.op} problem: {error}") from None
 
 
+def spell_pair(pair: tuple[int, int]) -> str:
+    return str(pair[0]) if pair[0] == pair[1] else f"{pair[0]}x{pair[1]}"
+
+
 def _check_sizes(least: int, **sizes: int) -> None:
     for name, size in sizes.items():
         if not least <= size <= MAX_SIZE:

@@ -6,11 +6,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from warploom.dispatch.spelling import spell_pair
 from warploom.errors import Error
 from warploom.ir.dtypes import DType, bf16, f32
 from warploom.problems import ACTIVATIONS, Conv2d, Dot, Matmul, Problem
-from warploom.problems.values import SCALE_MODES
+from warploom.problems.values import SCALE_MODES, spell_pair
 from warploom.workloads import fields
 from warploom.workloads.fields import Unsupported, quote
 from warploom.workloads.workload import Entry, Finding, Skipped, spell_sizes
