@@ -114,6 +114,15 @@ def test_the_nearest_point_of_the_same_kind_and_chip_speaks(tmp_path):
     assert choose(tmp_path, gpu=A100).source == "model"
 
 
+@pytest.mark.parametrize(("rows", "source"), [(16, "model"), (32, "grid")])
+def test_few_rows_take_only_points_in_their_layout(tmp_path, rows, source):
+    problem = PROBLEM.resized(m=rows)
+    point = dataclasses.replace(problem, trans_b=not problem.trans_b)
+    write(tmp_path / "shipped", GRID_FOLDER, entry(problem=point))
+
+    assert choose(tmp_path, problem).source == source
+
+
 def test_a_convolution_takes_only_points_with_its_window(tmp_path):
     conv = Conv2d(8, (28, 28), 128, 128, (3, 3))
     write(tmp_path / "shipped", GRID_FOLDER, entry(problem=conv))

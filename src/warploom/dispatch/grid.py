@@ -10,6 +10,7 @@ from warploom.problems import Conv2d, Dot, Matmul, Problem, to_record
 
 # Distances are in doublings, summed over the sizes. Past this one a point says too little.
 MAX_DISTANCE = 3.0
+_FEW_ROWS = 16
 
 
 def round_rows(problem: Problem) -> Problem:
@@ -52,7 +53,7 @@ class Grid:
         reach = []
         for (a, b, c, d), table, index in self._points.get(problem.op, ()):
             apart = abs(a - w) + abs(b - x) + abs(c - y) + abs(d - z)
-            if apart <= MAX_DISTANCE and _kind(table.entry(index).problem) == _kind(problem):
+            if apart <= MAX_DISTANCE and _akin(table.entry(index).problem, problem):
                 entry = table.entry(index)
                 reach.append((apart + _unlikeness(entry.problem, problem), entry, table))
         reach.sort(key=lambda point: (not point[1].measured, point[0]))
@@ -71,6 +72,14 @@ def _place(record: Mapping[str, Any]) -> tuple[float, ...]:
     else:
         sizes = record["m"], record.get("n", 1), record["k"], record.get("batch", 1)
     return tuple([math.log2(size or 1) for size in sizes])
+
+
+def _akin(point: Problem, problem: Problem) -> bool:
+    """With few rows, the layout too decides which kernels there are."""
+    same = _kind(point) == _kind(problem)
+    if isinstance(point, Matmul) and isinstance(problem, Matmul) and problem.m <= _FEW_ROWS:
+        return same and (point.trans_a, point.trans_b) == (problem.trans_a, problem.trans_b)
+    return same
 
 
 def _kind(problem: Problem) -> Hashable:
