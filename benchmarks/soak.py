@@ -129,7 +129,8 @@ def main() -> None:
             tallies += threads.map(lambda seed: wrong_calls(subjects, streams, share, seed), seeds)
         memory.append(memory_mib())
         done, (host, device) = share * len(tallies), memory[-1]
-        print(f"{done} calls: host {host:.0f} MiB, device {device:.0f} MiB", flush=True)
+        state = f"{sum(map(sum, tallies))} wrong, host {host:.0f} MiB, device {device:.0f} MiB"
+        print(f"{done} calls: {state}", flush=True)
     for subject, counts in zip(subjects, zip(*tallies, strict=True), strict=True):
         if any(counts):
             print(f"{dispatch.spell(subject.problem)}: {sum(counts)} calls were wrong")
