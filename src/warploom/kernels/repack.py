@@ -55,12 +55,11 @@ def repack(src: Strided, dst: Strided, gpu: Gpu, offset: Sequence[int] = ()) -> 
     return repack_all([Copy(src, dst, tuple(offset))], gpu)[0]
 
 
-def repack_all(copies: Sequence[Copy | tuple[Strided, Strided]], gpu: Gpu) -> tuple[Step, ...]:
+def repack_all(copies: Sequence[Copy], gpu: Gpu) -> tuple[Step, ...]:
     """One launch for all the copies, none of which reads what another writes; or none for none."""
     movers: list[_Runs | _Tiles] = []
     arguments: dict[str, Argument] = {}
-    for given in copies:
-        copy = given if isinstance(given, Copy) else Copy(*given)
+    for copy in copies:
         if 0 not in copy.dst.shape:
             copy = _simplified(copy)
             mover, own = _Tiles.of(copy) or _Runs.of(copy)

@@ -8,6 +8,7 @@ from warploom.errors import Error
 from warploom.problems import Config
 
 Settings = TypeVar("Settings")
+POLICIES = ("", "evict_first", "evict_last")  # of L2, for an operand; "" gives no hint
 
 
 def read_settings(kind: type[Settings], config: Config, **allowed: Collection[Any]) -> Settings:

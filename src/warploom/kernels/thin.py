@@ -19,7 +19,7 @@ from warploom.kernels.epilogue import Epilogue
 from warploom.kernels.launching import Contiguous, launches_early, step
 from warploom.kernels.plan import Plan, Strided
 from warploom.kernels.products import MatmulProduct
-from warploom.kernels.settings import as_config, read_settings
+from warploom.kernels.settings import POLICIES, as_config, read_settings
 from warploom.kernels.vectors import VECTOR_BYTES, multiply_vectors, words_of
 from warploom.lang import Array, Value
 from warploom.problems import Config, Gpu, Matmul, Problem
@@ -288,5 +288,5 @@ def _served(problem: Problem) -> Matmul:
 def _settings(config: Config) -> Settings:
     return read_settings(
         Settings, config, columns=range(8, 65, 8), warps=(2, 4, 8, 16), unroll=(1, 2, 4, 8),
-        prefetch=range(1 << 16), policy_b=("", "evict_first", "evict_last"),
+        prefetch=range(1 << 16), policy_b=POLICIES,
     )  # fmt: skip

@@ -30,7 +30,7 @@ _ALWAYS_NAMED = ("tile_m", "tile_n", "stages")
 
 def candidates(problem: Problem, gpu: Gpu, split_k: int) -> list[Config]:
     try:
-        served, form = _packed_form(problem, gpu)
+        served, form = _packed_form(problem, gpu, "")
     except Error:
         return []
     return [
@@ -51,7 +51,7 @@ def demands(problem: Problem, config: Config, gpu: Gpu) -> Demands:
 
 
 def plan(problem: Problem, config: Config, operands: Mapping[str, Strided], gpu: Gpu) -> Plan:
-    settings, (served, _) = settings_of(config), _packed_form(problem, gpu)
+    settings, (served, _) = settings_of(config), _packed_form(problem, gpu, "")
     form = form_of(served, operands, settings.realign)
     return plan_of(served, operands, form, _nearest_launch(served, form, settings, gpu), gpu)
 
@@ -103,7 +103,7 @@ def _nearest_launch(problem: Matmul | Conv2d, form: Form, s: Settings, gpu: Gpu)
 
 
 @functools.lru_cache(256)
-def _packed_form(problem: Problem, gpu: Gpu, realign: str = "") -> tuple[Matmul | Conv2d, Form]:
+def _packed_form(problem: Problem, gpu: Gpu, realign: str) -> tuple[Matmul | Conv2d, Form]:
     if isinstance(problem, Dot):
         raise Error("the wgmma family serves GEMMs and convolutions.")
     if gpu.capability != (9, 0):

@@ -3,13 +3,14 @@
 import math
 from typing import NamedTuple
 
+from warploom.isa.policies import LINE_BYTES
 from warploom.kernels.repack import repack_us
 from warploom.kernels.wgmma.forms import Form
 from warploom.kernels.wgmma.launches import Launch
 from warploom.kernels.wgmma.spec import ROWS, Spec
 from warploom.problems import Conv2d, Gpu, Matmul
 
-_LINE_BYTES, _SECTOR_BYTES = 128, 32
+_SECTOR_BYTES = 32
 
 
 class Loads(NamedTuple):
@@ -136,7 +137,7 @@ def _copies_us(form: Form, gpu: Gpu) -> float:
 
 def _straddling(width: int, *steps: int) -> float:
     """The share of runs of `width` bytes, so many bytes apart, that cross a line of L2."""
-    return max(0, width - math.gcd(_LINE_BYTES, *steps)) / _LINE_BYTES
+    return max(0, width - math.gcd(LINE_BYTES, *steps)) / LINE_BYTES
 
 
 def _loads(problem: Matmul | Conv2d, form: Form, launch: Launch, rounds: float) -> Loads:
@@ -148,7 +149,7 @@ def _loads(problem: Matmul | Conv2d, form: Form, launch: Launch, rounds: float) 
     for side, source in enumerate(spec.sources):
         size, extent = source.dtype.size_bytes, spec.outputs[side]
         run = size * (spec.extents[side] if source.transposed else t.tile_k)
-        width = math.gcd(_LINE_BYTES, run)
+        width = math.gcd(LINE_BYTES, run)
         lines = spec.stage_bytes[side] / width / spec.sharers[side]
         offset = size * (extent * (tiles[side] > 1) if source.transposed else t.tile_k)
         real = lines * min(1.0, sizes[side] / (tiles[side] * extent))
@@ -224,14 +225,14 @@ def _traffic(problem: Matmul | Conv2d, form: Form, launch: Launch, gpu: Gpu) -> 
     for side, source in enumerate(spec.sources):
         pitch, share = form.pitches[order][side], read * d.shape[1:][order][side] / sum(d.shape[1:])
         run = (spec.extents[side] if source.transposed else t.tile_k) * source.dtype.size_bytes
-        narrow = min(1.0, _LINE_BYTES / run)
+        narrow = min(1.0, LINE_BYTES / run)
         short += share * narrow * (pitch > 4 * run)
-        ragged += share * narrow * _straddling(_LINE_BYTES, pitch)
+        ragged += share * narrow * _straddling(LINE_BYTES, pitch)
         passing += share * (source.policy == "evict_first")
         crossed += share * (1 - 1 / patch[1 - side])
         echoed += share * math.log2(patch[1 - side])
-    line_bytes = _LINE_BYTES if spec.stores_transposed else spec.chunk_width * d.dtype.size_bytes
-    split = written * _partial_sectors(form, spec) * _LINE_BYTES / max(line_bytes, _LINE_BYTES)
+    line_bytes = LINE_BYTES if spec.stores_transposed else spec.chunk_width * d.dtype.size_bytes
+    split = written * _partial_sectors(form, spec) * LINE_BYTES / max(line_bytes, LINE_BYTES)
     partials = (
         launch.tiles * t.cluster_m * t.cluster_n * t.tile_m * t.tile_n * 4 * (not launch.fused)
     )

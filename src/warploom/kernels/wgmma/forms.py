@@ -7,15 +7,14 @@ from dataclasses import dataclass, field, replace
 
 from warploom.errors import Error
 from warploom.ir.dtypes import DType, bf16, f32
+from warploom.isa.policies import LINE_BYTES
 from warploom.kernels.plan import Strided
 from warploom.kernels.repack import Copy
 from warploom.kernels.wgmma.feed import GEOMETRY
 from warploom.kernels.wgmma.spec import PIECES, Source
 from warploom.problems import Conv2d, Matmul
-from warploom.problems.values import MAX_SIZE
+from warploom.problems.values import MAX_SIZE, TMA_ALIGNMENT_BYTES
 
-_TMA_BYTES = 16
-_LINE_BYTES = 128  # rows that start on a line of L2 take the fewest requests
 _MAX_STRIDE, _MAX_CORNER, _MAX_TAP_OFFSET = 8, 127, 255  # of im2col
 
 
@@ -61,8 +60,9 @@ class Form:
             return array
         order = _minor_last(len(array.shape), minor)
         *outer, length = array.permuted(*order).shape
+        # Rows that start on a line of L2 take the fewest requests.
         padded = _padded(
-            length, array.dtype, _LINE_BYTES if length >= 256 or copies else _TMA_BYTES
+            length, array.dtype, LINE_BYTES if length >= 256 or copies else TMA_ALIGNMENT_BYTES
         )
         copy = self.copied(array.permuted(*order), (*outer, padded))
         return replace(copy.permuted(*order), shape=array.shape)
@@ -87,7 +87,9 @@ def follows(array: Strided, minor: int) -> bool:
     """Whether TMA can follow the array, reading along `minor`."""
     steps = [stride for stride, n in zip(array.strides, array.shape, strict=True) if n > 1]
     reach = 2**40 // array.dtype.size_bytes
-    return array.vector_bytes(minor) == _TMA_BYTES and all(0 < step < reach for step in steps)
+    return array.vector_bytes(minor) == TMA_ALIGNMENT_BYTES and all(
+        0 < step < reach for step in steps
+    )
 
 
 def form_of(problem: Matmul | Conv2d, operands: Mapping[str, Strided], realign: str = "") -> Form:
@@ -138,7 +140,7 @@ def _set_matrices(
 def _pieces(form: Form, array: Strided, flipped: bool) -> Strided:
     stored = array.permuted(0, 2, 1) if flipped else array
     *outer, length = stored.shape
-    padded = _padded(length, bf16, _LINE_BYTES if length >= 256 else _TMA_BYTES)
+    padded = _padded(length, bf16, LINE_BYTES if length >= 256 else TMA_ALIGNMENT_BYTES)
     pieces = form.scratch(f"{array.base} pieces", bf16, PIECES, *outer, padded)
     form.splits.append((stored, pieces))
     return replace(pieces, shape=(PIECES, *stored.shape)).permuted(
@@ -190,7 +192,7 @@ def _is_narrow(problem: Conv2d) -> bool:
 
 def _folded(form: Form, problem: Conv2d, x: Strided, w: Strided) -> tuple[Conv2d, Strided, Strided]:
     """Takes each row of a window as one wide pixel. Those pixels overlap, which TMA allows."""
-    vector = _TMA_BYTES // problem.dtype.size_bytes
+    vector = TMA_ALIGNMENT_BYTES // problem.dtype.size_bytes
     (height, width), across, taps = problem.size, problem.stride[1], problem.filter[1]
     pixel = _rounded(problem.in_channels, vector // math.gcd(vector, across))
     run, columns = vector // math.gcd(vector, pixel), problem.out_size[1]

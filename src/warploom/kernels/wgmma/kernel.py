@@ -146,8 +146,7 @@ def parameters(spec: Spec) -> dict[str, lang.Tensor | DType]:
     for name, dtype in vectors.items():
         types[name] = dtype and _array(name, dtype, [f"{name}_size_{n}" for n in range(3)])
     if t.stream_k:
-        quads = (t.row_blocks, t.tile_n // 8, 128, 4)
-        types["partials"] = lang.tensor(f32, "blocks", t.consumers, *quads)
+        types["partials"] = lang.tensor(f32, "blocks", *t.partials_shape)
         types["flags"] = lang.tensor(i32, "blocks", t.consumers)
     types |= {"alpha": f32, "beta": sink.c and f32}
     types |= dict.fromkeys(_COUNTS, i32)

@@ -10,17 +10,17 @@ from warploom.errors import Error
 from warploom.ir.dtypes import f32, i32
 from warploom.kernels import fma, pieces, sums
 from warploom.kernels.epilogue import Epilogue
+from warploom.kernels.operands import SCALE_BLOCK
 from warploom.kernels.plan import Plan, Recipe, Scalar, Step, Strided
 from warploom.kernels.repack import Copy, repack_all
-from warploom.kernels.settings import read_settings
+from warploom.kernels.settings import POLICIES, read_settings
 from warploom.kernels.wgmma import kernel, scheduled
 from warploom.kernels.wgmma.forms import Form, follows, halve, vector
-from warploom.kernels.wgmma.spec import MAX_CLUSTER, SCALE_BLOCK, Sink, Spec, Sums, Tiling
+from warploom.kernels.wgmma.spec import MAX_CLUSTER, Sink, Spec, Sums, Tiling
 from warploom.kernels.wgmma.work import work_arguments
 from warploom.problems import Config, Conv2d, Gpu, Matmul
 
 MAX_SPLIT, MAX_GROUP = 1024, 128
-_POLICIES = ("", "evict_first", "evict_last")
 # Clusters cannot span GPCs, so larger ones leave more SMs out. These are an H200's, of 132.
 _USABLE_SMS = {1: 132, 2: 132, 3: 117, 4: 120, 5: 110, 6: 102, 7: 105, 8: 120}
 
@@ -34,8 +34,8 @@ class Settings:
     an SM. `prefetch` steps are brought to L2 while the kernel before is ending, and the next
     kernel may start when `lead` steps are left to load. `direct` stores from registers, which is
     quickest for a few outputs. `realign` names operands to copy first, so that their rows start on
-    lines of L2. `scheduled` takes the kernel that is loops and a schedule, for the
-    operands that it fits.
+    lines of L2. `whole_rows` stores each row of a tile uncut. `scheduled` takes the kernel that is
+    loops and a schedule, for the operands that it fits.
     """
 
     tile_m: int = 128
@@ -70,7 +70,7 @@ def settings_of(config: Config) -> Settings:
         stages=range(1, 33), consumers=range(4), cluster_k=range(MAX_CLUSTER + 1), **sizes,
         split_k=range(1, MAX_SPLIT + 1), group=range(1, MAX_GROUP + 1), per_sm=(1, 2),
         prefetch=range(257), lead=range(257),
-        policy_a=_POLICIES, policy_b=_POLICIES, policy_d=_POLICIES,
+        policy_a=POLICIES, policy_b=POLICIES, policy_d=POLICIES,
         realign=("", "a", "b", "ab"),
     )  # fmt: skip
 
@@ -210,8 +210,7 @@ def plan_of(
     last: list[Step] = []
     if spec.tiling.stream_k:
         t, blocks = spec.tiling, launch.clusters * spec.tiling.cluster
-        quads = (t.row_blocks, t.tile_n // 8, 128, 4)
-        arguments["partials"] = form.scratch("partials", f32, blocks, t.consumers, *quads)
+        arguments["partials"] = form.scratch("partials", f32, blocks, *t.partials_shape)
         arguments["flags"] = flags = form.scratch("flags", i32, blocks, t.consumers)
         form.before[0].append(Copy(replace(flags, shape=(0, 0)), flags))
     if not launch.fused:

@@ -6,8 +6,9 @@ from typing import Any
 from warploom import isa, lang
 from warploom.ir.dtypes import f32, i32
 from warploom.isa.fragments import accumulator_layout
+from warploom.kernels.operands import SCALE_BLOCK
 from warploom.kernels.wgmma.feed import Feed
-from warploom.kernels.wgmma.spec import ROWS, SCALE_BLOCK, Spec
+from warploom.kernels.wgmma.spec import ROWS, Spec
 from warploom.kernels.wgmma.work import Item, Place
 from warploom.lang import Array
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from warploom.errors import Error
 from warploom.kernels.epilogue import Epilogue
+from warploom.kernels.operands import SCALE_BLOCK
 from warploom.kernels.wgmma.forms import Form
 from warploom.kernels.wgmma.launches import (
     Settings,
@@ -26,7 +27,6 @@ from warploom.kernels.wgmma.spec import (
     MAX_CLUSTER,
     PIECES,
     ROWS,
-    SCALE_BLOCK,
     loaded_lines,
     sum_registers_beside,
 )
@@ -129,7 +129,7 @@ class _Space:
             unit = 16 if count > 2 * self.gpu.sms and columns > 4 else unit
             snug = n % unit == 0 and (n - unit) * columns < right
             if self.sums == "scaled":
-                snug = not swap and SCALE_BLOCK % n == 0 and n < max(2 * right, 16)
+                snug = n < max(2 * right, 16)
             if (snug or ((m, n) in _STAPLES and n <= right)) and self._holds(m, n, swap, left):
                 for split, ways in self._splits(count, split_k):
                     yield _Tile(m, n, swap, rows, columns, split, ways)

@@ -13,10 +13,10 @@ from warploom.errors import Error
 from warploom.ir import DType
 from warploom.ir.dtypes import f32
 from warploom.kernels.epilogue import Epilogue
+from warploom.kernels.operands import SCALE_BLOCK
 
 ROWS = 64
 PIECES = 3  # of bf16, that add up to a float32
-SCALE_BLOCK = 128
 MAX_CLUSTER = 8
 MAX_SUM_REGISTERS = 192  # of a consumer's 232
 BLOCK_SHARED_BYTES = 232448
@@ -65,6 +65,11 @@ class Tiling:
     def row_blocks(self) -> int:
         """How many wgmmas, one above the other, make a consumer's part of the tile."""
         return self.tile_m // self.team // ROWS
+
+    @property
+    def partials_shape(self) -> tuple[int, ...]:
+        """One block's stream-K sums in memory: four at a time for each thread of each consumer."""
+        return self.consumers, self.row_blocks, self.tile_n // 8, 128, 4
 
 
 @dataclass(frozen=True, slots=True)
