@@ -11,14 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from warploom.ir.dtypes import DType, bf16, f32
-from warploom.problems import Conv2d, Dot, Matmul, Problem
+from warploom.ir.dtypes import DType
+from warploom.kernels import packed_operands
+from warploom.problems import Conv2d, Problem
 from warploom.problems.values import TMA_ALIGNMENT_BYTES
 
 Array = Any  # a NumPy array or a PyTorch tensor
 Operands = dict[str, Array]
 
-SCALE_BLOCK = 128
 MOST_SETS = 4096
 _SET_ALIGNMENT_BYTES = 256
 
@@ -30,7 +30,7 @@ class _Storage:
     dtype: DType
     shape: tuple[int, ...]
     strides: tuple[int, ...]
-    offset: int = 0
+    offset: int
 
     @property
     def length(self) -> int:
@@ -119,98 +119,14 @@ def _deviation(problem: Problem, name: str) -> float:
 
 
 def _storage(problem: Problem) -> dict[str, _Storage]:
-    match problem:
-        case Matmul():
-            return _matmul_storage(problem)
-        case Conv2d():
-            return _conv_storage(problem)
-        case Dot():
-            return _dot_storage(problem)
-
-
-def _matmul_storage(problem: Matmul) -> dict[str, _Storage]:
-    batch, m, n, k = problem.batch, problem.m, problem.n, problem.k
-    rows, columns, ragged = (0, 1, 2), (0, 2, 1), problem.unaligned or ""
-    a_order, b_order = (columns if flag else rows for flag in (problem.trans_a, problem.trans_b))
+    """The layout that the families plan for. One that is stated to be unaligned starts late."""
     storage = {
-        "a": _aligned_as_stated(problem.a, (batch, m, k), a_order, "a" in ragged),
-        "b": _aligned_as_stated(problem.b, (batch, k, n), b_order, "b" in ragged),
-        "d": _aligned_as_stated(problem.out, (batch, m, problem.out_columns), rows, "d" in ragged),
+        name: _Storage(x.dtype, x.shape, x.strides, int(x.alignment_bytes < TMA_ALIGNMENT_BYTES))
+        for name, x in packed_operands(problem).items()
     }
-    addend = _addend_dtype(problem)
-    if problem.bias:
-        storage["bias"] = _dense(addend, (n,))
-    if problem.residual:
-        storage["c"] = replace(storage["d"], dtype=addend)
-    if problem.scale_a == "block":
-        k_blocks, n_blocks = -(-k // SCALE_BLOCK), -(-n // SCALE_BLOCK)
-        storage["scale_a"] = _dense(f32, (batch, m, k_blocks))
-        storage["scale_b"] = _dense(f32, (batch, k_blocks, n_blocks), b_order)
-        return storage
-    return storage | _scales(problem, (batch, m, 1), (batch, 1, n))
-
-
-def _conv_storage(problem: Conv2d) -> dict[str, _Storage]:
-    order = (0, 1, 2, 3) if problem.channels_last else (0, 3, 1, 2)
-    image = (problem.batch, *problem.size, problem.in_channels)
-    filters = (problem.out_channels, *problem.filter, problem.in_channels // problem.groups)
-    result = (problem.batch, *problem.out_size, problem.out_channels)
-    storage = {
-        "x": _dense(problem.dtype, image, order),
-        "w": _dense(problem.dtype, filters, order),
-        "d": _dense(problem.out, result, order),
-    }
-    if problem.bias:
-        storage["bias"] = _dense(_addend_dtype(problem), (problem.out_channels,))
-    if problem.residual:
-        storage["c"] = _dense(_addend_dtype(problem), result, order)
+    if "c" in storage:  # C has D's strides, even where D is FP8 and C is wider
+        storage["c"] = replace(storage["d"], dtype=storage["c"].dtype)
     return storage
-
-
-def _dot_storage(problem: Dot) -> dict[str, _Storage]:
-    shape, ragged = (problem.m, problem.k), problem.unaligned or ""
-    storage = {
-        "a": _aligned_as_stated(problem.a, shape, (0, 1), "a" in ragged),
-        "b": _aligned_as_stated(problem.b, shape, (0, 1), "b" in ragged),
-        "d": _dense(problem.out, (problem.m,)),
-    }
-    return storage | _scales(problem, (problem.m,), (problem.m,))
-
-
-def _addend_dtype(problem: Matmul | Conv2d) -> DType:
-    return bf16 if problem.out.is_fp8 else problem.out
-
-
-def _scales(
-    problem: Matmul | Dot, shape_a: tuple[int, ...], shape_b: tuple[int, ...]
-) -> dict[str, _Storage]:
-    modes = {"scale_a": (problem.scale_a, shape_a), "scale_b": (problem.scale_b, shape_b)}
-    return {
-        name: _dense(f32, shape) if mode == "row" else _Storage(f32, shape, (0,) * len(shape))
-        for name, (mode, shape) in modes.items()
-        if mode != "none"
-    }
-
-
-def _dense(
-    dtype: DType, shape: tuple[int, ...], order: tuple[int, ...] | None = None, pitch: int = 1
-) -> _Storage:
-    """`order` lists the axes from outermost to innermost; rows are padded to `pitch` elements."""
-    strides, step = [0] * len(shape), 1
-    for axis in reversed(order or range(len(shape))):
-        strides[axis] = step
-        step = _round_up(step * max(shape[axis], 1), pitch)
-    return _Storage(dtype, shape, tuple(strides))
-
-
-def _aligned_as_stated(
-    dtype: DType, shape: tuple[int, ...], order: tuple[int, ...], unaligned: bool
-) -> _Storage:
-    """Packed storage, padded or shifted where packing would not give the stated alignment."""
-    pitch = TMA_ALIGNMENT_BYTES // dtype.size_bytes
-    if not unaligned:
-        return _dense(dtype, shape, order, pitch)
-    return replace(_dense(dtype, shape, order), offset=int(shape[order[-1]] % pitch == 0))
 
 
 def _round_up(value: int, unit: int) -> int:

@@ -15,8 +15,9 @@ import numpy as np
 
 from warploom.errors import Error
 from warploom.ir.dtypes import DType, f32
+from warploom.kernels.operands import SCALE_BLOCK
 from warploom.problems import Conv2d, Dot, Matmul, Problem
-from warploom.tuning.operands import SCALE_BLOCK, Array, depth_of, input_dtype
+from warploom.tuning.operands import Array, depth_of, input_dtype
 
 # No activation is steeper than this anywhere; GELU's slope peaks at 1.13.
 _STEEPEST = 1.2
