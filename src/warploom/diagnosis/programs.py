@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from warploom import dispatch, ir, kernels, lang, ops, runtime
+from warploom import dispatch, ir, kernels, lang, ops
 from warploom.diagnosis import chips, sass
 from warploom.diagnosis.cubin import read_entries
 from warploom.diagnosis.subject import Argument, Launcher, Memory, Subject, as_memory
@@ -17,6 +17,7 @@ from warploom.ir.walk import statements
 from warploom.kernels import Scalar, Strided
 from warploom.lower import Lowered
 from warploom.lower.launch import bind, evaluate
+from warploom.ops.programs import load
 from warploom.problems import Config, Gpu, Problem
 from warploom.runtime import Kernel, arrays, toolchain
 
@@ -72,9 +73,7 @@ def problem_subjects(
         plan = kernels.plan(problem, config, operands or kernels.packed_operands(problem), gpu)
         subjects = []
         for step in plan.steps:
-            recipe = step.recipe
-            trace = functools.partial(recipe.build, *recipe.arguments)
-            kernel = runtime.load(recipe.key, gpu.target, trace)
+            kernel = load(step.recipe, gpu)
             label = f"{dispatch.spell(problem)}, by {config}"
             label += f", in its kernel {kernel.launch.entry}" * (len(plan.steps) > 1)
             subjects.append(kernel_subject(kernel, list(map(_stand_in, step.arguments)), label))

@@ -7,16 +7,9 @@ from typing import Any
 
 from warploom.errors import Error
 from warploom.kernels import Strided
-from warploom.ops.request import (
-    Request,
-    addend,
-    output,
-    settled,
-    usual_output,
-    window,
-    with_unit_axis,
-)
+from warploom.ops.request import Request, addend, output, settled, window, with_unit_axis
 from warploom.problems import Conv2d
+from warploom.problems.values import usual_output
 from warploom.runtime import Array
 
 Pair = tuple[int, int]

@@ -17,12 +17,12 @@ from warploom.ops.request import (
     has_aligned_rows,
     output,
     settled,
-    usual_output,
     window,
     with_unit_axis,
 )
 from warploom.ops.scales import dot_scale, product_scales
 from warploom.problems import Dot, Matmul
+from warploom.problems.values import usual_output
 from warploom.runtime import Array
 
 NUMBER_BASES = {"scale_a": "number_a", "scale_b": "number_b"}  # of dot scales given as numbers

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from warploom.errors import Error
-from warploom.ir.dtypes import DType, as_dtype, bf16
+from warploom.ir.dtypes import DType, as_dtype
 from warploom.kernels import Strided
 from warploom.ops.axes import Axis
 from warploom.problems import Config, Gpu, Problem
@@ -59,10 +59,6 @@ def window(role: str, array: Array, constant: bool = False) -> Strided:
         )
     alignment = math.gcd(array.address, TMA_ALIGNMENT_BYTES)
     return Strided(role, array.dtype, array.shape, array.strides, 0, alignment, constant)
-
-
-def usual_output(inputs: DType) -> DType:
-    return bf16 if inputs.is_fp8 else inputs
 
 
 def output(out: Array | None, out_dtype: Any, fresh: Strided) -> Strided:

@@ -6,10 +6,9 @@ from dataclasses import replace
 from warploom.errors import Error
 from warploom.ir.dtypes import f32
 from warploom.kernels import Strided
+from warploom.kernels.operands import SCALE_BLOCK
 from warploom.ops.request import Sizes, broadcast_shape, expanded, window
 from warploom.runtime import Array
-
-BLOCK = 128
 
 Scaled = tuple[str, Strided | None]  # the mode, and the operand in the shape that families take
 
@@ -19,7 +18,7 @@ def product_scales(
 ) -> tuple[Scaled, Scaled]:
     """The scales of an MxNxK product. With `like_weight`, `scale_b` is laid out as [N, K] is."""
     m, n, k = sizes
-    k_blocks, n_blocks = -(-k // BLOCK), -(-n // BLOCK)
+    k_blocks, n_blocks = -(-k // SCALE_BLOCK), -(-n // SCALE_BLOCK)
     of_a: dict[str, Sizes] = {"row": (m, 1), "block": (m, k_blocks)}
     of_b: dict[str, Sizes] = {"row": (1, n), "block": (k_blocks, n_blocks)}
     a, b = _window("scale_a", scale_a), _window("scale_b", scale_b)

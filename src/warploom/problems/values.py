@@ -246,6 +246,11 @@ def from_record(record: Mapping[str, Any]) -> Problem:
         raise Error(f"incomplete {kind.op} problem: {error}") from None
 
 
+def usual_output(inputs: DType) -> DType:
+    """The type of a product's or a convolution's result, where none is asked for."""
+    return bf16 if inputs.is_fp8 else inputs
+
+
 def spell_pair(pair: tuple[int, int]) -> str:
     return str(pair[0]) if pair[0] == pair[1] else f"{pair[0]}x{pair[1]}"
 

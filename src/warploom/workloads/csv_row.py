@@ -9,7 +9,7 @@ from typing import Any
 from warploom.errors import Error
 from warploom.ir.dtypes import DType, bf16, f32
 from warploom.problems import ACTIVATIONS, Conv2d, Dot, Matmul, Problem
-from warploom.problems.values import SCALE_MODES, spell_pair
+from warploom.problems.values import SCALE_MODES, spell_pair, usual_output
 from warploom.workloads import fields
 from warploom.workloads.fields import Unsupported, quote
 from warploom.workloads.workload import Entry, Finding, Skipped, spell_sizes
@@ -110,7 +110,7 @@ class _Row:
         return {
             "a": a,
             "b": self.dtype("b_dtype", a),
-            "out": self.dtype("out_dtype", f32 if self.op == "dot" else _usual_output(a)),
+            "out": self.dtype("out_dtype", f32 if self.op == "dot" else usual_output(a)),
             "scale_a": self.choice(
                 "scale_a" if "scale_a" in self.cells else "scale", both, _SCALES
             ),
@@ -174,15 +174,11 @@ def _conv2d(row: _Row) -> Conv2d:
         row.pair("dilation", 1),
         row.integer("groups", 1, least=1),
         dtype=dtype,
-        out=row.dtype("out_dtype", _usual_output(dtype)),
+        out=row.dtype("out_dtype", usual_output(dtype)),
         channels_last=row.choice("layout", "nhwc", {"nhwc": True, "nchw": False}),
         extra_padding=row.pair("extra_padding", 0, least=0),
         **row.epilogue(),
     )
-
-
-def _usual_output(dtype: DType) -> DType:
-    return bf16 if dtype.is_fp8 else dtype
 
 
 def cells_of(problem: Problem) -> dict[str, object]:
@@ -206,13 +202,13 @@ def cells_of(problem: Problem) -> dict[str, object]:
             "dilation": (spell_pair(problem.dilation), "1"),
             "groups": (problem.groups, 1),
             "extra_padding": (spell_pair(problem.extra_padding), "0"),
-            "out_dtype": (problem.out, _usual_output(problem.dtype)),
+            "out_dtype": (problem.out, usual_output(problem.dtype)),
         }
     else:
         cells |= {"dtype": problem.a, "m": problem.m, "k": problem.k}
         packed = replace(problem, unaligned=None).unaligned
         scale = problem.scale_a if problem.scale_a == problem.scale_b else "none"
-        usual = f32 if isinstance(problem, Dot) else _usual_output(problem.a)
+        usual = f32 if isinstance(problem, Dot) else usual_output(problem.a)
         options |= {
             "b_dtype": (problem.b, problem.a),
             "out_dtype": (problem.out, usual),

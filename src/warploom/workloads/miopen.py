@@ -6,6 +6,7 @@ import re
 from warploom.errors import Error
 from warploom.ir.dtypes import bf16, e4m3, e5m2, f16, f32
 from warploom.problems import Conv2d
+from warploom.problems.values import usual_output
 from warploom.workloads import fields, shell
 from warploom.workloads.fields import Element, Unsupported, quote
 from warploom.workloads.workload import Entry, Finding, Skipped
@@ -153,7 +154,7 @@ def _forward(element: Element, options: dict[str, str]) -> Conv2d:
         dilation,
         value("group_count"),
         dtype=dtype,
-        out=bf16 if dtype.is_fp8 else dtype,
+        out=usual_output(dtype),
         channels_last=layout == "NHWC",
         bias=bool(value("bias", 0)),
         extra_padding=extra_padding,
