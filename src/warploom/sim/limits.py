@@ -37,8 +37,7 @@ def check(
     arrays = [
         a for p, a in zip(plan.proc.params, arguments, strict=True) if isinstance(p, ir.Buffer)
     ]
-    spans = (host.span(host.HostArray(a.dtype, a.shape, a.strides, 0)) for a in arrays)
-    if (total := sum(high - low for low, high in spans)) > MAX_BYTES:
+    if (total := sum(high - low for low, high in map(host.span, arrays))) > MAX_BYTES:
         raise SimulationError(
             f"too large to simulate: the arrays span {total / 2**20:,.0f} MiB, and the limit is "
             f"{MAX_BYTES // 2**20} MiB. Check the kernel at a smaller size, or run it on a GPU."

@@ -228,17 +228,17 @@ class GlobalTile(MemoryTile):
         issue, buffer, shape = self.issue, self.array.buffer, self.array.shape
         dims = [d for d in self.operand.view.dims if buffer.element_strides[d] == ir.Const(1, i64)]
         inner = max(dims, key=lambda dim: (buffer.shape[dim] != ir.Const(1), dim), default=None)
-        storer = party(issue.site, issue.block, issue.lanes)
         if inner is not None and (row_bytes := shape[inner] * buffer.dtype.size_bytes) % 16:
             raise fault(
                 f"out of bounds: the rows of `{buffer.name}` are {row_bytes} bytes long, and a TMA "
                 f"store clips in whole 16 bytes, so it may overwrite the {-row_bytes % 16} bytes "
                 "after each row.",
-                storer,
+                party(issue.site, issue.block, issue.lanes),
                 advice="Store such an array with plain stores.",
             )
         if any(np.min(start) < 0 for start in self.origin):
-            raise fault("out of bounds: a TMA store cannot start at a negative index.", storer)
+            message = "out of bounds: a TMA store cannot start at a negative index."
+            raise fault(message, party(issue.site, issue.block, issue.lanes))
 
 
 class RegisterTile:
