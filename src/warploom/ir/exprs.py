@@ -87,6 +87,12 @@ class Buffer:
         one: Any = Const(1, i64)
         return tuple(math.prod(wide[dim + 1 :], start=one) for dim in range(len(wide)))
 
+    @property
+    def contiguous_dim(self) -> int | None:
+        """The dimension of a global array whose stride is fixed at one element."""
+        units = [dim for dim, stride in enumerate(self.element_strides) if stride == Const(1, i64)]
+        return max(units, key=lambda dim: (self.shape[dim] != Const(1), dim), default=None)
+
 
 @dataclass(frozen=True, slots=True)
 class Load(_Arithmetic):

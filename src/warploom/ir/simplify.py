@@ -163,6 +163,10 @@ class Facts:
             modulus, residue = math.gcd(modulus, step * scale), residue + start * scale
         return modulus, residue % modulus if modulus else residue
 
+    def is_multiple(self, expr: Expr, factor: int) -> bool:
+        """Whether `factor` is sure to divide `expr`."""
+        return math.gcd(*self.congruence(expr)) % factor == 0
+
     def simplify(self, expr: Expr) -> Expr:
         """An expression with the same value wherever these facts hold."""
         if isinstance(expr, Load):

@@ -165,12 +165,12 @@ def _elements_inside(view: ir.View, valid: ir.Expr | None, facts: ir.Facts) -> i
         inside = inside & ir.op("le", 0, start) & ir.op("lt", start, extent)
         if long and dim == long[0][0]:
             length = long[0][1]
-            if facts.bounds(start)[0] < 0 and math.gcd(*facts.congruence(start)) % length:
+            if facts.bounds(start)[0] < 0 and not facts.is_multiple(start, length):
                 raise Error(
                     f"{ir.print_view(view)} may straddle the start of its row. Start it on a "
                     f"multiple of {length}."
                 )
-            whole = math.gcd(*facts.congruence(extent - start)) % length == 0
+            whole = facts.is_multiple(extent - start, length)
             count = ir.as_expr(length) if whole else ir.op("min", extent - start, length)
     return facts.simplify(ir.op("select", inside, ir.cast(count, i32), 0))
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from warploom import ir, lang
 from warploom.errors import Error, TargetError
-from warploom.ir.dtypes import i32, i64, u16, u64
+from warploom.ir.dtypes import i32, u16, u64
 from warploom.ir.instr import AssemblyOperand
 from warploom.isa import encoding
 from warploom.isa.barriers import HOPPER, barrier_port
@@ -266,10 +266,9 @@ def _asynchronous(name: str, ports: Any, encode: Any, loops: Any, completion: An
 
 
 def _contiguous_dim(buffer: ir.Buffer) -> int:
-    units = [d for d, stride in enumerate(buffer.element_strides) if stride == ir.Const(1, i64)]
-    if not units:
+    if (dim := buffer.contiguous_dim) is None:
         raise TargetError(f"TMA needs a dimension of `{buffer.name}` whose stride is fixed at 1.")
-    return max(units, key=lambda dim: (buffer.shape[dim] != ir.Const(1), dim))
+    return dim
 
 
 def _boxes(

@@ -114,11 +114,8 @@ def _descriptor(tile: ir.View, facts: ir.Facts) -> tuple[ir.Expr, int, bool]:
     next_lines = int(places[8, 0]) if len(places) > 8 else 0
     next_strip = int(places[0, width // size]) if places.shape[1] * size > width else 0
     expected = line // 8 * next_lines + line % 8 * width + byte // width * next_strip + byte % width
-    starts_a_pattern = layout.swizzle_bytes == 0 or all(
-        facts.congruence(tile.origin[dim])[part] % 8 == 0
-        for dim in [tile.dims[transposed]]
-        for part in (0, 1)
-    )
+    first_line = tile.origin[tile.dims[transposed]]
+    starts_a_pattern = layout.swizzle_bytes == 0 or facts.is_multiple(first_line, 8)
     if (places != expected).any() or (next_lines | next_strip) % 16 or not starts_a_pattern:
         raise Error(
             f"wgmma cannot read {ir.print_view(tile)}, whose buffer has {layout}. Leave the "

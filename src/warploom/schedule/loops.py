@@ -21,7 +21,7 @@ def split(proc: ir.Proc, loop: str, factor: int, into: Sequence[str] | None = No
     outer, inner = tree.Names(proc, freed=[loop]).claim_all(into, [f"{loop}o", f"{loop}i"])
     index = outer * factor + inner
     body = walk.substitute(old.body, {old.var: index})
-    if any(ir.Facts.of(proc).congruence(old.extent)[part] % factor for part in (0, 1)):
+    if not ir.Facts.of(proc).is_multiple(old.extent, factor):
         body = tree.guarded(ir.op("lt", index, old.extent), body)
     shape = (ir.ceil_div(old.extent, factor), ir.Const(factor))
     nest = tree.nest((outer, inner), shape, body, old.source)

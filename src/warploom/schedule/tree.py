@@ -3,7 +3,6 @@
 import dataclasses
 import difflib
 import functools
-import keyword
 import numbers
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import NoReturn
@@ -12,12 +11,11 @@ from warploom import analysis, ir
 from warploom.errors import ScheduleError
 from warploom.ir import walk
 from warploom.ir.dtypes import boolean
+from warploom.lang.builder import RESERVED
 
 Path = tuple[ir.Stmt, ...]  # the statements around one, outermost first
 Reindex = Callable[[tuple[ir.Expr, ...]], tuple[ir.Expr, ...]]
 TRUE = ir.Const(True, boolean)
-# Printed programs use these names themselves.
-_RESERVED = frozenset({*keyword.kwlist, "wl", "isa", "abs", "float", "range"})
 
 
 def refuse(what: str, evidence: analysis.Collision | ir.Stmt | None, advice: str) -> NoReturn:
@@ -148,7 +146,7 @@ class Names:
     def __init__(self, proc: ir.Proc, freed: Collection[str] = ()) -> None:
         callees = (s.callee for s in walk.statements(proc.body) if isinstance(s, ir.Call))
         used = walk.names(proc) | {callee.name for callee in callees}
-        self.taken = used.difference(freed) | _RESERVED
+        self.taken = used.difference(freed) | RESERVED
 
     def fresh(self, hint: str) -> str:
         return walk.fresh_name(hint, self.taken)
@@ -157,7 +155,7 @@ class Names:
         """The name that the user gave, or one like `default` if there was none."""
         if name is None:
             return self.fresh(default)
-        if not isinstance(name, str) or not name.isidentifier() or name in _RESERVED:
+        if not isinstance(name, str) or not name.isidentifier() or name in RESERVED:
             raise ScheduleError(f"{name!r} cannot be a name: use letters, digits and underscores.")
         if name in self.taken:
             raise ScheduleError(f"the name `{name}` is taken. Choose another.")

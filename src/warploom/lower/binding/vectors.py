@@ -1,7 +1,6 @@
 """Turns a "vector" loop into accesses of up to 16 bytes, where they are contiguous and aligned."""
 
 import dataclasses
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -135,7 +134,7 @@ class _Widener:
         pairs = list(zip(view.origin, buffer.element_strides, strict=True))
         offset = sum((ir.cast(i, i64) * stride for i, stride in pairs), ir.as_expr(0, i64))
         fixed = all(isinstance(stride, ir.Const) or i == ir.Const(0) for i, stride in pairs)
-        return fixed and math.gcd(*self.facts.congruence(offset)) % count == 0
+        return fixed and self.facts.is_multiple(offset, count)
 
 
 def _reads(expr: ir.Expr) -> list[tuple[Any, ir.Expr, ir.Load]]:

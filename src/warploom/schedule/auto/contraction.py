@@ -113,7 +113,7 @@ def group_sizes(proc: ir.Proc) -> dict[str, int]:
 
 def contiguous_variables(element: ir.Load) -> set[ir.Var]:
     """Those whose next value reaches the next element in memory."""
-    if (inner := nests.contiguous_dim(element.buffer)) is None:
+    if (inner := element.buffer.contiguous_dim) is None:
         return set()
     index = element.indices[inner]
     parts = nests.steps_of(index, walk.variables(index))

@@ -138,7 +138,7 @@ def _tiled(s: Schedule, target: Target, as_boxes: bool) -> tuple[Schedule, list[
 
 def _axis(loops: Loops, operand: ir.Load, found: Contraction) -> Loops:
     """The loops to fuse into one side of the tile. Any others count tiles, as a batch does."""
-    near = contiguous_variables(operand) or set()
+    near = contiguous_variables(operand)
     lead = max(
         loops,
         key=lambda loop: (

@@ -45,7 +45,7 @@ def _has_runs(
     conditions: list[ir.Expr], element: ir.Load, var: ir.Var, width: int, facts: ir.Facts
 ) -> bool:
     """Whether each `width` values of `var` read one aligned run, which only a row's end can cut."""
-    inner, lane = nests.contiguous_dim(element.buffer), ir.Var("#lane")
+    inner, lane = element.buffer.contiguous_dim, ir.Var("#lane")
     if inner is None or not nests.rows_align(element.buffer, width * element.dtype.size_bytes):
         return False
     known = ir.Facts({**facts.ranges, lane: (0, width - 1)})
@@ -59,7 +59,7 @@ def _has_runs(
     return (
         parts is not None
         and (parts[1] == {lane: 1} or width == 1)
-        and nests.is_multiple(parts[0], width, known)
+        and known.is_multiple(parts[0], width)
         and not any(lane in walk.variables(expr) for expr in (*indices, *tests))
     )
 
@@ -75,7 +75,7 @@ def copy_async(
     copy, width = fill.copied(), vector_elements(fill, slots, facts)
     assert copy is not None
     conditions, element = copy
-    inner, shape = nests.contiguous_dim(element.buffer), (ir.Const(width),)
+    inner, shape = element.buffer.contiguous_dim, (ir.Const(width),)
     assert inner is not None
     tests = [each for each in conditions if not nests.holds_in_bounds(each, element, facts)]
     indices = nests.at_only_index(element.buffer, element.indices)

@@ -55,7 +55,7 @@ class Fill:
     def along_memory(self) -> int | None:
         """The dimension of the tile that steps along contiguous global memory."""
         for element in tree.loads(self.value):
-            if (inner := nests.contiguous_dim(element.buffer)) is not None:
+            if (inner := element.buffer.contiguous_dim) is not None:
                 used = walk.variables(element.indices[inner])
                 if dims := [dim for dim, var in self.indices.items() if var in used]:
                     return dims[-1]
@@ -93,7 +93,7 @@ def box_of(
     if len(dims) < len(along) or not nests.tma_can_address(array):
         return None
     box = ir.View(array, tuple(origin), shape, tuple(dims[var] for var in along))
-    inner, vector = nests.contiguous_dim(array), 16 // array.dtype.size_bytes
+    inner, vector = array.contiguous_dim, 16 // array.dtype.size_bytes
     if inner not in box.dims or box.extents[box.dims.index(inner)] % vector:
         return None
-    return box if nests.is_multiple(origin[inner], vector, facts) else None
+    return box if facts.is_multiple(origin[inner], vector) else None

@@ -45,12 +45,12 @@ def _guess(fill: Fill, tile_loops: Sequence[ir.For], facts: ir.Facts) -> ir.Call
         return None
     conditions, element = copy
     image, vector = element.buffer, 16 // element.dtype.size_bytes
-    if len(image.shape) != 4 or nests.contiguous_dim(image) != 3:
+    if len(image.shape) != 4 or image.contiguous_dim != 3:
         return None
     down = next(dim for dim in fill.indices if dim != across)
     view = fill.view() if down < across else fill.view().transposed()
     channels = nests.steps_of(element.indices[3], [fill.indices[across]])
-    if channels is None or not nests.is_multiple(channels[0], vector, facts):
+    if channels is None or not facts.is_multiple(channels[0], vector):
         return None
     if not nests.tma_can_address(image) or view.extents[1] % vector:
         return None

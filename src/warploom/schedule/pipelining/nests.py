@@ -22,12 +22,10 @@ class Nest:
 
     @staticmethod
     def of(stmt: ir.Stmt) -> "Nest":
-        loops: list[ir.For] = []
-        body: ir.Block = (stmt,)
-        while len(body) == 1 and isinstance(body[0], ir.For):
-            loops.append(body[0])
-            body = body[0].body
-        return Nest(tuple(loops), body)
+        if not isinstance(stmt, ir.For):
+            return Nest((), (stmt,))
+        loops = tree.perfect_nest(stmt)
+        return Nest(tuple(loops), loops[-1].body)
 
 
 def refuse(reason: str, source: ir.Source | None = None) -> NoReturn:
@@ -98,10 +96,6 @@ def steps_of(index: ir.Expr, along: Collection[ir.Var]) -> tuple[ir.Expr, dict[i
     return from_linear(rest, constant, index.dtype), steps
 
 
-def is_multiple(expr: ir.Expr, factor: int, facts: ir.Facts) -> bool:
-    return all(part % factor == 0 for part in facts.congruence(expr))
-
-
 def holds_in_bounds(condition: ir.Expr, element: ir.Load, facts: ir.Facts) -> bool:
     """Whether `condition` is true wherever the element exists, so that clipping can stand in."""
     match condition:
@@ -115,16 +109,9 @@ def holds_in_bounds(condition: ir.Expr, element: ir.Load, facts: ir.Facts) -> bo
     return any(facts.bounds(facts.simplify(margin - edge))[0] >= 0 for edge in edges)
 
 
-def contiguous_dim(array: ir.Buffer) -> int | None:
-    """The dimension of a global array that has a stride of one element."""
-    strides = array.element_strides
-    units = [dim for dim, n in enumerate(strides) if isinstance(n, ir.Const) and n.value == 1]
-    return max(units, key=lambda dim: (array.shape[dim] != ir.Const(1), dim), default=None)
-
-
 def rows_align(array: ir.Buffer, alignment_bytes: int) -> bool:
     """Whether every row starts on such a multiple. A launch checks the symbolic strides."""
-    inner = contiguous_dim(array)
+    inner = array.contiguous_dim
     strides = [
         stride.value * array.dtype.size_bytes
         for dim, stride in enumerate(array.element_strides)

@@ -111,7 +111,7 @@ def _load(parts: Parts, tile: ir.Buffer, depth: int, marks: Sequence[Mark]) -> _
 def _inner_axis(call: ir.Call) -> int:
     """The axis of a TMA call's tile that is contiguous in global memory."""
     source = nests.operands(call).get("src")
-    inner = source and nests.contiguous_dim(source.buffer)
+    inner = source and source.buffer.contiguous_dim
     return source.dims.index(inner) if source and inner in source.dims else -1
 
 

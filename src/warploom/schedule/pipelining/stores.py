@@ -63,7 +63,7 @@ class Output:
         """The piece at the fragment's corner, if TMA can store it."""
         array, shape = self.store.buffer, (ir.Const(ROWS), ir.Const(self.columns))
         box = box_of(self.element, list(self.nest.vars), shape, facts)
-        inner = nests.contiguous_dim(array)
+        inner = array.contiguous_dim
         if box is None or inner is None or self.columns * array.dtype.size_bytes < _VECTOR_BYTES:
             return None
         # TMA writes up to the next 16 bytes of a row, so rows must end on one.
@@ -75,7 +75,7 @@ class Output:
     def has_vectors(self, facts: ir.Facts) -> bool:
         """Whether the columns form aligned runs of 16 bytes, which only the row's end can cut."""
         array, column = self.store.buffer, self.nest.vars[1]
-        inner, width = nests.contiguous_dim(array), _VECTOR_BYTES // array.dtype.size_bytes
+        inner, width = array.contiguous_dim, _VECTOR_BYTES // array.dtype.size_bytes
         if inner is None or not nests.rows_align(array, _VECTOR_BYTES) or self.columns % width:
             return False
         parts = nests.steps_of(self.store.indices[inner], [column])
@@ -84,7 +84,7 @@ class Output:
         return (
             parts is not None
             and (parts[1], moves) == ({column: 1}, 1)
-            and nests.is_multiple(parts[0], width, facts)
+            and facts.is_multiple(parts[0], width)
             and all(nests.holds_in_bounds(guard, self.element, facts) for guard in varying)
         )
 
@@ -109,7 +109,7 @@ class Staging:
         self.matrices = tma and output.element.dtype in (f16, bf16)
         if not self.usable:
             return
-        self.flipped = box is not None and box.dims[0] == nests.contiguous_dim(box.buffer)
+        self.flipped = box is not None and box.dims[0] == box.buffer.contiguous_dim
         piece = (output.columns, ROWS) if self.flipped else (ROWS, output.columns)
         shape, dtype = (warps, 1 + self.by_tma, *piece), output.element.dtype
         layout = ir.Layout.swizzled(shape, dtype.size_bytes)
@@ -204,9 +204,9 @@ class Staging:
     def _by_lanes(self, staged: lang.Array, top: ir.Expr, left: ir.Expr) -> None:
         output = self.output
         array = output.store.buffer
-        width, inner = _VECTOR_BYTES // array.dtype.size_bytes, nests.contiguous_dim(array)
+        width, inner = _VECTOR_BYTES // array.dtype.size_bytes, array.contiguous_dim
         assert inner is not None
-        whole_runs = nests.is_multiple(array.shape[inner], width, self.facts)
+        whole_runs = self.facts.is_multiple(array.shape[inner], width)
 
         def at(row: Any, column: Any) -> tuple[ir.Expr, tuple[ir.Expr, ...]]:
             values = dict(zip(output.nest.vars, (top + row.expr, left + column.expr), strict=True))
@@ -234,7 +234,7 @@ def _rows_end_aligned(array: ir.Buffer, inner: int, facts: ir.Facts) -> bool:
     """A symbolic length that is also the rows' stride counts, as the launch checks that."""
     length = array.shape[inner]
     is_stride = isinstance(length, ir.Var) and array.strides is None and len(array.shape) > 1
-    return is_stride or nests.is_multiple(length, _VECTOR_BYTES // array.dtype.size_bytes, facts)
+    return is_stride or facts.is_multiple(length, _VECTOR_BYTES // array.dtype.size_bytes)
 
 
 def _runs(per_row: int, width: int) -> Iterator[tuple[lang.Value, lang.Value]]:
