@@ -13,7 +13,7 @@ from torch import Tensor
 
 from warploom import ops
 
-_MOST_LAYERS = 4  # more siblings than this are a list of layers, not one block's projections
+MOST_LAYERS = 4  # more siblings than this are a list of layers, not one block's projections
 _STACKED = "_warploom_stacked"
 
 
@@ -51,7 +51,7 @@ def stack_weights(model: torch.nn.Module) -> None:
                 kind = weight.shape[1], weight.dtype, weight.device, layer.bias is None
                 groups[kind].append(layer)
         for layers in groups.values():
-            if 1 < len(layers) <= _MOST_LAYERS:
+            if 1 < len(layers) <= MOST_LAYERS:
                 _stack([layer.weight for layer in layers])
                 if layers[0].bias is not None:
                     _stack([layer.bias for layer in layers])

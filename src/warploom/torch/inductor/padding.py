@@ -5,10 +5,10 @@ Operands need nothing from us: Inductor pads the rows of what it computes.
 
 from torch.fx import Node
 
+from warploom.problems.values import TMA_ALIGNMENT_BYTES
 from warploom.torch import library
 from warploom.torch.inductor.editing import Editor, arguments, aten, is_transpose, value
 
-_ROW_BYTES = 16
 _LEAST_PADDED_BYTES = 8 << 20
 _LEAST_ROWS_PER_DEPTH = 4  # from here on, a copy of B is small beside the result
 
@@ -40,7 +40,7 @@ def _columns_to_add(product: Node) -> int:
     large = result.numel() * result.element_size() >= _LEAST_PADDED_BYTES
     if not (plain and whole_bias and tall and large and b.element_size() > 1):
         return 0
-    return -result.shape[1] % (_ROW_BYTES // result.element_size())
+    return -result.shape[1] % (TMA_ALIGNMENT_BYTES // result.element_size())
 
 
 def _with_more_columns(editor: Editor, before: Node, node: Node, count: int) -> Node:

@@ -5,6 +5,7 @@ from collections.abc import Hashable, Sequence
 
 from torch.fx import Node
 
+from warploom.problems.values import TMA_ALIGNMENT_BYTES
 from warploom.torch import library
 from warploom.torch.inductor.editing import (
     RESHAPES,
@@ -16,9 +17,7 @@ from warploom.torch.inductor.editing import (
     value,
 )
 from warploom.torch.inductor.folding import can_replace, gating
-
-_MOST_LAYERS = 4
-_ROW_BYTES = 16
+from warploom.torch.stacks import MOST_LAYERS
 
 
 def fold_gated_pairs(editor: Editor) -> None:
@@ -37,11 +36,11 @@ def stack_siblings(editor: Editor) -> None:
         if kind := _kind(product):
             groups[kind].append(product)
     for layers in groups.values():
-        if not (1 < len(layers) <= _MOST_LAYERS and all(map(editor.may_be_sliced, layers))):
+        if not (1 < len(layers) <= MOST_LAYERS and all(map(editor.may_be_sliced, layers))):
             continue
         first, start = layers[0], 0
         # A part that started off a 16-byte boundary would slow whatever reads it.
-        if any(value(x).shape[-1] * value(x).element_size() % _ROW_BYTES for x in layers):
+        if any(value(x).shape[-1] * value(x).element_size() % TMA_ALIGNMENT_BYTES for x in layers):
             continue
         whole = _stacked(editor, first, layers, swiglu=False)
         for layer in layers:
