@@ -118,6 +118,22 @@ def test_a_tma_store_to_rows_that_are_not_whole_16_bytes():
         wl.simulate(store.trace(), out[:, :5])
 
 
+def test_a_tma_store_that_starts_before_its_array(reports):
+    @wl.kernel
+    def store(out, *, slip):
+        isa.launch(1, threads=1)
+        tile = wl.alloc(wl.f32, 8, space="shared")
+        for n in wl.loops(n=8):
+            tile[n] = n
+        isa.fence_proxy_async()
+        start = wl.let(isa.thread_index() - 4 * slip)
+        isa.tma_store(out[start : start + 8], tile)  # !
+        isa.bulk_commit()
+        isa.bulk_wait(0)
+
+    reports(store, ones(8), says=["a TMA store cannot start at a negative index"])
+
+
 @pytest.mark.parametrize("slip", ["vector", "box"])
 def test_an_access_that_starts_off_its_boundary(reports, slip):
     @wl.kernel
