@@ -1,6 +1,7 @@
 import inspect
 import runpy
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -19,6 +20,7 @@ from contractions import (
 
 import warploom as wl
 from warploom import isa
+from warploom.schedule.pipelining import specialised
 
 ROOT = Path(__file__).parents[2]
 EXAMPLE = runpy.run_path(str(ROOT / "examples" / "scheduled_gemm.py"))
@@ -281,3 +283,12 @@ def test_a_tail_whose_elements_depend_on_each_other_is_refused():
 
     with pytest.raises(wl.ScheduleError, match=r"both write d\[0\]"):
         piped(s)
+
+
+def test_each_tiles_load_is_matched_with_tma_once(monkeypatch):
+    s, spy = tensorized(*operands(128, 64, 128)), mock.Mock(wraps=specialised.find_tma)
+    monkeypatch.setattr(specialised, "find_tma", spy)
+
+    s.pipeline("ko", CACHES, 2, ROLES)
+
+    assert tuple(call.args[1].name for call in spy.call_args_list) == CACHES

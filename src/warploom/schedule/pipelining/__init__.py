@@ -44,6 +44,7 @@ def pipeline(
             refuse(f"`{mark.buffer}` is multicast, so it must be one of the pipeline's buffers.")
     parts = take_apart(proc, loop, buffers)
     outputs = [tree.find_buffer(proc, name) for name in dict.fromkeys(stores)]
+    loads = {tile: specialised.find_tma(parts, tile) for tile in parts.loads if roles is not None}
 
     builder = Builder()
     builder.taken |= walk.names(proc) - set(buffers)  # the rings take their tiles' names
@@ -51,10 +52,10 @@ def pipeline(
         if roles is None:
             notes += multistage.build(parts, depth, outputs, marks)
         else:
-            notes += specialised.build(parts, depth, _budgets(roles), outputs, marks)
+            notes += specialised.build(parts, loads, depth, _budgets(roles), outputs, marks)
     body = walk.rewrite(inline_snapshots(builder.close_block(1), builder), _without_sure_guards)
     assert builder.grid is not None
-    indices = _last_indices(parts, by_tma=roles is not None)
+    indices = _last_indices(parts, [how for how in loads.values() if isinstance(how, ir.Call)])
     grid = walk.replace(builder.grid, indices=indices, even_turns=True)
     result = ir.Proc(proc.name, proc.params, body, grid)
     _check_size(result, depth)
@@ -82,12 +83,11 @@ def _without_sure_guards(stmt: ir.Stmt) -> ir.Block:
     return stmt.body if isinstance(stmt, ir.If) and stmt.condition == tree.TRUE else (stmt,)
 
 
-def _last_indices(parts: Parts, by_tma: bool) -> tuple[ir.Expr, ...]:
+def _last_indices(parts: Parts, tma_calls: Sequence[ir.Call]) -> tuple[ir.Expr, ...]:
     """Where the last tile of each symbolic loop ends. Fused loops can take that past 32 bits."""
     extents = {loop.var: loop.extent for loop in (*parts.tile_loops, *parts.path)}
     ends = []
-    loads = [specialised.find_tma(parts, tile) for tile in parts.loads if by_tma]  # count pixels
-    for stmt in walk.statements((*parts.proc.body, *(x for x in loads if isinstance(x, ir.Call)))):
+    for stmt in walk.statements((*parts.proc.body, *tma_calls)):  # im2col calls count pixels
         for node in (node for expr in walk.own_exprs(stmt) for node in walk.subexprs(expr)):
             match node:
                 case ir.Op("mul", (ir.Var() as var, ir.Const(size))) if var in extents:

@@ -52,14 +52,18 @@ def find_tma(parts: Parts, tile: ir.Buffer) -> ir.Call | Fill:
 
 def build(
     parts: Parts,
+    found: Mapping[ir.Buffer, ir.Call | Fill],
     depth: int,
     roles: Mapping[str, int | None],
     stores: Sequence[ir.Buffer],
     marks: Sequence[Mark],
 ) -> list[str]:
-    """Traces the kernel, and returns notes on what fell short of the fastest path."""
+    """Traces the kernel, and returns notes on what fell short of the fastest path.
+
+    `found` has what `find_tma` gave for each tile.
+    """
     compute, tiles = Compute(parts), TileWalk(parts.tile_loops, marks, parts.facts)
-    loads = [_load(parts, tile, depth, marks) for tile in parts.loads]
+    loads = [_load(parts, tile, how, depth, marks) for tile, how in found.items()]
     gathered = [load.slots.tile.name for load in loads if isinstance(load.how, Fill)]
     warps = compute.team.threads // 32
     (producer, consumer), registers = roles, _registers(roles, warps, bool(gathered))
@@ -97,8 +101,9 @@ def build(
     ]
 
 
-def _load(parts: Parts, tile: ir.Buffer, depth: int, marks: Sequence[Mark]) -> _Load:
-    how = find_tma(parts, tile)
+def _load(
+    parts: Parts, tile: ir.Buffer, how: ir.Call | Fill, depth: int, marks: Sequence[Mark]
+) -> _Load:
     share = next((m for m in marks if isinstance(m, Multicast) and m.buffer == tile.name), None)
     if isinstance(how, Fill):
         if share is not None:
