@@ -16,6 +16,7 @@ import numpy as np
 
 from warploom.errors import Error, a_type
 from warploom.ir.dtypes import DType, as_dtype
+from warploom.lower.launch import span
 from warploom.runtime import dlpack, driver
 
 Sizes = tuple[int, ...]
@@ -50,13 +51,7 @@ class Array:
     loan: object = field(default=None, repr=False)  # keeps borrowed memory alive
 
     def span(self) -> tuple[int, int]:
-        """The address of its lowest byte, and the one after its highest."""
-        if 0 in self.shape:
-            return self.address, self.address
-        reaches = [(size - 1) * step for size, step in zip(self.shape, self.strides, strict=True)]
-        low, high = sum(r for r in reaches if r < 0), sum(r for r in reaches if r > 0) + 1
-        size = self.dtype.size_bytes
-        return self.address + low * size, self.address + high * size
+        return span(self)
 
     def overlaps(self, other: "Array") -> bool:
         """Whether the two share a byte. Interleaved slices of one array do not."""

@@ -28,16 +28,6 @@ class HostArray:
     address: int
 
 
-def span(array: HostArray) -> tuple[int, int]:
-    """The address of its lowest byte, and the one after its highest."""
-    if 0 in array.shape:
-        return array.address, array.address
-    reaches = [(n - 1) * step for n, step in zip(array.shape, array.strides, strict=True)]
-    low, high = sum(r for r in reaches if r < 0), sum(r for r in reaches if r > 0) + 1
-    size = array.dtype.size_bytes
-    return array.address + low * size, array.address + high * size
-
-
 def bytes_between(low: int, high: int) -> np.ndarray:
     if low == high:
         return np.zeros(0, np.uint8)

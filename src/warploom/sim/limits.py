@@ -12,7 +12,7 @@ from warploom import ir
 from warploom.errors import SimulationError
 from warploom.ir import walk
 from warploom.ir.exprs import INTEGER_MEANINGS
-from warploom.sim import host
+from warploom.lower.launch import span
 from warploom.sim.lanes import WARP, Lanes
 from warploom.sim.plan import Plan, elements
 
@@ -37,7 +37,7 @@ def check(
     arrays = [
         a for p, a in zip(plan.proc.params, arguments, strict=True) if isinstance(p, ir.Buffer)
     ]
-    if (total := sum(high - low for low, high in map(host.span, arrays))) > MAX_BYTES:
+    if (total := sum(high - low for low, high in map(span, arrays))) > MAX_BYTES:
         raise SimulationError(
             f"too large to simulate: the arrays span {total / 2**20:,.0f} MiB, and the limit is "
             f"{MAX_BYTES // 2**20} MiB. Check the kernel at a smaller size, or run it on a GPU."

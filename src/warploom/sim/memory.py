@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from warploom import ir
+from warploom.lower.launch import span
 from warploom.lower.layouts import size_bytes
 from warploom.sim import host
 from warploom.sim.history import Access, History, Writes
@@ -187,8 +188,8 @@ def _overlapping(pairs: Members) -> list[tuple[int, int, Members]]:
     """Ranges of addresses, each with the arrays that lie in it."""
     groups: list[tuple[int, int, Members]] = []
     empty = [(a.address, a.address, [(b, a)]) for b, a in pairs if 0 in a.shape]
-    for buffer, array in sorted(pairs, key=lambda pair: host.span(pair[1])):
-        low, high = host.span(array)
+    for buffer, array in sorted(pairs, key=lambda pair: span(pair[1])):
+        low, high = span(array)
         if low == high:
             continue
         members = [(buffer, array)]
