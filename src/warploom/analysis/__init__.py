@@ -1,6 +1,6 @@
 """Exact answers about which iterations touch which elements. The only user of islpy."""
 
-from warploom.analysis.accesses import Access, accesses, in_bounds, inlined
+from warploom.analysis.accesses import Access, accesses, inlined
 from warploom.analysis.dependences import (
     Collision,
     always,
@@ -19,5 +19,5 @@ from warploom.analysis.solver import Point, Query, all_of, any_of, earlier
 __all__ = [
     "Access", "Box", "Collision", "Point", "Query", "accesses", "all_of", "always", "any_of",
     "apart", "box_of", "carried", "collision", "conflicting", "counterexample", "earlier",
-    "in_bounds", "inlined", "precedes", "unmatched", "unwritten",
+    "inlined", "precedes", "unmatched", "unwritten",
 ]  # fmt: skip

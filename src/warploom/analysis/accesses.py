@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from warploom import ir
 from warploom.ir import walk
 from warploom.ir.dtypes import f32
+from warploom.ir.inlining import instantiated
 
 Time = tuple[int | ir.Expr, ...]
 
@@ -139,12 +140,6 @@ def _loads(
                 yield expr, chosen
 
 
-def in_bounds(buffer: ir.Buffer, indices: Sequence[ir.Expr]) -> list[ir.Expr]:
-    """The conditions, two a dimension, under which the element exists."""
-    pairs = zip(indices, buffer.shape, strict=True)
-    return [test for i, n in pairs for test in (ir.op("le", 0, i), ir.op("lt", i, n))]
-
-
 def inlined(call: ir.Call, suffix: str = "") -> ir.Block:
     """What `call` does to data, as loops over the caller's buffers. Its names get `suffix`."""
     return _inlined(call, call.source, suffix)
@@ -152,78 +147,18 @@ def inlined(call: ir.Call, suffix: str = "") -> ir.Block:
 
 @functools.lru_cache(maxsize=1024)
 def _inlined(call: ir.Call, source: ir.Source | None, suffix: str) -> ir.Block:
+    def rename(name: str) -> str:
+        return name + suffix
+
     callee = call.callee
     if isinstance(callee, ir.Proc):
         named = dict(zip((param.name for param in callee.params), call.args, strict=True))
-        return _instantiated(callee, named, set(), None, suffix)
+        return instantiated(callee, named, rename)
     named = callee.named(call.args)
     if callee.meaning is None:
         return tuple(_touches(callee, named, source, suffix))
     clipped = {port.name for port in callee.ports if port.clips}
-    return _instantiated(callee.meaning(), named, clipped, source, suffix)
-
-
-def _instantiated(
-    proc: ir.Proc,
-    args: dict[str, ir.View | ir.Expr],
-    clipped: set[str],
-    source: ir.Source | None,
-    suffix: str,
-) -> ir.Block:
-    values: dict[ir.Var, ir.Expr] = {}
-    views: dict[str, ir.View] = {}
-    for param in proc.params:
-        arg = args[param.name]
-        if isinstance(param, ir.Buffer) and isinstance(arg, ir.View):
-            views[param.name] = arg
-            sizes = zip(param.shape, arg.shape, strict=True)
-            values.update((size, given) for size, given in sizes if isinstance(size, ir.Var))
-        elif isinstance(param, ir.Var) and not isinstance(arg, ir.View):
-            values[param] = arg
-
-    def inside(view: ir.View, indices: tuple[ir.Expr, ...]) -> ir.Expr:
-        return functools.reduce(
-            lambda a, b: a & b, in_bounds(view.buffer, indices), ir.as_expr(True)
-        )
-
-    def node(expr: ir.Expr) -> ir.Expr:
-        if isinstance(expr, ir.Load):
-            view = views[expr.buffer.name]
-            load = ir.Load(view.buffer, view.indices(expr.indices))
-            if expr.buffer.name in clipped:
-                return ir.op("select", inside(view, load.indices), load, ir.const(0, load.dtype))
-            return load
-        return values.get(expr, expr) if isinstance(expr, ir.Var) else expr
-
-    def statement(stmt: ir.Stmt) -> ir.Stmt:
-        stmt = walk.map_own_exprs(stmt, lambda expr: walk.rewrite_expr(expr, node))
-        stmt = dataclasses.replace(stmt, source=source or stmt.source)
-        match stmt:
-            case ir.For(var) | ir.Let(var):
-                values[var] = renamed = ir.Var(var.name + suffix, var.dtype)
-                stmt = dataclasses.replace(stmt, var=renamed)
-            case ir.Alloc(buffer):
-                own = dataclasses.replace(buffer, name=buffer.name + suffix)
-                views[buffer.name] = ir.View.whole(own)
-                return dataclasses.replace(stmt, buffer=own)
-            case ir.Store(buffer, indices):
-                view = views[buffer.name]
-                stmt = dataclasses.replace(stmt, buffer=view.buffer, indices=view.indices(indices))
-                if buffer.name in clipped:
-                    return ir.If(inside(view, stmt.indices), (stmt,), source=stmt.source)
-            case ir.Call(_, inner):
-                moved = [
-                    _within(views[a.buffer.name], a) if isinstance(a, ir.View) else a for a in inner
-                ]
-                return dataclasses.replace(stmt, args=tuple(moved))
-        return walk.map_blocks(stmt, lambda body: tuple(map(statement, body)))
-
-    return tuple(map(statement, proc.body))
-
-
-def _within(outer: ir.View, inner: ir.View) -> ir.View:
-    dims = tuple(outer.dims[dim] for dim in inner.dims)
-    return ir.View(outer.buffer, outer.indices(inner.origin), inner.shape, dims, inner.rank)
+    return instantiated(callee.meaning(), named, rename, clipped, source)
 
 
 def _touches(

@@ -16,6 +16,7 @@ from warploom.ir.exprs import (
     const,
     op,
 )
+from warploom.ir.inlining import in_bounds
 from warploom.ir.instr import Assembly, Im2col, Instr, Needs, Port, Registers, Site, TensorMap
 from warploom.ir.layout import Digit, Layout
 from warploom.ir.printer import print_block, print_expr, print_proc, print_view
@@ -44,6 +45,6 @@ __all__ = [
     "Address", "Alloc", "Assembly", "Block", "Buffer", "Call", "Const", "DType", "Digit",
     "Elements", "Expr", "Facts", "For", "Grid", "If", "Im2col", "Instr", "Layout", "Let", "Load",
     "LoopKind", "Needs", "Op", "Port", "Proc", "Registers", "Role", "Site", "Source", "Space",
-    "Stmt", "Store", "TensorMap", "Var", "View", "as_expr", "cast", "ceil_div", "const", "located",
-    "op", "print_block", "print_expr", "print_proc", "print_view", "verify",
+    "Stmt", "Store", "TensorMap", "Var", "View", "as_expr", "cast", "ceil_div", "const",
+    "in_bounds", "located", "op", "print_block", "print_expr", "print_proc", "print_view", "verify",
 ]  # fmt: skip

@@ -216,7 +216,7 @@ class _Stage:
             *(ir.For(v, n, ()) for v, n in zip(indices, self.cache.shape, strict=True)),
         ]
         loaded = frozenset(var for use in self.uses for var in use.loaded)
-        bounds = analysis.in_bounds(self.buffer, self.element(indices))
+        bounds = ir.in_bounds(self.buffer, self.element(indices))
         kept = [test for test in bounds if not analysis.always(test, loops, (), loaded)]
         kept += [test for test in guards if not analysis.always(test, loops, kept, loaded)]
         return tree.conjunction(kept)

@@ -75,7 +75,7 @@ class _Padder:
                     return with_args(expr, tuple(clipped(arg, chosen) for arg in args))
                 case ir.Load(buffer, indices) if buffer.space == "global":
                     load = ir.Load(buffer, tuple(clipped(index, chosen) for index in indices))
-                    tests = analysis.in_bounds(buffer, load.indices)
+                    tests = ir.in_bounds(buffer, load.indices)
                     unsure = [
                         t
                         for t in tests
@@ -155,7 +155,7 @@ def _unsafe(access: Access, every: Sequence[Access]) -> str | None:
     buffer = access.buffer
     if buffer.space == "global" and not access.writes:
         return None  # it stands under a select
-    inside = tree.conjunction(analysis.in_bounds(buffer, access.indices))
+    inside = tree.conjunction(ir.in_bounds(buffer, access.indices))
     if where := analysis.counterexample(inside, access.loops, access.guards, access.loaded):
         return (
             f"{where} would pass the edge of `{buffer.name}`.\n  Use cache_read or cache_write to "

@@ -79,7 +79,7 @@ def rfactor(proc: ir.Proc, loop: str, name: str | None = None) -> ir.Proc:
     value = ir.cast(ir.Load(partial, cell), arithmetic_type(target.dtype))
     context = [*first.loops[:depth], *(ir.For(v, n, ()) for v, n in zip(cell, shape, strict=True))]
     tests = [test for test in tree.common_guards(uses) if not walk.variables(test) & inner]
-    bounds = analysis.in_bounds(target, element)
+    bounds = ir.in_bounds(target, element)
     tests += [test for test in bounds if not analysis.always(test, context, tests, first.loaded)]
     combine = (ir.Store(target, element, value, reduce, source=source),)
     tail = tree.nest(cell, shape, tree.guarded(tree.conjunction(tests), combine), source)

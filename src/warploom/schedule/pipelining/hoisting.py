@@ -40,7 +40,7 @@ def with_loads_first(nest: ir.Elements, around: Sequence[ir.For], proc: ir.Proc)
         if is_vector and all(sure(ir.op("lt", 0, size)) for size in array.shape):
             value: ir.Expr = ir.Load(array, tuple(map(clamped, load.indices, array.shape)))
         else:
-            tests = [test for test in analysis.in_bounds(array, load.indices) if not sure(test)]
+            tests = [test for test in ir.in_bounds(array, load.indices) if not sure(test)]
             value = tree.zero_unless(tree.conjunction(tests), load)
         names[load] = name = ir.Var(current().name(f"{array.name}_value"), load.dtype)
         (first if moving else before).append(ir.Let(name, value, source=nest.source))

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from warploom import analysis, ir, isa, lang
+from warploom import ir, isa, lang
 from warploom.ir import walk
 from warploom.ir.dtypes import bf16, f16, f32, i32
 from warploom.lang.builder import current
@@ -257,7 +257,7 @@ def _guarded(output: Output, value: ir.Expr, facts: ir.Facts) -> ir.Expr:
     def tested(expr: ir.Expr) -> ir.Expr:
         if not isinstance(expr, ir.Load) or expr.buffer.space != "global":
             return expr
-        tests = map(facts.simplify, analysis.in_bounds(expr.buffer, expr.indices))
+        tests = map(facts.simplify, ir.in_bounds(expr.buffer, expr.indices))
         return tree.zero_unless(tree.conjunction(tests), expr)
 
     if not output.guards:
