@@ -57,7 +57,10 @@ def reference_for_kernels():
                 assert address % operand.alignment_bytes == 0
                 views[role] = host_view(address, operand.dtype, operand.shape, operand.strides)
             scalars = dict(zip(("alpha", "beta"), values[len(roles) :], strict=False))
-            views["d"][...] = reference(problem, views, **scalars).values
+            expected = reference(problem, views, **scalars)
+            views["d"][...] = expected.values
+            if expected.kept:
+                views["z"][...] = expected.kept[1].values
 
         return launch
 

@@ -98,7 +98,7 @@ def filled(problem, operands, plan, seed=0):
     for name, array in operands.items():
         if name.startswith("scale"):
             memory[array][...] = random.uniform(0.5, 1.5, array.shape)
-        elif name != "d":
+        elif name not in ("d", "z"):
             factor = max(depth_of(problem), 1) ** -0.25 if name in "abxw" else 1
             memory[array][...] = random.normal(0, factor, array.shape)
     return memory
@@ -117,8 +117,9 @@ def check(problem, config, place, gpu=H100, epilogue=None, **changes):
     arrays = {name: memory[array] for name, array in operands.items()}
     expected = reference(problem, arrays, epilogue=epilogue, **scalars)
 
-    memory.run(plan.steps, place, gpu, **scalars)
+    run = functools.partial(memory.run, plan.steps, place, gpu, **scalars)
 
-    assert expected.compare(arrays["d"]).fault is None
-    memory.assert_only_written(operands["d"])
+    assert expected.check(run, arrays["d"]).fault is None
+    for name in operands.keys() & {"d", "z"}:
+        memory.assert_only_written(operands[name])
     return arrays["d"]

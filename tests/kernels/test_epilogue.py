@@ -28,7 +28,7 @@ def build(epilogue):
     def finish(x, y):
         isa.launch(x.shape[0] // 1024, threads=1024)
         i = isa.block_index() * 1024 + isa.thread_index()
-        y[i] = epilogue(x[i])
+        y[i] = epilogue.gradient(1.0, x[i]) if epilogue.backward else epilogue(x[i])
 
     return finish.trace(lang.tensor(f32, "n"), lang.tensor(f32, "n"))
 
@@ -54,6 +54,23 @@ def test_an_activation_errs_by_less_than_its_outputs_rounding(name, out, place):
     # Far to the left the result is nearly 0, and PyTorch's own float32 GELU is good to this floor.
     relative = 16 * roundoff if out == f32 else roundoff / 3
     assert (error <= relative * abs(exact) + 2**-22 * np.minimum(abs(x), 8)).all()
+
+
+@everywhere
+@pytest.mark.parametrize("out", [bf16, f16, f32], ids=str)
+@pytest.mark.parametrize("name", ["gelu", "gelu_tanh", "silu"])
+def test_a_slope_errs_by_less_than_its_outputs_rounding(name, out, place):
+    far = np.geomspace(1e-30, 1e18, 256)
+    x = np.concatenate([np.linspace(-12, 12, 1535), far, -far, [np.nan]]).astype(np.float32)
+    nudge = 1e-5 * np.maximum(abs(x.astype(float)), 1)
+    with np.errstate(invalid="ignore"):
+        exact = (EXACT[name](x + nudge) - EXACT[name](x - nudge)) / (2 * nudge)
+    roundoff = float(ml_dtypes.finfo(out.numpy).eps) / 2
+
+    found = unrounded(Epilogue(out, name, training="backward"), x, place)
+
+    # A slope passes through 0, so its error is measured against the usual one, of 1.
+    np.testing.assert_allclose(found, exact, rtol=0, atol=max(roundoff / 8, 2**-18))
 
 
 @everywhere

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from exact import BF16, E4M3
 from torch._inductor.decomposition import select_decomp_table
-from torch._inductor.fx_passes.post_grad import view_to_reshape
+from torch._inductor.fx_passes.post_grad import remove_noop_ops, view_to_reshape
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from warploom.torch.inductor import WarploomPass, padding
@@ -22,6 +22,7 @@ def rewritten(function, *shapes):
     """The operations that are left but for views, after checking that the result is the same."""
     inputs = [torch.randn(shape).to(BF16) for shape in shapes]
     module = make_fx(function, select_decomp_table(), tracing_mode="fake")(*inputs)
+    remove_noop_ops(module.graph)
     view_to_reshape(module)
     module.graph.eliminate_dead_code()
     WarploomPass()(module.graph)
@@ -35,17 +36,17 @@ def spelled_gelu(x):
     return 0.5 * x * (1.0 + torch.tanh(math.sqrt(2.0 / math.pi) * (x + 0.044715 * x.pow(3.0))))
 
 
-@pytest.mark.parametrize(
-    "name, function",
-    [
-        ("relu", F.relu),
-        ("gelu", F.gelu),
-        ("gelu_tanh", lambda x: F.gelu(x, approximate="tanh")),
-        ("gelu_tanh", spelled_gelu),
-        ("silu", F.silu),
-        ("silu", lambda x: x.sigmoid() * x),
-    ],
-)
+SMOOTH = [
+    ("gelu", F.gelu),
+    ("gelu_tanh", lambda x: F.gelu(x, approximate="tanh")),
+    ("gelu_tanh", spelled_gelu),
+    ("silu", F.silu),
+    ("silu", lambda x: x.sigmoid() * x),
+]
+smooth = pytest.mark.parametrize("name, function", SMOOTH)
+
+
+@pytest.mark.parametrize("name, function", [("relu", F.relu), *SMOOTH])
 def test_bias_residual_and_activation_fold_into_one_product(name, function, problems):
     def block(x, weight, bias, residual):
         return function(residual + (F.linear(x, weight) + bias))
@@ -57,7 +58,7 @@ def test_bias_residual_and_activation_fold_into_one_product(name, function, prob
 @pytest.mark.parametrize(
     "after",
     [
-        lambda y: (F.gelu(y), y),
+        lambda y: (F.gelu(y), y.sin()),
         lambda y: y * torch.sigmoid(1.702 * y),
         lambda y: (y * (step := y.sigmoid()), step),
         lambda y: y.reshape(-1, 1) * y.reshape(1, -1).sigmoid(),
@@ -187,3 +188,53 @@ def test_a_result_stays_narrow_and_a_bias_is_read_unconverted(problems):
     left = rewritten(block, X, W, BIAS, RESULT)
     assert left == ["convert_element_type", "sin", "matmul", "convert_element_type", "sin"]
     assert [(p.out.name, p.bias, p.residual) for p in problems] == [("bf16", True, True)]
+
+
+def gradient_of(function):
+    def backward(grad, weight, z):
+        z = z.detach().requires_grad_()
+        return torch.autograd.grad(function(z), z, F.linear(grad, weight))[0]
+
+    return backward
+
+
+@smooth
+def test_a_saved_argument_is_a_second_output_of_the_product(name, function, problems):
+    def block(x, weight, bias):
+        z = F.linear(x, weight, bias)
+        return function(z), z
+
+    assert rewritten(block, X, W, BIAS) == ["matmul_forward"]
+    assert [(p.bias, p.activation, p.training) for p in problems] == [(True, name, "forward")]
+
+
+@smooth
+def test_a_slope_folds_into_the_product_that_makes_the_gradient(name, function, problems):
+    assert rewritten(gradient_of(function), X, W, RESULT) == ["matmul_backward"]
+    assert [(p.activation, p.training) for p in problems] == [(name, "backward")]
+
+
+def silu_slope(z, other=None):
+    step = z.sigmoid()
+    return step * (1 + (z if other is None else other) * (1 - step))
+
+
+@pytest.mark.parametrize(
+    "after",
+    [
+        lambda grad, z, w: 1.001 * grad * silu_slope(z),
+        lambda grad, z, w: grad * silu_slope(2 * z),
+        lambda grad, z, w: grad * silu_slope(z, w),
+        lambda grad, z, w: grad * silu_slope(z[:1]),
+        lambda grad, z, w: grad * silu_slope(grad),
+        lambda grad, z, w: z * silu_slope(grad),
+        lambda grad, z, w: (grad * silu_slope(z), grad),
+        lambda grad, z, w: grad * silu_slope(z) * w,
+        lambda grad, z, w: (F.gelu(grad) * w, grad),
+        lambda grad, z, w: (grad.relu(), grad),
+    ],
+    ids="scaled inner two broadcast own swapped kept unwritten gated relu".split(),  # noqa: SIM905
+)
+def test_what_only_looks_like_a_training_step_is_left(after, problems):
+    rewritten(lambda x, weight, z, w: after(F.linear(x, weight), z, w), X, W, RESULT, RESULT)
+    assert [(p.activation, p.training) for p in problems] == [(None, None)]

@@ -17,6 +17,7 @@ def spell(problem: Problem) -> str:
                 *_scales(p),
                 p.fast_accumulate and "fast_accumulate",
                 *_tail(p),
+                p.training and f"training={p.training}",
                 p.unaligned and f"unaligned={p.unaligned}",
             ]
         case Conv2d() as p:

@@ -10,6 +10,7 @@ from warploom.problems import Conv2d, Matmul
 from warploom.problems.epilogues import apply_epilogue
 
 _LOG2_E = math.log2(math.e)
+_PEAK = 1 / math.sqrt(2 * math.pi)  # of the normal density
 _TANH_SLOPE, _TANH_CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715
 
 # Either GELU is max(x, 0) - t * tail(t) with t = |x|, and log2(tail) is nearly a parabola. These
@@ -21,6 +22,7 @@ _TAILS = {
     ("gelu_tanh", False): (-0.0071309435, -0.0032833473, -0.51483234, -1.1293669, -1.0013484),
 }  # fmt: skip
 _TAIL_END = 16.0
+_SLOPE_INSTRUCTIONS = 3  # more than the activation itself takes
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,20 +31,33 @@ class Epilogue:
 
     The result is float32, and storing it rounds it to `out`. An activation is as accurate as
     that rounding needs, and no more: in a tensor-core kernel each instruction here counts.
+    `training` is as a `Matmul` has it.
     """
 
     out: DType
     activation: str | None = None
     formula: str | None = None
+    training: str | None = None
 
     @staticmethod
     def of(problem: Matmul | Conv2d) -> "Epilogue":
-        return Epilogue(problem.out, problem.activation, problem.epilogue)
+        training = problem.training if isinstance(problem, Matmul) else None
+        return Epilogue(problem.out, problem.activation, problem.epilogue, training)
 
     @property
     def gated(self) -> bool:
         """Whether each output takes two sums, and so comes from `swiglu` and not from a call."""
         return self.activation == "swiglu"
+
+    @property
+    def keeps(self) -> bool:
+        """Whether `x` is stored too."""
+        return self.training == "forward"
+
+    @property
+    def backward(self) -> bool:
+        """Whether each output comes from `gradient`, and C is not added."""
+        return self.training == "backward"
 
     @property
     def instructions(self) -> int:
@@ -51,11 +66,16 @@ class Epilogue:
         formula = (
             self.formula.count(" ") // 2 + 8 * self.formula.count("wl.") if self.formula else 0
         )
-        return costs[self.activation] * (3 if self._exact else 1) + formula
+        slope = _SLOPE_INSTRUCTIONS * self.backward
+        return costs[self.activation] * (3 if self._exact else 1) + formula + slope
 
     def __call__(self, x: Value) -> Value:
-        assert not self.gated, "a gated epilogue takes a gate and a value"
+        assert not (self.gated or self.backward), "this epilogue takes two values"
         return self._finish(self._activate(self.activation, x))
+
+    def gradient(self, x: Value, c: Value) -> Value:
+        """`x` times the activation's slope at `c`."""
+        return x * self._slope(lang.let(lang.cast(c, f32), "z"))
 
     def swiglu(self, gate: Value, value: Value) -> Value:
         """`formula(silu(gate) * value)`."""
@@ -75,24 +95,49 @@ class Epilogue:
         if name == "relu":
             return lang.maximum(x, 0.0)
         x = lang.let(x, "x")
-        if not self._exact and (tail := _TAILS.get((name, self.out == f16))):
-            return _gelu_by_tail(x, tail)
+        if not self._exact and (fit := _TAILS.get((name, self.out == f16))):
+            t, tail = _tail(x, fit)
+            return lang.fma(-t, tail, lang.maximum(x, 0.0))
         if name == "gelu":
             return 0.5 * x * (1.0 + lang.erf(x * math.sqrt(0.5)))
-        # The other two are x * sigmoid(slope * x). The hardware's tanh would save an instruction,
-        # but 1 + tanh cancels for negative x, and loses more than a 16-bit output keeps.
+        divisor = self._sigmoid_divisor(name, x)
+        return x / divisor if self._exact else x * isa.fast_reciprocal(divisor)
+
+    def _slope(self, x: Value) -> Value:
+        """The activation's derivative."""
+        if self.activation == "gelu" and self._exact:
+            density = lang.exp(-0.5 * x * x) * _PEAK
+            return lang.fma(x, density, 0.5 + 0.5 * lang.erf(x * math.sqrt(0.5)))
+        if self.activation == "gelu":
+            t, tail = _tail(x, _TAILS["gelu", self.out == f16])
+            density = isa.fast_exp2(lang.fma(t * t, -0.5 * _LOG2_E, math.log2(_PEAK)))
+            left = lang.let(lang.fma(-t, density, tail))
+            return lang.select(x < 0.0, left, 1.0 - left)
+        divisor = self._sigmoid_divisor(self.activation, x)
+        step = lang.let(1.0 / divisor if self._exact else isa.fast_reciprocal(divisor), "step")
+        bump = lang.fma(-step, step, step)
+        if self.activation == "silu":
+            return lang.fma(x, bump, step)
+        inner = lang.fma(x * x, 3 * _TANH_SLOPE * _TANH_CUBIC, _TANH_SLOPE)
+        return lang.fma(x * bump, inner, step)
+
+    def _sigmoid_divisor(self, name: str | None, x: Value) -> Value:
+        """SiLU, and GELU's tanh form, are `x` over this.
+
+        The hardware's tanh would save an instruction, but 1 + tanh cancels for negative x, and
+        loses more than a 16-bit output keeps.
+        """
         unit = -1.0 if self._exact else -_LOG2_E
         slope: Value | float = unit
         if name == "gelu_tanh":
             slope = lang.fma(x * x, unit * _TANH_SLOPE * _TANH_CUBIC, unit * _TANH_SLOPE)
-        if self._exact:
-            return x / (1.0 + lang.exp(x * slope))
-        return x * isa.fast_reciprocal(1.0 + isa.fast_exp2(x * slope))
+        return 1.0 + (lang.exp if self._exact else isa.fast_exp2)(x * slope)
 
 
-def _gelu_by_tail(x: Value, coefficients: tuple[float, ...]) -> Value:
+def _tail(x: Value, coefficients: tuple[float, ...]) -> tuple[Value, Value]:
+    """t, and the tail there."""
     t = lang.let(lang.minimum(abs(x), _TAIL_END))
     power = lang.fma(t, *coefficients[:2])
     for coefficient in coefficients[2:]:
         power = lang.fma(power, t, coefficient)
-    return lang.fma(-t, isa.fast_exp2(power), lang.maximum(x, 0.0))
+    return t, isa.fast_exp2(power)

@@ -31,8 +31,10 @@ def _matmul(problem: Matmul) -> list[Strided]:
     ]
     if problem.bias:
         operands.append(Strided.packed("bias", _addend(problem.out), n))
-    if problem.residual:
+    if problem.reads_c:
         operands.append(_as_stated("c", _addend(problem.out), result, rows, "d" in ragged))
+    if problem.training == "forward":
+        operands.append(_as_stated("z", problem.out, result, rows, "d" in ragged))
     if problem.scale_a != "block":
         return operands + _scales(problem, (batch, m, 1), (batch, 1, n))
     k_blocks, n_blocks = -(-k // SCALE_BLOCK), -(-n // SCALE_BLOCK)

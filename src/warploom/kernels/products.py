@@ -34,7 +34,7 @@ class MatmulProduct:
         return arguments
 
     def outputs(self, operands: Mapping[str, Strided]) -> dict[str, Argument]:
-        names = ("d", "c", *(() if self.block_scaled else ("scale_a", "scale_b")))
+        names = ("d", "c", "z", *(() if self.block_scaled else ("scale_a", "scale_b")))
         arguments: dict[str, Argument] = {name: operands.get(name) for name in names}
         if bias := operands.get("bias"):
             shape = (operands["d"].shape[0], *bias.shape)
@@ -65,7 +65,7 @@ class MatmulProduct:
     def finish(
         self, given: Traced, epilogue: Epilogue, place: Sequence[Value], sums: Sequence[Value]
     ) -> Value:
-        """One output, from its sum, or from its gate's and its value's."""
+        """One output, from its sum, or from its gate's and its value's. This stores Z's."""
         batch, i, j = place
 
         def linear(total: Value, column: Value) -> Value:
@@ -74,13 +74,18 @@ class MatmulProduct:
             if "scale_b" in given:
                 total *= given["scale_b"][batch, 0, column]
             total *= given.get("alpha", 1.0)
-            if "c" in given:
+            if "c" in given and not epilogue.backward:
                 total = lang.fma(given.get("beta", 1.0), given["c"][batch, i, column], total)
             return total + given["bias"][batch, column] if "bias" in given else total
 
         if epilogue.gated:
             return epilogue.swiglu(linear(sums[0], j), linear(sums[1], j + given["d"].shape[2]))
-        return epilogue(linear(sums[0], j))
+        x = linear(sums[0], j)
+        if epilogue.backward:
+            return epilogue.gradient(x, given["c"][batch, i, j])
+        if epilogue.keeps:
+            x = given["z"][batch, i, j] = lang.let(x, "kept")
+        return epilogue(x)
 
 
 @dataclass(frozen=True, slots=True)

@@ -30,7 +30,7 @@ def finish(
 ) -> Step:
     """For a GEMM. `partials` is float32 [slice, batch, m, n]. A scalar that is None is 1.
 
-    `operands` has d, and may have c, a bias of [batch, n], and scales as a Matmul has them.
+    `operands` has d, and may have c, z, a bias of [batch, n], and scales as a Matmul has them.
     """
     terms = {**operands, "alpha": alpha, "beta": beta}
     return add_slices(partials, MatmulProduct(False), epilogue, operands["d"], terms, gpu)

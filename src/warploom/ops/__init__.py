@@ -2,7 +2,7 @@
 
 from warploom.ops.calls import forget, request_of, watchers
 from warploom.ops.configured import precompile, run
-from warploom.ops.operators import conv2d, dot, linear, matmul
+from warploom.ops.operators import conv2d, dot, linear, matmul, matmul_in_training
 
 __all__ = [
     "conv2d",
@@ -10,6 +10,7 @@ __all__ = [
     "forget",
     "linear",
     "matmul",
+    "matmul_in_training",
     "precompile",
     "request_of",
     "run",

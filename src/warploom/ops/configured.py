@@ -47,5 +47,8 @@ _PRODUCT, _CONVOLUTION = (
     Operator(
         "run", {r: r for r in roles}, ("alpha", "beta"), ("problem", "config", "gpu"), _request
     )
-    for roles in [("a", "b", "bias", "c", "scale_a", "scale_b", "d"), ("x", "w", "bias", "c", "d")]
+    for roles in [
+        ("a", "b", "bias", "c", "scale_a", "scale_b", "z", "d"),
+        ("x", "w", "bias", "c", "d"),
+    ]
 )

@@ -23,6 +23,13 @@ MATMUL, LINEAR = (
         ("linear", {"a": "x", "b": "weight"}, True),
     ]
 )
+TRAINING = Operator(
+    "matmul",
+    {"a": "a", "b": "b", "z": "z"} | _ADDENDS,
+    ("alpha", "beta"),
+    (*_OPTIONS, "training"),
+    MATMUL.request,
+)
 CONV2D = Operator(
     "conv2d",
     {"x": "x", "w": "weight", "bias": "bias", "c": "residual", "d": "out"},
@@ -94,6 +101,32 @@ def linear(
     """
     options = activation, epilogue, fast_accumulate, constant_weights, out_dtype
     return _product(LINEAR, x, weight, bias, c, scale_a, scale_b, out, alpha, beta, options)
+
+
+def matmul_in_training(
+    a: Any,
+    b: Any,
+    z: Any,
+    *,
+    training: str,
+    activation: str,
+    bias: Any = None,
+    alpha: float = 1.0,
+    scale_a: Any = None,
+    scale_b: Any = None,
+    fast_accumulate: bool = False,
+    constant_weights: bool = False,
+    out_dtype: Any = None,
+    out: Any = None,
+) -> Any:
+    """`matmul` as `Matmul.training` has it. `z` is the activation's argument, in either pass.
+
+    It is not public, and so trusts that `z` is like the result and overlaps nothing.
+    """
+    written, read = (z, None) if training == "forward" else (None, z)
+    options = activation, None, fast_accumulate, constant_weights, out_dtype, training
+    arrays = a, b, written, bias, read, scale_a, scale_b, out
+    return perform(TRAINING, arrays, [float(alpha), 1.0], options)
 
 
 def conv2d(

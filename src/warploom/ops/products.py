@@ -27,7 +27,7 @@ from warploom.runtime import Array
 
 NUMBER_BASES = {"scale_a": "number_a", "scale_b": "number_b"}  # of dot scales given as numbers
 
-_HAVE_ROWS = ("a", "c", "d", "scale_a")
+_HAVE_ROWS = ("a", "c", "d", "z", "scale_a")
 
 
 def product_request(
@@ -38,6 +38,7 @@ def product_request(
     fast_accumulate: bool,
     constant_weights: bool,
     out_dtype: Any,
+    training: str | None = None,
 ) -> Request:
     """For `linear`, "b" is a weight, [N, K]."""
     a, b = window("a", arrays["a"]), window("b", arrays["b"], bool(constant_weights))
@@ -61,6 +62,7 @@ def product_request(
         "b": expanded(b, (*batch, k, n)),
         "d": as_matrices(result),
         "c": as_matrices(addend("c", arrays["c"], shape)) if "c" in arrays else None,
+        "z": as_matrices(_kept(arrays["z"], result)) if "z" in arrays else None,
         "scale_a": scale_a,
         "scale_b": scale_b,
     }
@@ -72,7 +74,7 @@ def product_request(
 
     trans_a = _is_column_major(operands["a"])
     trans_b = not _is_column_major(operands["b"].permuted(0, 2, 1))
-    inner = {"a": 1 if trans_a else 2, "b": 1 if trans_b else 2, "d": 2, "c": 2}
+    inner = {"a": 1 if trans_a else 2, "b": 1 if trans_b else 2, "d": 2, "c": 2, "z": 2}
     for role in inner.keys() & operands.keys():
         operands[role] = settled(operands[role], (inner[role], 3 - inner[role], 0))
     count, m, k = operands["a"].shape
@@ -88,12 +90,13 @@ def product_request(
         trans_b=trans_b,
         bias="bias" in operands,
         activation=activation,
-        residual="c" in operands,
+        residual="c" in operands and not training,
         scale_a=mode_a,
         scale_b=mode_b,
         fast_accumulate=bool(fast_accumulate) and a.dtype.is_fp8,
         epilogue=epilogue and str(epilogue),
         unaligned="".join(r for r in "abd" if not has_aligned_rows(operands[r], inner[r], [0])),
+        training=training,
     )
     return Request(problem, operands, result, loops)
 
@@ -144,6 +147,11 @@ def _checked_batch(linear: bool, a: Array, b: Array) -> Sizes:
     if batch is None:
         raise Error(f"cannot multiply {both}: their batch dimensions do not broadcast.")
     return batch
+
+
+def _kept(z: Array, result: Strided) -> Strided:
+    assert (z.shape, z.dtype) == (result.shape, result.dtype), "Z is like the result"
+    return window("z", z)
 
 
 def _bias(bias: Array, n: int, rank: int) -> Strided:

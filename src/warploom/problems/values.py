@@ -11,7 +11,9 @@ from typing import Any, ClassVar
 from warploom.errors import Error
 from warploom.ir.dtypes import DType, as_dtype, bf16, f32
 
-ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu")
+SMOOTH_ACTIVATIONS = ("gelu", "gelu_tanh", "silu")
+ACTIVATIONS = ("relu", *SMOOTH_ACTIVATIONS)
+TRAINING_PASSES = ("forward", "backward")
 SCALE_MODES = ("none", "tensor", "row", "block")
 # Indices are 32-bit; the margin lets a kernel round a size up to whole tiles.
 MAX_SIZE = 2**31 - 2**16
@@ -25,6 +27,10 @@ class Matmul:
     With `activation="swiglu"`, the two halves of the `n` columns are the gate and the value, and
     D has `n // 2` columns. `unaligned` lists those of "a", "b" and "d" whose address or strides
     TMA cannot follow; left as None, it becomes what packed storage gives.
+
+    `training` gives the activation's part in a training step. In the "forward" pass its argument
+    is kept too, in Z, which is like D. In the "backward" pass C holds that argument, and is not
+    added: D is the sum times the activation's slope at C.
     """
 
     op: ClassVar[str] = "matmul"
@@ -46,6 +52,7 @@ class Matmul:
     fast_accumulate: bool = False
     epilogue: str | None = None  # a user's function, as its printed expression
     unaligned: str | None = None
+    training: str | None = None
 
     def __post_init__(self) -> None:
         _check_sizes(0, m=self.m, n=self.n, k=self.k, batch=self.batch)
@@ -61,6 +68,11 @@ class Matmul:
             raise Error("block scales must be given for both operands: 1x128 on A, 128x128 on B.")
         if self.scale_a == "block" and not self.a.is_fp8:
             raise Error(f"block scales need FP8 operands, and these are {self.a}.")
+        _check_choice("training", self.training, (None, *TRAINING_PASSES))
+        if self.training and self.activation not in SMOOTH_ACTIVATIONS:
+            raise Error(f"training={self.training} needs one of {', '.join(SMOOTH_ACTIVATIONS)}.")
+        if self.training and (self.residual or self.epilogue or self.out.is_fp8):
+            raise Error(f"training={self.training} takes no residual, epilogue or FP8 output.")
         if self.unaligned is None:
             rows = {
                 "a": (self.m if self.trans_a else self.k) * self.a.size_bytes,
@@ -75,6 +87,10 @@ class Matmul:
         return self.n // 2 if self.activation == "swiglu" else self.n
 
     @property
+    def reads_c(self) -> bool:
+        return self.residual or self.training == "backward"
+
+    @property
     def flops(self) -> int:
         return 2 * self.batch * self.m * self.n * self.k
 
@@ -82,7 +98,8 @@ class Matmul:
     def bytes_moved(self) -> int:
         """Each input read once and the output written once."""
         inputs = (self.m * self.a.size_bytes + self.n * self.b.size_bytes) * self.k
-        outputs = self.m * self.out_columns * self.out.size_bytes * (1 + self.residual)
+        like_d = 1 + self.reads_c + (self.training == "forward")
+        outputs = self.m * self.out_columns * self.out.size_bytes * like_d
         return self.batch * (inputs + outputs)
 
     def resized(self, **sizes: int) -> "Matmul":

@@ -21,6 +21,7 @@ _TERMS = (
     "Tensor? bias=None, Tensor? c=None, Tensor? scale_a=None, Tensor? scale_b=None, "
     f"float alpha=1.0, float beta=0.0, bool fast_accumulate=False, {_ENDING}"
 )
+_TRAINING_TERMS = "Tensor a, Tensor b, Tensor? bias, float alpha, str activation"
 _SCHEMAS = {
     "matmul": f"Tensor a, Tensor b, {_TERMS}",
     "linear": f"Tensor x, Tensor weight, {_TERMS}",
@@ -34,6 +35,8 @@ _SCHEMAS = {
     "stacked_linear": (
         "Tensor x, Tensor[] weights, Tensor[] biases, bool swiglu, bool constant_weights"
     ),
+    "matmul_forward": _TRAINING_TERMS,
+    "matmul_backward": f"Tensor z, {_TRAINING_TERMS}",
 }
 _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 _AUTOCAST_KEYS = {"cuda": "AutocastCUDA", "cpu": "AutocastCPU"}
@@ -97,6 +100,24 @@ def _dot(
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
     return function(x, y, scale_x=scale_x, scale_y=scale_y, out_dtype=out_dtype)
+
+
+def _matmul_forward(a: Tensor, b: Tensor, *terms: Any) -> tuple[Tensor, Tensor]:
+    """The activation of a product of two matrices, and its argument."""
+    z = _matrix_like_product(a, b)
+    return _in_training("forward", z, a, b, *terms), z
+
+
+def _in_training(
+    training: str, z: Tensor, a: Tensor, b: Tensor, bias: Any, alpha: float, activation: str
+) -> Tensor:
+    return ops.matmul_in_training(
+        a, b, z, training=training, activation=activation, bias=bias, alpha=alpha
+    )
+
+
+def _matrix_like_product(a: Tensor, b: Tensor) -> Tensor:
+    return a.new_empty(a.shape[0], b.shape[1])
 
 
 def _fake_matmul(a: Tensor, b: Tensor, *, activation: Any, out_dtype: Any, **_: Any) -> Tensor:
@@ -163,12 +184,14 @@ def _autocast(op: Any, device_type: str, *arguments: Any) -> Tensor:
         return op(*given.values())
 
 
-def _register(name: str, kernel: Callable[..., Tensor], fake: Callable[..., Tensor]) -> Any:
+def _register(
+    name: str, kernel: Callable[..., Any], fake: Callable[..., Any], results: str = "Tensor"
+) -> Any:
     # Held to exact strides, Inductor computes an operand twice if anything else reads it too. Only
     # a convolution needs that, since its operands' layout decides its result's.
     layout = torch.Tag.needs_exact_strides if name == "conv2d" else torch.Tag.flexible_layout
     tags = [torch.Tag.pt2_compliant_tag, layout]
-    _library.define(f"{name}({_SCHEMAS[name]}) -> Tensor", tags=tags)
+    _library.define(f"{name}({_SCHEMAS[name]}) -> {results}", tags=tags)
     _library.impl(name, kernel, "CompositeExplicitAutograd")
     op = getattr(torch.ops.warploom, name).default
     torch.library.register_fake(op, fake, lib=_library)
@@ -198,5 +221,16 @@ MATMUL = _register_public("matmul", _product, _fake_matmul)
 LINEAR = _register_public("linear", _product, _fake_linear)
 CONV2D = _register_public("conv2d", _conv2d, _fake_conv2d)
 DOT = _register_public("dot", _dot, _fake_dot)
-# Only the Inductor pass calls this one, after autograd and autocast have had their turn.
+# Only the Inductor pass calls these, after autograd and autocast have had their turn.
 STACKED_LINEAR = _register("stacked_linear", stacked_linear, _fake_stacked_linear)
+MATMUL_FORWARD = _register(
+    "matmul_forward",
+    _matmul_forward,
+    lambda a, b, *_: (_matrix_like_product(a, b), _matrix_like_product(a, b)),
+    results="(Tensor, Tensor)",
+)
+MATMUL_BACKWARD = _register(
+    "matmul_backward",
+    partial(_in_training, "backward"),
+    lambda z, a, b, *_: _matrix_like_product(a, b),
+)

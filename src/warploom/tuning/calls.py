@@ -65,14 +65,18 @@ def _matmul(problem: Matmul, operands: Operands, options: dict[str, Any]) -> Cal
     given = {
         "bias": operands.get("bias"),
         "activation": problem.activation,
-        "c": operands.get("c"),
-        "beta": float(problem.residual),
         "scale_a": _scale(problem.scale_a, operands.get("scale_a")),
         "scale_b": _scale(problem.scale_b, operands.get("scale_b")),
         "fast_accumulate": problem.fast_accumulate,
         "out": operands["d"],
     }
-    return partial(ops.matmul, operands["a"], operands["b"], **given | options)
+    factors = operands["a"], operands["b"]
+    if problem.training:
+        z = operands["c" if problem.reads_c else "z"]
+        given["training"] = problem.training
+        return partial(ops.matmul_in_training, *factors, z, **given | options)
+    given |= {"c": operands.get("c"), "beta": float(problem.residual)}
+    return partial(ops.matmul, *factors, **given | options)
 
 
 def _conv2d(problem: Conv2d, operands: Operands, options: dict[str, Any]) -> Call:

@@ -20,7 +20,8 @@ WORKSPACE_BYTES = 64 << 20
 _TYPES = {f32: 0, f16: 2, bf16: 14, e4m3: 28, e5m2: 29}
 _COMPUTE_32F = 68
 _TRANSPOSE_A, _TRANSPOSE_B, _EPILOGUE, _FAST_ACCUMULATE = 3, 4, 7, 25
-_POINTERS = {"bias": 8, "scale_b": 17, "scale_a": 18}
+_POINTERS = {"bias": 8, "z": 11, "scale_b": 17, "scale_a": 18}
+_Z_PITCH, _Z_BATCH_STRIDE = 12, 13
 _SCALE_MODE_A, _SCALE_MODE_B = 31, 32
 _SCALE_MODES = {"row": (3, 3), "block": (5, 4)}  # outer vectors; 128x128 on our B, 1x128 on our A
 _BATCH_COUNT, _BATCH_STRIDE = 5, 6
@@ -28,7 +29,8 @@ _MOST_WORKSPACE = 1
 _ALIGNMENTS = {"b": 5, "a": 6, "c": 7, "d": 8}
 _NO_EPILOGUE, _BIAS = 1, 4
 # cuBLASLt's only GELU is the tanh form. It stands for both, which favours the peer.
-ACTIVATIONS = {None: 0, "relu": 2, "gelu": 32, "gelu_tanh": 32}
+_ACTIVATIONS = {None: 0, "relu": 2, "gelu": 32, "gelu_tanh": 32}
+_GELU_IN_TRAINING = {"forward": 160, "backward": 192}
 _STATUSES = {3: "out of memory", 7: "invalid value", 13: "launch failed", 15: "not supported"}
 
 
@@ -42,22 +44,34 @@ class _Heuristic(ctypes.Structure):
     )
 
 
+def fuses(problem: Matmul) -> bool:
+    """Whether cuBLASLt has an epilogue for the problem's activation."""
+    return problem.activation in _ACTIVATIONS and not (
+        problem.bias and problem.training == "backward"
+    )
+
+
 class Product:
     """A problem as cuBLASLt describes it, for operands with the strides of `example`.
 
-    The activation must be one of `ACTIVATIONS`. Scales are as `peers` arranges them.
+    The problem must be one that it `fuses`. Scales are as `peers` arranges them.
     """
 
     def __init__(self, problem: Matmul, example: Operands) -> None:
         if not problem.a.is_fp8 and (problem.scale_a, problem.scale_b) != ("none", "none"):
             raise Error("cuBLASLt scales only FP8 operands.")
-        self._example = example
+        self._backward = problem.training == "backward"
+        self._example = example = self._renamed(example)
         self._alpha, self._beta = ctypes.c_float(1), ctypes.c_float(problem.residual)
         self._description = self._create("MatmulDesc", _COMPUTE_32F, _TYPES[f32])
         self._describe(_TRANSPOSE_A, ctypes.c_int(problem.trans_b))
         self._describe(_TRANSPOSE_B, ctypes.c_int(problem.trans_a))
-        epilogue = ACTIVATIONS[problem.activation] | _BIAS * problem.bias
-        self._describe(_EPILOGUE, ctypes.c_uint32(epilogue or _NO_EPILOGUE))
+        epilogue = _ACTIVATIONS[problem.activation]
+        if problem.training:
+            epilogue, z = _GELU_IN_TRAINING[problem.training], example["z"]
+            self._describe(_Z_PITCH, ctypes.c_int64(z.stride(-2)))
+            self._describe(_Z_BATCH_STRIDE, ctypes.c_int64(z.stride(0) * (z.dim() == 3)))
+        self._describe(_EPILOGUE, ctypes.c_uint32(epilogue | _BIAS * problem.bias or _NO_EPILOGUE))
         if problem.a.is_fp8:
             self._describe(_FAST_ACCUMULATE, ctypes.c_int8(problem.fast_accumulate))
         if modes := _SCALE_MODES.get(problem.scale_a) or _SCALE_MODES.get(problem.scale_b):
@@ -95,6 +109,7 @@ class Product:
     def run(self, algorithm: _Heuristic, operands: Operands) -> Array:
         """Computes `operands["d"]` on the current stream, and returns it."""
         handle, workspace = _context(operands["d"].device)
+        operands = self._renamed(operands)
         self._point_at(operands)
         c = "c" if "c" in operands else self._unread_c
         a_at, b_at, d_at = (_address(operands[name]) for name in "abd")
@@ -108,6 +123,10 @@ class Product:
             ctypes.c_void_p(_current_stream()),
         )
         return operands["d"]
+
+    def _renamed(self, operands: Operands) -> Operands:
+        """cuBLASLt has the activation's argument in one place for both passes of training."""
+        return {"z" if self._backward and n == "c" else n: x for n, x in operands.items()}
 
     def _point_at(self, operands: Operands) -> None:
         for name, attribute in _POINTERS.items():

@@ -179,7 +179,8 @@ def _matmul(problem: Matmul, operands: Operands) -> Array:
     import torch
 
     a, b, out = operands["a"], operands["b"], torch_dtype(problem.out)
-    addends = [operands[name] for name in ("bias", "c") if name in operands]
+    added = ("bias", "c") if problem.residual else ("bias",)
+    addends = [operands[name] for name in added if name in operands]
     if problem.a.is_fp8:
         if problem.batch != 1:
             raise Error("PyTorch has no batched FP8 product.")
@@ -204,15 +205,23 @@ def _matmul(problem: Matmul, operands: Operands) -> Array:
             result = plain(a, b)
         for scale in scales:
             result = result * scale
-    return _finish(problem, result, addends)
+    return _finish(problem, result, addends, operands.get("c"))
 
 
-def _finish(problem: Matmul | Conv2d, result: Array, addends: Sequence[Array] = ()) -> Array:
+def _finish(
+    problem: Matmul | Conv2d, result: Array, addends: Sequence[Array] = (), c: Array = None
+) -> Array:
+    import torch
     from torch.nn import functional
 
     for addend in addends:
         result = result + addend
-    if problem.activation == "swiglu":
+    if isinstance(problem, Matmul) and problem.training == "backward":
+        form = "tanh" if problem.activation == "gelu_tanh" else "none"
+        gelu_backward = partial(torch.ops.aten.gelu_backward, approximate=form)
+        backward = torch.ops.aten.silu_backward if problem.activation == "silu" else gelu_backward
+        result = backward(result, c)
+    elif problem.activation == "swiglu":
         gate, value = result.chunk(2, -1)
         result = functional.silu(gate) * value
     elif problem.activation == "gelu_tanh":
@@ -227,7 +236,7 @@ def _compiled(eager: Peer, example: Operands) -> Peer:
     from torch.fx.experimental.proxy_tensor import make_fx
 
     # Tracing first leaves Dynamo only PyTorch's operators to follow, so that no graph can break.
-    names = [name for name in example if name != "d"]
+    names = [name for name in example if name not in ("d", "z")]
     trace = make_fx(lambda *tensors: eager(dict(zip(names, tensors, strict=True))))
     graph = trace(*(example[name] for name in names))
     torch.compiler.reset()
@@ -237,13 +246,13 @@ def _compiled(eager: Peer, example: Operands) -> Peer:
 
 
 def _best_of_cublaslt(problem: Matmul, sets: Sequence[Operands], most: int) -> Peer:
-    if problem.activation not in cublaslt.ACTIVATIONS:
+    if not cublaslt.fuses(problem):
         # The bare product goes to a scratch array, and PyTorch applies the activation.
         d = sets[0]["d"]
         scratch = {"d": d.new_empty(*d.shape[:-1], problem.n)}
-        bare = dataclasses.replace(problem, activation=None)
+        bare = dataclasses.replace(problem, activation=None, training=None)
         best = _best_of_cublaslt(bare, [operands | scratch for operands in sets], most)
-        return lambda operands: _finish(problem, best(operands | scratch))
+        return lambda operands: _finish(problem, best(operands | scratch), c=operands.get("c"))
     product, clock = cublaslt.Product(problem, sets[0]), clock_for(sets[0]["d"])
     # A lap starts with a cleared L2, so one pass over a few sets is as cold as one over all.
     iterations = _SCREEN_CALLS if len(sets) > _SCREEN_CALLS else None

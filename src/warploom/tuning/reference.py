@@ -7,7 +7,7 @@ The same code serves NumPy arrays and PyTorch tensors on any device.
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import ml_dtypes
@@ -21,6 +21,7 @@ from warploom.tuning.operands import Array, depth_of, input_dtype
 
 # No activation is steeper than this anywhere; GELU's slope peaks at 1.13.
 _STEEPEST = 1.2
+_NUDGE = 2**-17
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,15 +38,24 @@ class Verdict:
 
 @dataclass(frozen=True, slots=True)
 class Reference:
-    """What "d" should hold, and by how much each of its elements may differ."""
+    """What "d" should hold, and by how much each of its elements may differ.
+
+    `kept` pairs the operand "z", if there is one, with a reference of its own.
+    """
 
     values: Array
     limits: Array
+    kept: "tuple[Array, Reference] | None" = None
 
     def check(self, run: Callable[[], object], out: Array) -> Verdict:
-        """Poisons `out`, calls `run`, and judges what `out` then holds."""
+        """Poisons the outputs, calls `run`, and judges what they then hold."""
         poison(out)
-        run()
+        if self.kept:
+            z, expected = self.kept
+            if fault := expected.check(run, z).fault:
+                return Verdict(math.nan, f"in the activation's kept argument, {fault}")
+        else:
+            run()
         return self.compare(out)
 
     def compare(self, out: Array) -> Verdict:
@@ -78,7 +88,7 @@ def reference(
     epilogue: Callable[[Array], Array] | None = None,
     rounded_to: DType | None = None,
 ) -> Reference:
-    """The reference for finite operands in their logical shapes. It never reads "d".
+    """The reference for finite operands in their logical shapes. It reads no output.
 
     `epilogue` stands for a user's function, on a whole float64 array. `rounded_to` widens the
     limits for a peer that rounds products or partial results to that type, which we never do.
@@ -88,8 +98,8 @@ def reference(
             "a problem with an epilogue function has no reference without that function. "
             "Tune or time the same problem without `epilogue`."
         )
-    wide = {name: _widen(array) for name, array in operands.items() if name != "d"}
-    xp = _namespace(next(iter(wide.values())))
+    wide = {name: _widen(array) for name, array in operands.items() if name not in ("d", "z")}
+    argument = wide.pop("c") if getattr(problem, "training", None) == "backward" else None
     values, sizes = _product(problem, wide)
     values *= alpha
     sizes = abs(alpha) * sizes + abs(values)
@@ -99,22 +109,31 @@ def reference(
             sizes += abs(weight * wide[name])
     limits = sizes
     limits *= _sum_error(problem) + (4 * _roundoff(rounded_to) if rounded_to else 0)
-    if activation := getattr(problem, "activation", None):
+    kept = (operands["z"], _rounded(values, limits, problem.out)) if "z" in operands else None
+    activation = getattr(problem, "activation", None)
+    if activation and argument is not None:
+        values, limits = _times_slope(activation, values, limits, argument, problem.out)
+    elif activation:
         values, limits = _activate(activation, values, limits, problem.out)
     if epilogue is not None:
         low, values, high = (epilogue(values + side * limits) for side in (-1, 0, 1))
         limits = abs(high - values) + abs(low - values) + 2**-18 * (1 + abs(values))
-    formats = ml_dtypes.finfo(problem.out.numpy)
-    if problem.out.is_fp8:
-        values = values.clip(-float(formats.max), float(formats.max))
-    limits += _roundoff(problem.out) * (abs(values) + limits) + float(formats.smallest_subnormal)
-    kept = xp.float64 if problem.out == f32 else xp.float32
-    return Reference(_convert(values, kept), _convert(limits, kept))
+    return replace(_rounded(values, limits, problem.out), kept=kept)
 
 
 def poison(out: Array) -> None:
     """Sets every bit, which is NaN in each float type."""
     out.view(getattr(_namespace(out), f"int{8 * out.itemsize}"))[...] = -1
+
+
+def _rounded(values: Array, limits: Array, out: DType) -> Reference:
+    """The reference for these values once they are stored as `out`."""
+    xp, formats = _namespace(values), ml_dtypes.finfo(out.numpy)
+    if out.is_fp8:
+        values = values.clip(-float(formats.max), float(formats.max))
+    limits = limits + _roundoff(out) * (abs(values) + limits) + float(formats.smallest_subnormal)
+    held = xp.float64 if out == f32 else xp.float32
+    return Reference(_convert(values, held), _convert(limits, held))
 
 
 def _sum_error(problem: Problem) -> float:
@@ -190,7 +209,6 @@ def _convolve(problem: Conv2d, x: Array, w: Array) -> tuple[Array, Array]:
 
 
 def _activate(name: str, x: Array, limits: Array, out: DType) -> tuple[Array, Array]:
-    xp = _namespace(x)
     if name == "swiglu":
         half = x.shape[-1] // 2
         gate, gate_limits = _activate("silu", x[..., :half], limits[..., :half], out)
@@ -198,6 +216,17 @@ def _activate(name: str, x: Array, limits: Array, out: DType) -> tuple[Array, Ar
         return gate * value, gate_limits * (abs(value) + value_limits) + abs(gate) * value_limits
     if name == "relu":
         return x.clip(0, None), limits
+    return _smooth(name, x), _STEEPEST * limits + _approximation(out) * abs(x)
+
+
+def _times_slope(name: str, x: Array, limits: Array, z: Array, out: DType) -> tuple[Array, Array]:
+    # A difference shares no formula with the kernels, and in float64 is good to 9 digits.
+    slope = (_smooth(name, z + _NUDGE) - _smooth(name, z - _NUDGE)) / (2 * _NUDGE)
+    return x * slope, _STEEPEST * limits + _approximation(out) * abs(x)
+
+
+def _smooth(name: str, x: Array) -> Array:
+    xp = _namespace(x)
     if name == "gelu":
         erf = np.vectorize(math.erf, otypes=[float]) if xp is np else xp.erf
         step = erf(x / math.sqrt(2))
@@ -205,9 +234,12 @@ def _activate(name: str, x: Array, limits: Array, out: DType) -> tuple[Array, Ar
         step = xp.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))
     else:
         step = xp.tanh(x / 2)
-    # A narrow output may use the hardware's tanh, which is good to 11 bits.
-    approximation = 2**-18 if out == f32 else 2**-11
-    return x * (1 + step) / 2, _STEEPEST * limits + approximation * abs(x)
+    return x * (1 + step) / 2
+
+
+def _approximation(out: DType) -> float:
+    """A narrow output may use the hardware's tanh, which is good to 11 bits."""
+    return 2**-18 if out == f32 else 2**-11
 
 
 def _namespace(array: Array) -> Any:

@@ -9,7 +9,7 @@ from typing import Any
 from warploom.errors import Error
 from warploom.ir.dtypes import DType, bf16, f32
 from warploom.problems import ACTIVATIONS, Conv2d, Dot, Matmul, Problem
-from warploom.problems.values import SCALE_MODES, spell_pair, usual_output
+from warploom.problems.values import SCALE_MODES, TRAINING_PASSES, spell_pair, usual_output
 from warploom.workloads import fields
 from warploom.workloads.fields import Unsupported, quote
 from warploom.workloads.workload import Entry, Finding, Skipped, spell_sizes
@@ -17,7 +17,7 @@ from warploom.workloads.workload import Entry, Finding, Skipped, spell_sizes
 # Each of these may be a column of its own, or a word of `extra`.
 _OPTIONS = {
     "matmul": """batch out_dtype b_dtype bias activation residual scale scale_a scale_b
-        fast_accumulate unaligned""".split(),
+        fast_accumulate unaligned training""".split(),
     "dot": "out_dtype b_dtype scale scale_a scale_b unaligned".split(),
     "conv2d": "batch out_dtype dilation groups bias activation residual extra_padding".split(),
 }
@@ -38,6 +38,7 @@ _OPS = {
 _LAYOUTS = {a + b: (a == "t", b == "t") for a in "nt" for b in "nt"}
 _ACTIVATIONS = {"none": None} | {name: name for name in (*ACTIVATIONS, "swiglu")}
 _SCALES = {name: name for name in SCALE_MODES}
+_TRAINING = {"none": None} | {name: name for name in TRAINING_PASSES}
 _UNALIGNED = {"none": ""} | {name: name for name in ("a", "b", "d", "ab", "ad", "bd", "abd")}
 
 
@@ -152,6 +153,7 @@ def _matmul(row: _Row) -> Matmul:
         trans_a=trans_a,
         trans_b=trans_b,
         fast_accumulate=row.switch("fast_accumulate"),
+        training=row.choice("training", "none", _TRAINING),
         **row.operands(),
         **row.epilogue(),
     )
@@ -220,7 +222,7 @@ def cells_of(problem: Problem) -> dict[str, object]:
     words: list[str | None] = []
     if isinstance(problem, Matmul):
         cells |= {"n": problem.n, "layout": "nt"[problem.trans_a] + "nt"[problem.trans_b]}
-        options["batch"] = problem.batch, 1
+        options |= {"batch": (problem.batch, 1), "training": (problem.training, None)}
     if not isinstance(problem, Dot):
         cells["epilogue"] = problem.epilogue or ""
         words += [name for name in _SWITCHES if getattr(problem, name, False)]

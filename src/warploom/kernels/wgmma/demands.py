@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 from warploom.isa.policies import LINE_BYTES
+from warploom.kernels.epilogue import Epilogue
 from warploom.kernels.repack import repack_us
 from warploom.kernels.wgmma.forms import Form
 from warploom.kernels.wgmma.launches import Launch
@@ -200,8 +201,8 @@ def _partial_sectors(form: Form, spec: Spec) -> float:
 def _ending(form: Form, spec: Spec) -> Ending:
     t, sink = spec.tiling, spec.sink
     outputs = math.prod(spec.outputs) / t.cluster_k
-    kb = outputs * max(2, sink.epilogue.out.size_bytes) / 1024
-    chunks = spec.owned_chunks / t.team if t.cluster_k > 1 else len(spec.chunks)
+    kb = spec.planes * outputs * max(2, sink.epilogue.out.size_bytes) / 1024
+    chunks = spec.planes * (spec.owned_chunks / t.team if t.cluster_k > 1 else len(spec.chunks))
     lines = chunks * t.team * (spec.chunk_width if spec.stores_transposed else ROWS)
     extras = 2 * (sink.bias is not None) + 2 * (sink.scale_b == "row")
     extras += (sink.c is not None) * (4 if spec.stages_c else 12)
@@ -218,7 +219,7 @@ def _ending(form: Form, spec: Spec) -> Ending:
 
 def _traffic(problem: Matmul | Conv2d, form: Form, launch: Launch, gpu: Gpu) -> Traffic:
     spec, t, d = launch.spec, launch.spec.tiling, form.outputs["d"]
-    written = math.prod(d.shape) * d.dtype.size_bytes
+    written = math.prod(d.shape) * d.dtype.size_bytes * (1 + Epilogue.of(problem).keeps)
     read = max(1, problem.bytes_moved - written)
     order, patch = slice(None, None, -1 if t.swap else 1), _patch(launch)
     short = ragged = passing = crossed = echoed = 0.0

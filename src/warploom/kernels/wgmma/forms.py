@@ -20,7 +20,7 @@ _MAX_STRIDE, _MAX_CORNER, _MAX_TAP_OFFSET = 8, 127, 255  # of im2col
 
 @dataclass
 class Form:
-    """`a` and `b` are as `Feed` takes them. `outputs` has d, c, the bias and the scales, as a
+    """`a` and `b` are as `Feed` takes them. `outputs` has d, c, z, the bias and the scales, as a
     Matmul has them, with groups as batches.
 
     Each list in `before` is one launch of copies, and so is `after`. `splits` pairs float32

@@ -48,17 +48,17 @@ def _trace(spec: Spec, given: Mapping[str, Any]) -> None:
         dependent=True,
         blocks_per_sm=spec.blocks_per_sm,
     )
-    a, b, d, c = given["a"], given["b"], given["d"], given.get("c")
+    a, b, d, c, z = given["a"], given["b"], given["d"], given.get("c"), given.get("z")
     window = Window.of(given, channels=b.shape[3]) if spec.a.image else None
     if t.swap:
-        a, b, d, c = b, a, d.permute(0, 2, 1), c and c.permute(0, 2, 1)
+        a, b, (d, c, z) = b, a, (x and x.permute(0, 2, 1) for x in (d, c, z))
 
     place = Place(spec)
     work = Work(spec, place, given)
     feeds = Feed(spec, 0, a, place, window), Feed(spec, 1, b, place, window)
     ring = isa.Ring(t.stages, 4 * t.team * (t.cluster_m + t.cluster_n - 1), producers=2)
     terms = Terms(spec, given)
-    stores = Stores(spec, terms, d, c)
+    stores = Stores(spec, terms, d, c, z)
     split: ClusterSplit | StreamSplit | None = None
     if t.cluster_k > 1:
         split = ClusterSplit(spec, place, feeds[t.tile_n > t.tile_m].stages)
@@ -133,11 +133,12 @@ def parameters(spec: Spec) -> dict[str, lang.Tensor | DType]:
     """The parameters that this kernel has, in order."""
     t, sink = spec.tiling, spec.sink
     minor = 1 if sink.column_major else 2
-    outputs = ("out_batches", "M", "N")
+    outputs, stored = ("out_batches", "M", "N"), minor if spec.route == "tma" else None
     types: dict[str, Any] = {
         "a": _operand("a", spec.a),
         "b": _operand("b", spec.b),
-        "d": _array("d", sink.epilogue.out, outputs, minor if spec.route == "tma" else None),
+        "d": _array("d", sink.epilogue.out, outputs, stored),
+        "z": sink.epilogue.keeps and _array("z", sink.epilogue.out, outputs, stored),
         "c": sink.c and _array("c", sink.c, outputs, minor if spec.stages_c else None),
     }
     vectors = {"bias": sink.bias}

@@ -169,6 +169,7 @@ def _sink(problem: Matmul | Conv2d, outputs: Mapping[str, Strided], direct: bool
     minor = 1 if d.strides[1] == 1 and d.strides[2] != 1 and d.shape[1] > 1 else 2
     # A TMA store writes whole 16 bytes, even past the end of a row.
     by_tma = follows(d, minor) and d.shape[minor] * d.dtype.size_bytes % 16 == 0
+    by_tma &= follows(outputs.get("z", d), minor)
     modes = (getattr(problem, name, "none") for name in ("scale_a", "scale_b"))
     scale_a, scale_b = ("none" if mode == "block" else mode for mode in modes)
     return Sink(

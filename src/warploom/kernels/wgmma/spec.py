@@ -207,6 +207,11 @@ class Spec:
         return self.tiling.tile_m // self.halves[0], self.tiling.tile_n // self.halves[1]
 
     @property
+    def planes(self) -> int:
+        """How many arrays each output is stored to."""
+        return 1 + self.sink.epilogue.keeps
+
+    @property
     def pieces(self) -> int:
         return PIECES if self.sums == "pieces" else 1
 
@@ -297,7 +302,8 @@ class Spec:
             return 0
         needed = self._fixed_bytes + self._slot_bytes
         room = HALF_SHARED_BYTES if needed <= HALF_SHARED_BYTES else BLOCK_SHARED_BYTES
-        useful = -(-len(self.chunks) // self.tiling.cluster_k) if self.route == "tma" else 1
+        sent = -(-len(self.chunks) // self.tiling.cluster_k) * self.planes
+        useful = sent if self.route == "tma" else 1
         return max(1, min(useful, (room - self._fixed_bytes) // self._slot_bytes))
 
     @property

@@ -14,10 +14,10 @@ from warploom.lang import Array
 
 
 class Stores:
-    """`d` and `c`, if there is one, are [batch, left, right]."""
+    """`d`, and `c` and `z` if there are any, are [batch, left, right]."""
 
-    def __init__(self, spec: Spec, terms: Terms, d: Array, c: Any) -> None:
-        self.spec, self.terms, self.d, self.c = spec, terms, d, c
+    def __init__(self, spec: Spec, terms: Terms, d: Array, c: Any, z: Any) -> None:
+        self.spec, self.terms, self.d, self.c, self.z = spec, terms, d, c, z
         slots = (spec.tiling.consumers, spec.slots)
         if spec.slots:
             shape = (*slots, *(ROWS, spec.chunk_width)[:: -1 if spec.stores_transposed else 1])
@@ -88,9 +88,18 @@ class Stores:
         spec, consumer = self.spec, self.consumer
         c = self._staged_c(chunk, turn) if spec.stages_c else spec.sink.c and self._global_c(chunk)
         outputs = self.terms.apply(consumer, sums, chunk, c)
+        if spec.sink.epilogue.keeps:
+            self._send(outputs, self.z, chunk, 2 * turn)
+            self.terms.activate(outputs)
+            turn = 2 * turn + 1
+        self._send(outputs, self.d, chunk, turn)
+
+    def _send(self, outputs: Array, array: Array, chunk: Chunk, turn: int) -> None:
+        """`turn` counts what this consumer has sent of the tile."""
+        spec, consumer = self.spec, self.consumer
         if spec.route == "direct":
             for i, j in isa.elements(outputs):
-                self._put(chunk, i, j, outputs[i, j])
+                self._put(array, chunk, i, j, outputs[i, j])
             return
         slot = self._slot(turn, chunk)
         if spec.stages_c:
@@ -107,19 +116,19 @@ class Stores:
                 slot[i, j] = outputs[i, j]
         if spec.route == "staged":
             consumer.sync()
-            self._copy_out(slot, chunk)
+            self._copy_out(slot, array, chunk)
             return
         isa.fence_proxy_async()
         consumer.sync()
         with lang.when(consumer.leads):
             policy = isa.cache_policy(spec.sink.policy) if spec.sink.policy else None
-            isa.tma_store(self._region(self.d, chunk), slot, policy)
+            isa.tma_store(self._region(array, chunk), slot, policy)
             isa.bulk_commit()
             if spec.stages_c and turn + spec.slots < len(spec.chunks):
                 isa.bulk_wait(0, read=True)
                 self._load_c(turn + spec.slots)
 
-    def _copy_out(self, slot: Array, chunk: Chunk) -> None:
+    def _copy_out(self, slot: Array, array: Array, chunk: Chunk) -> None:
         """Neighbouring threads store neighbouring elements."""
         transposed, thread = self.spec.stores_transposed, self.consumer.thread
         run = ROWS if transposed else chunk.width
@@ -135,13 +144,13 @@ class Stores:
             for lap in lang.loops("unroll", lap=at_once):
                 held[lap] = slot[place(turn, lap)]
             for lap in lang.loops("unroll", lap=at_once):
-                self._put(chunk, *place(turn, lap), held[lap])
+                self._put(array, chunk, *place(turn, lap), held[lap])
             isa.sync_warp()  # which keeps the loop from being unrolled, at a cost in registers
 
-    def _put(self, chunk: Chunk, i: Any, j: Any, value: Any) -> None:
+    def _put(self, array: Array, chunk: Chunk, i: Any, j: Any, value: Any) -> None:
         top, left = self.origin[0] + chunk.row, self.origin[1] + chunk.column
-        with lang.when((top + i < self.d.shape[1]) & (left + j < self.d.shape[2])):
-            self.d[self.item.out_batch, top + i, left + j] = value
+        with lang.when((top + i < array.shape[1]) & (left + j < array.shape[2])):
+            array[self.item.out_batch, top + i, left + j] = value
 
     def _global_c(self, chunk: Chunk) -> Callable[[Any, Any], Any]:
         top, left = self.origin[0] + chunk.row, self.origin[1] + chunk.column

@@ -62,8 +62,12 @@ class Terms:
             vector.share(consumer)
 
     def apply(self, consumer: Consumer, sums: Array, chunk: Chunk, c: Any) -> Array:
-        """Turns a chunk of the sums into outputs, in place. `c(i, j)` is C's element, if any."""
+        """Turns a chunk of the sums into outputs, in place. `c(i, j)` is C's element, if any.
+
+        An epilogue that keeps its argument is left for `activate`.
+        """
         epilogue, factor = self.spec.sink.epilogue, self.alpha
+        adds_c = c and not epilogue.backward
         for scale in self.factors:
             factor = factor * scale
 
@@ -75,10 +79,19 @@ class Terms:
             x = sums[row, column] * (factor * at["scale_a"] if "scale_a" in at else factor)
             x = x * at["scale_b"] if "scale_b" in at else x
             x = x + at["bias"] if "bias" in at else x
-            return x + self.beta * c(row - chunk.row, column - chunk.column) if c else x
+            return x + self.beta * c(row - chunk.row, column - chunk.column) if adds_c else x
 
         outputs = sums[chunk.row : chunk.row + ROWS, chunk.column : chunk.column + chunk.width]
         for i, j in isa.elements(outputs):
             inputs = [affine(row + i, column + j) for row, column in self.spec.parts_of(chunk)]
-            outputs[i, j] = epilogue.swiglu(*inputs) if epilogue.gated else epilogue(*inputs)
+            if epilogue.gated:
+                outputs[i, j] = epilogue.swiglu(*inputs)
+            elif epilogue.backward:
+                outputs[i, j] = epilogue.gradient(inputs[0], c(i, j))
+            else:
+                outputs[i, j] = inputs[0] if epilogue.keeps else epilogue(*inputs)
         return outputs
+
+    def activate(self, outputs: Array) -> None:
+        for i, j in isa.elements(outputs):
+            outputs[i, j] = self.spec.sink.epilogue(outputs[i, j])

@@ -1,7 +1,7 @@
 """The pass over Inductor's ATen graphs: route products to us, then fold what follows into them.
 
 It runs after autograd has made the forward and backward graphs, which are functional. A value
-that the backward graph needs is an output of the forward one, and so is never folded away.
+that the backward graph needs is an output of the forward one, and so is always still written.
 """
 
 from typing import Any
@@ -15,6 +15,7 @@ from warploom.torch.inductor.folding import fold
 from warploom.torch.inductor.padding import pad
 from warploom.torch.inductor.routing import route
 from warploom.torch.inductor.stacking import fold_gated_pairs, stack_siblings
+from warploom.torch.inductor.training import fold_for_training
 
 
 class WarploomPass(CustomGraphPass):
@@ -33,6 +34,7 @@ class WarploomPass(CustomGraphPass):
         route(editor, self.constant_weights)
         fold_gated_pairs(editor)
         fold(editor)
+        fold_for_training(editor)
         stack_siblings(editor)
         pad(editor)
         graph.lint()

@@ -68,10 +68,15 @@ def can_replace(editor: Editor, old: Node) -> bool:
     return laid_out and fake.dtype in _OUTPUT_TYPES and editor.spell(fake.shape) is not None
 
 
+def narrowed(end: Node) -> Node:
+    """The node, or the conversion to a narrower type that is its only use."""
+    ends = [node for node in onward(end) if _have_one_shape(node, end)]
+    return min(reversed(ends), key=lambda node: value(node).element_size())
+
+
 def _refit(editor: Editor, product: Node, end: Node, changes: Arguments) -> Node | None:
     """The product with these changes, in place of `end` and any narrowing that follows it."""
-    ends = [node for node in onward(end) if _have_one_shape(node, end)]
-    end = min(reversed(ends), key=lambda node: value(node).element_size())
+    end = narrowed(end)
     if not can_replace(editor, end):
         return None
     given = arguments(product) | changes | {"out_dtype": value(end).dtype}

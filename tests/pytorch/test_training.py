@@ -1,0 +1,39 @@
+"""A compiled training step, whose activation is part of the products on either side of it."""
+
+import pytest
+import torch
+from exact import BF16
+from torch import nn
+
+import warploom.torch as wt
+from warploom import workloads
+from warploom.torch import library
+
+
+def test_a_step_with_any_token_count_has_pytorchs_gradients(device, tmp_path):
+    model = nn.Sequential(nn.Linear(32, 64), nn.GELU("tanh"), nn.Linear(64, 32)).to(device)
+    compiled = wt.compile(model, fullgraph=True, dynamic=True)
+
+    def gradients(function, x):
+        with torch.autocast(device, BF16):
+            y = function(x)
+        return torch.autograd.grad(y, [x, *model.parameters()], torch.ones_like(y))
+
+    for tokens, stance in (5, "default"), (12, "fail_on_recompile"):
+        x = torch.randn(2, tokens, 32, device=device, requires_grad=True)
+        with torch.compiler.set_stance(stance), wt.record(tmp_path / "step.csv") as recording:
+            ours = gradients(compiled, x)
+        for found, expected in zip(ours, gradients(model, x), strict=True):
+            assert (found - expected).norm() < 0.02 * expected.norm()
+        fused = [(p.m, p.activation, p.training) for p in recording.counts if p.training]
+        assert fused == [(2 * tokens, "gelu_tanh", name) for name in ("forward", "backward")]
+
+    saved = workloads.read([tmp_path / "step.csv"]).entries
+    assert {entry.problem: entry.count for entry in saved} == recording.counts
+
+
+@pytest.mark.parametrize("op", [library.MATMUL_FORWARD, library.MATMUL_BACKWARD], ids=str)
+def test_the_passes_own_operators_pass_opcheck(op, device):
+    shapes = [(8, 24)] * (op is library.MATMUL_BACKWARD) + [(8, 16), (16, 24), (24,)]
+    tensors = [torch.randn(shape, device=device, dtype=BF16) for shape in shapes]
+    torch.library.opcheck(op, (*tensors, 0.5, "silu"))
