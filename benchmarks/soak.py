@@ -15,6 +15,7 @@ import os
 import random
 from pathlib import Path
 
+import pynvml
 import torch
 from verdicts import at_most, finish
 
@@ -105,11 +106,21 @@ def wrong_calls(subjects: list[Subject], streams: list, calls: int, seed: str) -
 
 
 def memory_mib() -> tuple[float, float]:
-    """The process's resident memory, and all that is in use on the card."""
+    """The process's resident memory, and what it holds on the card."""
     resident_pages = int(Path("/proc/self/statm").read_text().split()[1])
     torch.cuda.empty_cache()  # what PyTorch's allocator holds unused is no leak
+    return resident_pages * os.sysconf("SC_PAGE_SIZE") / 2**20, device_bytes() / 2**20
+
+
+def device_bytes() -> int:
+    """Where a container hides our process id from the driver, all that is in use on the card."""
+    pynvml.nvmlInit()
+    card = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{torch.cuda.get_device_properties(0).uuid}")
+    for process in pynvml.nvmlDeviceGetComputeRunningProcesses(card):
+        if process.pid == os.getpid() and process.usedGpuMemory:
+            return process.usedGpuMemory
     free, total = torch.cuda.mem_get_info()
-    return resident_pages * os.sysconf("SC_PAGE_SIZE") / 2**20, (total - free) / 2**20
+    return total - free
 
 
 def main() -> None:
