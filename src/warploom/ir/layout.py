@@ -69,10 +69,10 @@ class Layout:
         return f"Layout({', '.join(parts)})"
 
     @staticmethod
-    def row_major(shape: Sequence[int], axis: Axis = "memory", row_padding: int = 0) -> "Layout":
+    def row_major(shape: Sequence[int], row_padding: int = 0) -> "Layout":
         """The last dimension is contiguous, and `row_padding` unused elements follow each row."""
         padded = [*shape[:-1], shape[-1] + row_padding] if shape else []
-        return Layout([[(n, math.prod(padded[i + 1 :]), axis)] for i, n in enumerate(shape)])
+        return Layout([[(n, math.prod(padded[i + 1 :]))] for i, n in enumerate(shape)])
 
     @staticmethod
     def swizzled(shape: Sequence[int], element_bytes: int, span_bytes: int = 128) -> "Layout":
