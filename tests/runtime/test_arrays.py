@@ -113,6 +113,15 @@ def test_a_result_for_an_unknown_library_is_offered_through_dlpack(torch):
     assert torch.equal(taken, torch.full((2, 3), 5, dtype=torch.bfloat16))
 
 
+@pytest.mark.parametrize("asked", [{"copy": True}, {"dl_device": (2, 0)}])
+def test_a_result_is_not_passed_off_as_a_copy_or_as_another_devices(asked):
+    result = runtime.locate([runtime.describe(Foreign(np.zeros(2, np.float32)))]).empty((2,), f32)
+
+    assert result.__dlpack__(copy=False, dl_device=(1, 0))
+    with pytest.raises(BufferError, match="shared where it is"):
+        result.__dlpack__(**asked)
+
+
 def test_work_for_an_unknown_library_is_finished_before_the_call_returns():
     with fake_driver.installed() as fake:
         place = runtime.locate([runtime.describe(fake_driver.array(f32, (4,), device=1))])

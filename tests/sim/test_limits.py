@@ -84,6 +84,16 @@ def test_bad_arguments_are_refused_with_the_cause(arguments, options, cause):
         wl.simulate(fill.trace(), *arguments, **options)
 
 
+@pytest.mark.filterwarnings("ignore:Accessing the data pointer")
+def test_a_tensor_with_no_memory_is_refused():
+    torch = pytest.importorskip("torch")
+    with torch._subclasses.FakeTensorMode():
+        fake = torch.zeros(1, dtype=torch.uint8)
+
+    with pytest.raises(wl.Error, match="no memory of its own"):
+        wl.simulate(fill.trace(), fake, 1)
+
+
 def test_an_array_that_only_the_call_holds_lives_through_it(capsys):
     @wl.kernel
     def last(x: wl.tensor(wl.i32, "N")):

@@ -168,16 +168,6 @@ def bind(launch: Launch, arguments: Sequence[Any]) -> Binding:
     return Binding(values, tuple(blocks), maps)
 
 
-def span(array: Any) -> tuple[int, int]:
-    """The address of an array's lowest byte, and the one after its highest."""
-    if 0 in array.shape:
-        return array.address, array.address
-    reaches = [(size - 1) * step for size, step in zip(array.shape, array.strides, strict=True)]
-    low, high = sum(r for r in reaches if r < 0), sum(r for r in reaches if r > 0) + 1
-    size = array.dtype.size_bytes
-    return array.address + low * size, array.address + high * size
-
-
 def _integer(parameter: Parameter, argument: Any) -> int:
     if not isinstance(argument, numbers.Integral):
         raise Error(f"`{parameter.name}` must be an integer, not {argument!r}.")

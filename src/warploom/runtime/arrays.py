@@ -16,7 +16,7 @@ import numpy as np
 
 from warploom.errors import Error, a_type
 from warploom.ir.dtypes import DType, as_dtype
-from warploom.lower.launch import span
+from warploom.lower.memory import span, torch_address
 from warploom.runtime import dlpack, driver
 
 Sizes = tuple[int, ...]
@@ -131,7 +131,16 @@ class Memory:
     def __dlpack_device__(self) -> tuple[int, int]:
         return (dlpack.CPU, 0) if self.device is None else (dlpack.CUDA, self.device)
 
-    def __dlpack__(self, *, max_version: tuple[int, int] | None = None, **_: object) -> object:
+    def __dlpack__(
+        self,
+        *,
+        stream: object = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> object:
+        if copy or dl_device not in (None, self.__dlpack_device__()):
+            raise BufferError("a Warploom result is shared where it is. Copy it after from_dlpack.")
         # `Place.finish` has waited for the work, so the consumer's stream needs no ordering.
         return dlpack.export(self._view, self.dtype, self.device, max_version)
 
@@ -255,22 +264,9 @@ def _view(
 
 
 def _describe_torch(torch: Any, tensor: Any, name: str) -> Array:
-    if tensor.layout is not torch.strided or tensor.is_nested:
-        raise Error(f"`{name}` is a sparse or nested tensor. Pass a dense one.")
     if not (tensor.is_cuda or tensor.is_cpu):
         raise Error(f"`{name}` is on {tensor.device}. Move it to an NVIDIA GPU or the CPU.")
-    if tensor.is_neg():
-        raise Error(f"`{name}` is negated lazily, so its memory is not its value. Use .clone().")
-    dtype = _dtype(tensor.dtype, name)
-    try:
-        address = tensor.data_ptr()
-    except RuntimeError:
-        address = 0
-    if not address and tensor.numel():
-        raise Error(
-            f"`{name}` is {a_type(tensor)} with no memory of its own. Pass a plain "
-            "tensor; under torch.compile, use warploom.torch."
-        )
+    address, dtype = torch_address(tensor, name), _dtype(tensor.dtype, name)
     device = tensor.get_device() if tensor.is_cuda else None
     shape, strides = tuple(tensor.shape), tensor.stride()
     return Array(name, dtype, shape, strides, address, device, True, _torch(torch), tensor)

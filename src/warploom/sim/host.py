@@ -11,6 +11,7 @@ import numpy as np
 from warploom.errors import Error, a_type
 from warploom.ir.dtypes import DType, as_dtype
 from warploom.lower.launch import Parameter
+from warploom.lower.memory import torch_address
 
 POISON = 0xFF  # NaN in every float type
 # Host allocators promise no more, where a GPU's give 256: an array that starts on such a boundary
@@ -63,10 +64,9 @@ def _from_torch(parameter: Parameter, tensor: Any) -> HostArray:
             f"`{name}` is on {tensor.device}, and the simulator takes host arrays. Pass "
             f"{name}.cpu(), or run on the GPU with wl.compile."
         )
-    if str(tensor.layout) != "torch.strided" or tensor.is_neg():
-        raise Error(f"`{name}` is not plain strided memory. Pass a dense copy.")
+    address = torch_address(tensor, name)
     shape, strides = tuple(tensor.shape), tuple(tensor.stride())
-    return HostArray(as_dtype(tensor.dtype), shape, strides, tensor.data_ptr())
+    return HostArray(as_dtype(tensor.dtype), shape, strides, address)
 
 
 def real(parameter: Parameter, argument: Any) -> float:

@@ -12,7 +12,7 @@ from warploom import ir
 from warploom.errors import SimulationError
 from warploom.ir import walk
 from warploom.ir.exprs import INTEGER_MEANINGS
-from warploom.lower.launch import span
+from warploom.lower.memory import span
 from warploom.sim.lanes import WARP, Lanes
 from warploom.sim.plan import Plan, elements
 

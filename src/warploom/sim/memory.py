@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from warploom import ir
-from warploom.lower.launch import span
 from warploom.lower.layouts import size_bytes
+from warploom.lower.memory import span
 from warploom.sim import host
 from warploom.sim.history import Access, History, Writes
 from warploom.sim.lanes import Lanes, entry
