@@ -204,7 +204,7 @@ def flag_set(flag: Any, value: Any) -> Selection:
 def flag_wait(flag: Any, value: Any) -> Selection:
     """Spins until the flag equals `value`, and sees what `flag_set` published.
 
-    Blocks start in the order of their indices, so wait only for a block of a lower index.
+    Wait only for a block of a lower index: cards start those first, which CUDA does not promise.
     """
     template = (
         "{ .reg .pred done; .reg .b32 seen;\n"
