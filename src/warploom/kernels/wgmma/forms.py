@@ -16,6 +16,8 @@ from warploom.problems import Conv2d, Matmul
 from warploom.problems.values import MAX_SIZE, TMA_ALIGNMENT_BYTES
 
 _MAX_STRIDE, _MAX_CORNER, _MAX_TAP_OFFSET = 8, 127, 255  # of im2col
+# A convolution's copies may take this much, or this many times its operands if that is more.
+_FREE_SCRATCH_BYTES, _MAX_GROWTH = 1 << 30, 64
 
 
 @dataclass
@@ -110,13 +112,26 @@ def form_of(problem: Matmul | Conv2d, operands: Mapping[str, Strided], realign: 
         return form
     set_conv_outputs(form, problem, operands)
     x, w = operands["x"], operands["w"]
+    room_bytes = max(_FREE_SCRATCH_BYTES, _MAX_GROWTH * problem.bytes_moved)
     if _is_narrow(problem):
         problem, x, w = _folded(form, problem, x, w)
     if _suits_im2col(problem):
         _set_image(form, problem, x, w)
     else:
         _set_windows(form, problem, x, w)
+    _check_copies(form, room_bytes)
     return form
+
+
+def _check_copies(form: Form, room_bytes: int) -> None:
+    """Padding and windows can make a copy any size, however small the operands are."""
+    arrays = (form.a, form.b, *(copy.dst for copies in form.before for copy in copies))
+    if (longest := max(max(array.shape) for array in arrays)) > MAX_SIZE:
+        raise Error(f"a copy for TMA would be {longest} long, and the limit is {MAX_SIZE}.")
+    if (size := sum(form.scratch_bytes.values())) > room_bytes:
+        raise Error(
+            f"copies for TMA would take {size} bytes, over {_MAX_GROWTH} times the operands."
+        )
 
 
 def _set_matrices(
@@ -247,8 +262,6 @@ def _set_image(form: Form, problem: Conv2d, x: Strided, w: Strided) -> None:
 
 def _set_windows(form: Form, problem: Conv2d, x: Strided, w: Strided) -> None:
     """Each window becomes a row of a matrix, by a copy unless it is one pixel."""
-    if problem.gemm_sizes[2] > MAX_SIZE:
-        raise Error("this filter is too large to be gathered into a matrix.")
     if any((*problem.padding, *problem.extra_padding)):
         sizes = [
             problem.size[i] + 2 * problem.padding[i] + problem.extra_padding[i] for i in (0, 1)
