@@ -190,6 +190,16 @@ def test_a_result_stays_narrow_and_a_bias_is_read_unconverted(problems):
     assert [(p.out.name, p.bias, p.residual) for p in problems] == [("bf16", True, True)]
 
 
+@pytest.mark.parametrize("saved", [False, True])
+def test_an_activation_in_float32_is_written_as_the_next_layer_reads_it(saved, problems):
+    def block(x, weight):
+        z = F.linear(x, weight)
+        return spelled_gelu(z.float()).flatten(0, 1).to(BF16), *[z] * saved
+
+    assert rewritten(block, X, W) == ["matmul_forward" if saved else "matmul"]
+    assert [(p.out.name, p.activation) for p in problems] == [("bf16", "gelu_tanh")]
+
+
 def gradient_of(function):
     def backward(grad, weight, z):
         z = z.detach().requires_grad_()

@@ -69,8 +69,8 @@ def can_replace(editor: Editor, old: Node) -> bool:
 
 
 def narrowed(end: Node) -> Node:
-    """The node, or the conversion to a narrower type that is its only use."""
-    ends = [node for node in onward(end) if _have_one_shape(node, end)]
+    """The node, or the conversion to a narrower type that is its only use, reshapes apart."""
+    ends = [node for node in onward(end) if node is end or node.target in CONVERSIONS]
     return min(reversed(ends), key=lambda node: value(node).element_size())
 
 
