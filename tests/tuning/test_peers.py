@@ -28,6 +28,9 @@ PRODUCTS = [
     Matmul(24, 40, 56, bias=True, activation="gelu"),
     Matmul(24, 40, 56, bias=True, residual=True),
     Matmul(24, 48, 56, activation="swiglu"),
+    Matmul(24, 40, 56, bias=True, activation="gelu_tanh", training="forward"),
+    Matmul(24, 40, 56, 2, activation="gelu_tanh", training="backward"),
+    Matmul(24, 40, 56, activation="silu", training="backward"),
     Matmul(32, 48, 64, **FP8, fast_accumulate=True),
     Matmul(32, 48, 64, a=e4m3, b=e5m2, scale_a="tensor", scale_b="tensor", bias=True),
     Matmul(32, 48, 64, **FP8, scale_a="row", scale_b="row"),
@@ -130,6 +133,13 @@ class ModelOfCublasLt:
             result += beta._obj.value * self.matrix(c, of_c).astype(float)
         if set_to(7) & 4:
             result += self.array(set_to(8), bf16, (d.shape[1], 1), (1, 0)).astype(float)
+        if set_to(7) & 128:
+            z = self.array(set_to(11), bf16, d.shape, (set_to(13), 1, set_to(12)))
+            if set_to(7) & 64:
+                given = map(torch.from_numpy, (result, z.astype(float)))
+                result = torch.ops.aten.gelu_backward(*given, approximate="tanh").numpy()
+            else:
+                z[...] = result
         if set_to(7) & 32:
             result = torch.nn.functional.gelu(torch.from_numpy(result), approximate="tanh").numpy()
         d[...] = result

@@ -133,6 +133,22 @@ def test_a_right_answer_left_by_an_earlier_call_does_not_count(library, out):
     assert "never written" in expected.check(lambda: write(4), d).fault
 
 
+@pytest.mark.parametrize("kept", [True, False])
+def test_a_forward_pass_must_also_keep_the_activations_argument(kept):
+    problem = Matmul(8, 16, 32, activation="silu", training="forward")
+    operands = host_operands(problem)
+    z = operands["a"].astype(float) @ operands["b"].astype(float)
+    operands["z"][...] = z
+
+    def run():
+        operands["d"][...] = z / (1 + np.exp(-z))
+        if kept:
+            operands["z"][...] = z
+
+    fault = reference(problem, operands).check(run, operands["d"]).fault
+    assert fault is None if kept else "kept argument, 128 of 128 elements are wrong" in fault
+
+
 def test_an_epilogue_needs_its_function():
     problem = Matmul(4, 8, 8, out=f32, epilogue="x * x")
     operands = host_operands(problem)
