@@ -16,6 +16,9 @@ import numpy as np
 import torch
 from model_steps import CASES
 
+from warploom import ops
+from warploom.tuning.calls import tuned_by
+
 LAP_US = 30_000
 KERNELS_SHOWN = 24
 ANSWER_S = 30
@@ -52,7 +55,8 @@ class Worker:
         return reply
 
     def ask(self, request: str, side: str):
-        """`request` is "lap", for microseconds a step, or "profile", for the slowest kernels."""
+        """`request` is "lap", for microseconds a step, "result", or "profile", for the slowest
+        kernels. Our worker captures the side "tuned" when it is first asked about it."""
         with contextlib.suppress(OSError):  # `answer` then says what became of it
             self.pipe.send((request, side))
         return self.answer()
@@ -128,6 +132,10 @@ def _serve(
         pipe.send(Ready({side: replay.result() for side, replay in replays.items()}, counts))
         while True:
             request, side = pipe.recv()
+            if side not in replays:
+                with tuned_by([settings.tune]):
+                    call()
+                    replays[side] = _Replay(call)
             pipe.send(getattr(replays[side], request)())
     except Exception:
         pipe.send(RuntimeError(traceback.format_exc()[-4000:]))
@@ -146,8 +154,6 @@ def _compiled(model, side: str, settings: argparse.Namespace):
 @contextlib.contextmanager
 def _counting(counts: collections.Counter) -> Iterator[None]:
     """Unlike `warploom.torch.record`, this leaves out the products that stayed with PyTorch."""
-    from warploom import ops
-
     ops.watchers.append(lambda problem, times: counts.update({problem: times}))
     yield
     ops.watchers.pop()

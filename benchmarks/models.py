@@ -1,10 +1,10 @@
 """Whole models on Warploom, beside the faster of eager PyTorch and torch.compile.
 
-    python benchmarks/models.py [CASE...] [--layers N] [--together] [--time-limit S] [--profile]
+    python benchmarks/models.py [CASE...] [--tune DIR] [--layers N] [--together] [--profile]
 
 The baselines of a case compile in one process and our side in another. As soon as both are ready,
 all other processes are paused, and the sides take turns to replay one CUDA graph of the whole step.
-Our side follows WARPLOOM_TUNING, and `--record FILE` writes its problems for `warploom tune`.
+With `--tune`, our side's problems are first tuned into that folder, and it is timed both ways.
 
 This needs the transformers and torchvision packages. `--together` holds six copies of Llama at
 once, so on an 80 GB card it needs `--layers 8` or fewer.
@@ -17,13 +17,14 @@ import time
 from collections.abc import Iterator
 from functools import partial
 from multiprocessing.connection import wait
+from pathlib import Path
 
 import numpy as np
 from model_steps import CASES, LLAMA_LAYERS
 from model_worker import Ready, Worker
 from verdicts import at_least, at_most, finish
 
-from warploom import workloads
+from warploom import cli, workloads
 from warploom.tuning.bench import usable_gpu
 from warploom.tuning.compilers import usable_cores
 from warploom.tuning.timing import interleave
@@ -34,17 +35,18 @@ ROUNDS = 7
 LEAST_TOLERANCE = 2**-6  # a few units in bf16's last place
 
 
-def run(cases: list[str], settings: argparse.Namespace, entries: list) -> list[bool]:
+def run(cases: list[str], settings: argparse.Namespace) -> list[bool]:
     met = dict.fromkeys(cases, False)
     workers = [Worker(case, sides, settings) for case in cases for sides in PROCESSES]
     try:
         for case, ready in as_ready(workers, settings.time_limit):
-            for each in ready.values():
-                entries += [workloads.Entry(p, n, group=case) for p, n in each.counts.items()]
-            if settings.record:
-                workloads.write_csv(settings.record, entries)
             try:
-                met[case] = judge(case, ready, [w for w in workers if w.case != case])
+                with contextlib.ExitStack() as stack:
+                    for other in (worker for worker in workers if worker.case != case):
+                        stack.enter_context(other.paused())
+                    if settings.tune:
+                        tune(case, ready, settings.tune)
+                    met[case] = judge(case, ready)
                 if settings.profile:
                     for worker in ready:
                         side = worker.sides[0]
@@ -79,11 +81,21 @@ def as_ready(workers: list[Worker], limit_s: float) -> Iterator[tuple[str, dict[
             yield worker.case, ready[worker.case]
 
 
-def judge(case: str, ready: dict[Worker, Ready], others: list[Worker]) -> bool:
-    laps = {side: partial(worker.ask, "lap", side) for worker in ready for side in worker.sides}
-    with card_turn(0), contextlib.ExitStack() as stack:
-        for other in others:
-            stack.enter_context(other.paused())
+def tune(case: str, ready: dict[Worker, Ready], folder: Path) -> None:
+    """Gives our worker one more side."""
+    for worker, each in ready.items():
+        if each.counts:
+            folder.mkdir(parents=True, exist_ok=True)
+            workload = folder / f"{case}.csv"
+            workloads.write_csv(workload, [workloads.Entry(*item) for item in each.counts.items()])
+            if cli.main(["tune", str(workload), "-o", str(folder), "--no-vendor", "--no-grid"]):
+                raise RuntimeError("tuning failed")
+            each.results["tuned"] = worker.ask("result", "tuned")
+
+
+def judge(case: str, ready: dict[Worker, Ready]) -> bool:
+    laps = {side: partial(w.ask, "lap", side) for w, each in ready.items() for side in each.results}
+    with card_turn(0):
         interleave(laps, 1)  # meanwhile, what the others had queued drains
         timings = interleave(laps, ROUNDS)
     figures = (f"{side} {t.median_us:.1f} us ± {t.spread:.1%}" for side, t in timings.items())
@@ -91,16 +103,19 @@ def judge(case: str, ready: dict[Worker, Ready], others: list[Worker]) -> bool:
     if len(ready) < len(PROCESSES):
         return False
     results = {side: result for each in ready.values() for side, result in each.results.items()}
-    ours, theirs = (
-        float(np.linalg.norm(results[side] - results["eager"]) / np.linalg.norm(results["eager"]))
-        for side in ("warploom", "compile")
-    )
-    times = {side: timing.median_us for side, timing in timings.items()}
-    ratio = min(times["eager"], times["compile"]) / times["warploom"]
-    fast = at_least(f"{case}, the baseline's time over ours", ratio, CASES[case].target)
-    # The bound is twice torch.compile's own distance, since rounding errors grow with the depth.
-    right = at_most(f"{case}, distance from eager's result", ours, max(2 * theirs, LEAST_TOLERANCE))
-    return fast and right
+
+    def distance(side: str) -> float:
+        eager = results["eager"]
+        return float(np.linalg.norm(results[side] - eager) / np.linalg.norm(eager))
+
+    baseline = min(timings[side].median_us for side in PROCESSES[0])
+    # Twice torch.compile's own distance, since rounding errors grow with the depth.
+    bound, met = max(2 * distance("compile"), LEAST_TOLERANCE), []
+    for side in (side for side in results if side not in PROCESSES[0]):
+        ratio, name = baseline / timings[side].median_us, f"{case}, {side}"
+        met.append(at_least(f"{name}, the baseline's time over ours", ratio, CASES[case].target))
+        met.append(at_most(f"{name}, distance from eager's result", distance(side), bound))
+    return all(met)
 
 
 def main() -> None:
@@ -111,7 +126,7 @@ def main() -> None:
     parser.add_argument("--time-limit", type=float, default=900, help="seconds to get ready")
     parser.add_argument("--constant-weights", action="store_true", help="make that promise")
     parser.add_argument("--profile", action="store_true", help="list each side's slowest kernels")
-    parser.add_argument("--record", metavar="FILE", help="write our side's problems there")
+    parser.add_argument("--tune", metavar="DIR", type=Path, help="also time our side once tuned")
     settings = parser.parse_args()
     if unknown := set(settings.cases) - set(CASES):
         parser.error(f"there is no case {', '.join(unknown)}")
@@ -126,8 +141,7 @@ def main() -> None:
         f"constant_weights={settings.constant_weights}",
         flush=True,
     )
-    entries: list[workloads.Entry] = []
-    finish([verdict for batch in batches for verdict in run(batch, settings, entries)])
+    finish([verdict for batch in batches for verdict in run(batch, settings)])
 
 
 if __name__ == "__main__":
