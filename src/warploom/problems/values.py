@@ -133,18 +133,15 @@ class Conv2d:
     extra_padding: tuple[int, int] = (0, 0)  # below and to the right; padding="same" may need it
 
     def __post_init__(self) -> None:
-        _check_sizes(0, batch=self.batch, padding=min(*self.padding, *self.extra_padding))
+        _check_sizes(0, batch=self.batch)
         _check_sizes(
-            1,
-            height=self.size[0],
-            width=self.size[1],
-            in_channels=self.in_channels,
-            out_channels=self.out_channels,
-            filter=min(self.filter),
-            stride=min(self.stride),
-            dilation=min(self.dilation),
-            groups=self.groups,
+            1, in_channels=self.in_channels, out_channels=self.out_channels, groups=self.groups
         )
+        for axis, name in enumerate(("height", "width")):
+            _check_sizes(1, **{name: self.size[axis]}, filter=self.filter[axis])
+            _check_sizes(1, stride=self.stride[axis], dilation=self.dilation[axis])
+            _check_sizes(0, padding=min(self.padding[axis], self.extra_padding[axis]))
+            _check_sizes(1, **{f"padded_{name}": self._padded_size(axis)})
         _check_types(self.dtype, self.dtype, self.out)
         _check_choice("activation", self.activation, (None, *ACTIVATIONS))
         if self.in_channels % self.groups or self.out_channels % self.groups:
@@ -162,11 +159,13 @@ class Conv2d:
     @property
     def out_size(self) -> tuple[int, int]:
         def along(axis: int) -> int:
-            padded = self.size[axis] + 2 * self.padding[axis] + self.extra_padding[axis]
             window = self.dilation[axis] * (self.filter[axis] - 1) + 1
-            return (padded - window) // self.stride[axis] + 1
+            return (self._padded_size(axis) - window) // self.stride[axis] + 1
 
         return along(0), along(1)
+
+    def _padded_size(self, axis: int) -> int:
+        return self.size[axis] + 2 * self.padding[axis] + self.extra_padding[axis]
 
     @property
     def gemm_sizes(self) -> tuple[int, int, int]:
