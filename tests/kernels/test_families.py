@@ -18,6 +18,8 @@ PROBLEMS = [
     Matmul(8, 8, 0, bias=True),
     Matmul(33, 17, 1001, batch=3, trans_a=True, residual=True),
     Matmul(16, 512, 512, trans_b=False, **FLOATS),
+    Matmul(16, 24, 32, out=e4m3, residual=True, unaligned=""),
+    Matmul(33, 17, 40, activation="gelu", training="forward"),
     Matmul(129, 144, 256, a=e4m3, b=e4m3, scale_a="block", scale_b="block"),
     Matmul(64, 64, 64, a=e4m3, b=e4m3, scale_a="row", scale_b="tensor", activation="swiglu"),
     Conv2d(2, (9, 9), 3, 8, (3, 3), channels_last=False, bias=True),

@@ -6,7 +6,7 @@ size: then no term of the result can go missing unnoticed.
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -120,13 +120,10 @@ def _deviation(problem: Problem, name: str) -> float:
 
 def _storage(problem: Problem) -> dict[str, _Storage]:
     """The layout that the families plan for. One that is stated to be unaligned starts late."""
-    storage = {
+    return {
         name: _Storage(x.dtype, x.shape, x.strides, int(x.alignment_bytes < TMA_ALIGNMENT_BYTES))
         for name, x in packed_operands(problem).items()
     }
-    if "c" in storage:  # C has D's strides, even where D is FP8 and C is wider
-        storage["c"] = replace(storage["d"], dtype=storage["c"].dtype)
-    return storage
 
 
 def _round_up(value: int, unit: int) -> int:
