@@ -148,3 +148,50 @@ def test_record_sees_backward_products_our_own_calls_and_what_it_must_skip():
         Matmul(4, 12, 8, activation="relu", **types): 1,
     }
     assert "skipped: aten.mm: the element type float64" in str(recording)
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_recording_leaves_normalisation_as_it_is(device, mode):
+    model = nn.Sequential(*network()[:2], nn.Upsample(scale_factor=2)).to(device)
+    plain, x = copy.deepcopy(model), torch.randn(3, 2, 2, 2, device=device)
+    with mode(), wt.record() as recording:
+        result = model(x)
+    torch.testing.assert_close([result, model.state_dict()], [plain(x), plain.state_dict()])
+    assert recording.counts.total() == 1
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("layout, rows", [(torch.jagged, [5]), (torch.strided, [])])
+def test_record_lets_nested_tensors_through(mode, layout, rows):
+    layer, parts = nn.Linear(8, 8), torch.randn(5, 8).split(3)
+    with mode():
+        x = torch.nested.nested_tensor(list(parts), layout=layout)
+        with wt.record() as recording:
+            result = layer(x)
+        torch.testing.assert_close(result.unbind(), tuple(map(layer, parts)))
+    assert [problem.m for problem in recording.counts] == rows
+
+
+def test_our_own_calls_are_recorded_on_the_meta_device_as_on_any_other():
+    def counts(where):
+        x, image = (torch.ones(s, device=where, requires_grad=True) for s in [(4, 4), (2, 2, 3, 3)])
+        with wt.record() as recording:
+            wt.linear(x, x, c=x, activation="relu").backward(x)
+            wt.conv2d(image, image, padding=1, epilogue=abs)
+            wt.dot(x, x, scale_x=2)
+        return recording.counts
+
+    assert counts("meta") == counts("cpu")
+
+
+@torch.no_grad()
+def test_record_counts_products_in_place_and_reports_those_that_are_hidden():
+    x, block = torch.randn(2, 8, 8), nn.TransformerEncoderLayer(8, 2, 8, batch_first=True).eval()
+    with wt.record() as recording:
+        x[0].addmm_(x[1], x[1])
+        nn.Conv1d(8, 8, 1)(x)
+        block(x)
+    assert [problem.residual for problem in recording.counts] == [True]
+    skipped = [reason.split(":")[0] for reason in recording.skipped]
+    assert skipped == ["aten.convolution", "aten._transformer_encoder_layer_fwd"]

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from warploom import dispatch, ops, workloads
 from warploom.errors import Error
@@ -19,7 +20,18 @@ from warploom.problems import Problem
 from warploom.runtime import Array
 from warploom.torch import aten
 
-_OPERATORS = {each.name: each for each in (operators.MATMUL, operators.CONV2D, operators.DOT)}
+_OPERATORS = {
+    each.name: each
+    for each in (operators.MATMUL, operators.LINEAR, operators.CONV2D, operators.DOT)
+}
+_PRODUCTS = {
+    "mm", "bmm", "mv", "addmm", "baddbmm", "addmv", "dot", "convolution", "_scaled_mm",
+    # These hold products too, and are always skipped.
+    "addbmm", "_addmm_activation", "_int_mm", "_grouped_mm", "_scaled_mm_v2", "_trilinear",
+    "convolution_backward", "_native_multi_head_attention", "_transformer_encoder_layer_fwd",
+    "_cudnn_rnn", "mkldnn_rnn_layer",
+}  # fmt: skip
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
 class Recording:
@@ -80,25 +92,49 @@ class _Watcher(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if op.namespace != "aten":
+        if not isinstance(op, torch._ops.OpOverload):
             return op(*args, **kwargs)
+        if any(hasattr(kind, "__tensor_flatten__") for kind in types):
+            return NotImplemented  # the wrapper goes first, and we see what it does to its parts
         # Under inference_mode, operators such as linear arrive whole.
-        if op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
+        if not types and _is_made_of_others(op, args):
             with self:
-                return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+                return op._op_dk(_COMPOSITE, *args, **kwargs)
         result = op(*args, **kwargs)
-        # Inductor calls the forms that take `out`.
-        plain = op.overloadpacket.default if op._overloadname == "out" and _is_product(op) else op
-        if call := aten.translate(plain, args, {k: v for k, v in kwargs.items() if k != "out"}):
-            try:
+        try:
+            if call := _call_of(op, args, kwargs):
                 self._recording._add(*_problem_of(*call))
-            except Error as error:
-                self._recording._skip(f"{op.overloadpacket}: {error}")
+        except Error as error:
+            self._recording._skip(f"{op.overloadpacket}: {error}")
         return result
 
 
-def _is_product(op: Any) -> bool:
-    return op.overloadpacket.__name__ in ("mm", "bmm", "addmm", "baddbmm", "_scaled_mm")
+def _is_made_of_others(op: Any, args: Any) -> bool:
+    """The operator's own method for this counts Python's kernels too, which `_op_dk` cannot run."""
+    return (
+        op.namespace == "aten"
+        and torch._C._dispatch_has_kernel(op.name())
+        and torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), _COMPOSITE)
+        and all(_is_dense(x) for x in tree_leaves(args) if isinstance(x, torch.Tensor))
+    )
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    return tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
+
+
+def _call_of(op: Any, args: Any, kwargs: Any) -> aten.Call | None:
+    name = op._opname.removesuffix("_")
+    if op.namespace == "warploom" and name in _OPERATORS and args[0].is_meta:
+        given = aten.named(op, args, kwargs)  # on any other device, the call reports itself
+        return name, given if given.get("beta") else given | {"c": None}
+    if op.namespace != "aten" or name not in _PRODUCTS:
+        return None
+    if op._overloadname in ("default", "out"):  # Inductor calls the forms that take `out`
+        op = getattr(torch.ops.aten, name).default
+    if call := aten.translate(op, args, {k: v for k, v in kwargs.items() if k != "out"}):
+        return call
+    raise Error("none of our operators does this.")
 
 
 def _problem_of(name: str, keywords: dict[str, Any]) -> tuple[Problem, int]:
@@ -119,8 +155,8 @@ def _problem_of(name: str, keywords: dict[str, Any]) -> tuple[Problem, int]:
 
 def _facts(name: str, tensor: torch.Tensor) -> Array:
     """The tensor as it would lie on a GPU, whose allocations are aligned."""
-    if tensor.layout is not torch.strided or tensor.is_nested:
-        raise Error("sparse and nested tensors are not supported.")
+    if not _is_dense(tensor):
+        raise Error("sparse, nested and quantized tensors are not supported.")
     dtype, shape = as_dtype(tensor.dtype), tuple(tensor.shape)
     address = tensor.storage_offset() * dtype.size_bytes
     return Array(name, dtype, shape, tensor.stride(), address, None, False, None, None)  # type: ignore[arg-type]
