@@ -69,6 +69,57 @@ def test_only_an_inference_graph_reads_weights_early(training):
     assert promises == ([False] * 6 if training else [True] * 2)
 
 
+@torch.no_grad()
+@pytest.mark.parametrize("nested", ["branch", "region"])
+def test_the_inputs_of_a_nested_graph_are_not_read_early(nested):
+    promises = []
+
+    def note(graph):
+        calls = graph.find_nodes(op="call_function", target=torch.ops.warploom.matmul.default)
+        promises.extend(arguments(call)["constant_weights"] for call in calls)
+
+    def square(y):
+        return y @ y
+
+    region = torch.compiler.nested_compile_region(square)
+
+    def block(weight, flag):
+        y = square(weight)
+        return torch.cond(flag, square, square, (y,)) if nested == "branch" else region(region(y))
+
+    inputs = nn.Parameter(torch.eye(8)), torch.tensor(True)
+    options = {"post_grad_custom_post_pass": note}
+    assert_near(wt.compile(block, constant_weights=True, options=options)(*inputs), inputs[0])
+    assert promises[-1] and set(promises[:-1]) == {False}
+
+
+def test_branches_agree_on_the_layout_of_a_convolution():
+    def block(x, taps, flag):
+        return torch.cond(flag, lambda: F.conv2d(x, taps), lambda: F.conv_transpose2d(x, taps))
+
+    x, taps = torch.randn(2, 4, 3, 3), torch.randn(4, 4, 1, 1)
+    compiled = wt.compile(block, options={"layout_optimization": False})
+    assert_near(compiled(x, taps, torch.tensor(True)), F.conv2d(x, taps))
+
+
+def test_what_is_saved_for_the_backward_pass_serves_every_token_count(device):
+    def block(x):
+        return F.linear(x, weights[0]) @ F.linear(x, weights[1]).mT
+
+    weights = [nn.Parameter(torch.randn(8, 8, device=device)) for _ in range(2)]
+    compiled = wt.compile(block, fullgraph=True, dynamic=True)
+    for tokens in 3, 5:
+        x, grad = (torch.randn(2, tokens, width, device=device) for width in (8, tokens))
+        assert_near(*(torch.autograd.grad(f(x), weights, grad) for f in (compiled, block)))
+
+
+def test_a_product_of_fp8_keeps_pytorchs_result_type():
+    x = integers("cpu", 16, 16, dtype=E4M3, low=0, high=1)
+    result = wt.compile(lambda x: x @ x)(x)
+    assert result.dtype == E4M3
+    assert_exact(result, product(x, x))
+
+
 def test_an_operand_that_is_also_returned_is_computed_once():
     def block(x, weight):
         y = x.sin().flatten(0, 1)

@@ -29,13 +29,13 @@ def translate(
 ) -> Call | None:
     """None if the call is no product that we have. `tensor` gives an argument's tensor."""
     if op in _PLAIN:
-        return "matmul", {"a": args[0], "b": args[1]}
+        return "matmul", {"a": args[0], "b": args[1], "out_dtype": tensor(args[0]).dtype}
     if op in _ADDING:
         given = named(op, args, kwargs)
         addend, a, b, beta, alpha = given.values()
         if not all(isinstance(number, int | float) for number in (alpha, beta)):
             return None
-        call = {"a": a, "b": b, "alpha": float(alpha)}
+        call = {"a": a, "b": b, "alpha": float(alpha), "out_dtype": tensor(a).dtype}
         if beta == 1 and tensor(addend).ndim == 1 and tensor(b).ndim > 1:
             return "matmul", call | {"bias": addend}
         return "matmul", call | ({"c": addend, "beta": float(beta)} if beta else {})
