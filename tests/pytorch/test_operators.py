@@ -203,3 +203,30 @@ def test_a_compiled_call_follows_the_variables_that_its_epilogue_reads(monkeypat
             assert_exact(result, slope * product(x, x.T))
     with pytest.raises(torch._dynamo.exc.Unsupported, match="the epilogue reads variables"):
         torch.compile(lambda x: wt.linear(x, x, epilogue=outer), fullgraph=True)(x)
+
+
+def test_dots_gradients_are_scaled_by_its_numbers(device):
+    assert_same_gradients(
+        lambda x, y: wt.dot(x, y, scale_x=2, scale_y=-0.25),
+        lambda x, y: -0.5 * torch.linalg.vecdot(x, y),
+        leaves(device, (3, 4), (4,)),
+    )
+    x, scale = leaves(device, (4,), ())
+    with pytest.raises(wl.Error, match="scales in arrays"):
+        wt.dot(x, x, scale_x=scale).backward()
+
+
+@pytest.mark.parametrize("name", ["alpha", "beta"])
+def test_a_factor_in_a_tensor_is_refused_rather_than_given_no_gradient(name):
+    x, factor = leaves("cpu", (4, 4), ())
+    with torch.autocast("cpu"), pytest.raises(wl.Error, match="must be Python numbers"):
+        wt.matmul(x, x, c=x, **{name: factor})
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+def test_a_jacobian_can_be_vectorized(device):
+    inputs = tuple(leaves(device, (1, 2, 4), (2, 4), (2,)))
+    jacobian = torch.autograd.functional.jacobian
+    torch.testing.assert_close(
+        *(jacobian(f, inputs, vectorize=True) for f in (wt.linear, F.linear))
+    )

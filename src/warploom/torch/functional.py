@@ -115,6 +115,9 @@ def _product(
     scale_b: Any = None,
     **options: Any,
 ) -> Tensor:
+    # The dispatcher would read a tensor as its number, and drop its gradient.
+    if isinstance(alpha, Tensor) or isinstance(options.get("beta"), Tensor):
+        raise Error("`alpha` and `beta` must be Python numbers. Multiply by a tensor outside.")
     if isinstance(scale_a, numbers.Real):
         alpha, scale_a = alpha * float(scale_a), None
     if isinstance(scale_b, numbers.Real):

@@ -3,6 +3,7 @@
 Each is made of differentiable calls, so gradients of gradients work too.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -35,7 +36,9 @@ def backward(op: Any, ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     names = [entry.name for entry in op._schema.arguments][: len(ctx.needs_input_grad)]
     wanted = {name for name, needed in zip(names, ctx.needs_input_grad, strict=True) if needed}
     given = ctx.options | dict(zip(ctx.names, ctx.saved_tensors, strict=True))
-    _refuse_if_unknown(given, ctx.like)
+    # A number that scales `dot` arrives as a tensor with no dimensions.
+    numbers = {name for name in ("scale_x", "scale_y") if name in ctx.like and not given[name].ndim}
+    _refuse_if_unknown(given, {n: x for n, x in ctx.like.items() if n not in numbers - wanted})
     grad = _before_activation(op, given, grad)
     found = _FORMULAS[op._opname](given, grad, wanted)
 
@@ -99,7 +102,7 @@ def _matmul(given: Arguments, grad: Tensor, wanted: set[str]) -> Gradients:
         found["a"] = times(grad, b.mT)
     if "b" in wanted:
         if b.ndim == 2:  # one product over every row of the batch, not a sum of rounded ones
-            a, grad = a.flatten(0, -2), grad.flatten(0, -2)
+            a, grad = (x.reshape(math.prod(x.shape[:-1]), x.shape[-1]) for x in (a, grad))
         # A weight's gradient is made in the weight's layout, or autograd would copy it.
         found["b"] = times(grad.mT, a).mT if b.stride(-2) == 1 else times(a.mT, grad)
         if given["b"].ndim == 1:
@@ -119,6 +122,9 @@ def _linear(given: Arguments, grad: Tensor, wanted: set[str]) -> Gradients:
 
 
 def _dot(given: Arguments, grad: Tensor, wanted: set[str]) -> Gradients:
+    for scale in given["scale_x"], given["scale_y"]:
+        grad = grad if scale is None else grad.float() * scale
+
     def times(other: Tensor) -> Tensor:
         # As a scale, the gradient keeps its float32 whatever the operands' type.
         rows = other.expand(*grad.shape, -1)[..., None]
