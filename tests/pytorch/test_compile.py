@@ -153,6 +153,29 @@ def test_stacking_keeps_values_and_views_and_is_undone():
     assert all(p.untyped_storage().nbytes() == p.nbytes for p in model.parameters())
 
 
+def test_parameters_restored_under_inference_mode_can_still_be_trained():
+    model = Mlp()
+    with torch.inference_mode():
+        stack_weights(model)
+        wt.restore(model)
+    assert not any(parameter.is_inference() for parameter in model.parameters())
+
+
+def test_stacking_leaves_every_parameter_aligned():
+    heads = nn.ModuleDict({"value": nn.Linear(8, 1), "policy": nn.Linear(8, 3)})
+    stack_weights(heads)
+    assert not any(parameter.data_ptr() % 16 for parameter in heads.parameters())
+
+
+def test_compile_is_a_decorator_with_arguments_too(problems):
+    @wt.compile(fullgraph=True)
+    def square(x):
+        return x @ x
+
+    assert_near(square(torch.eye(8)), torch.eye(8))
+    assert len(problems) == 1
+
+
 @pytest.mark.gpu
 @torch.no_grad()
 def test_cuda_graphs_replay_with_new_inputs(problems):

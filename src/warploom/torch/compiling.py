@@ -1,5 +1,6 @@
 """torch.compile, with our pass among Inductor's."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from warploom.torch.stacks import stack_weights
 
 
 def compile(
-    model: Any,
+    model: Any = None,
     *,
     mode: str | None = None,
     options: dict[str, Any] | None = None,
@@ -25,6 +26,9 @@ def compile(
 
     if keywords.get("backend", "inductor") != "inductor":
         raise Error(f"our pass runs with Inductor, and not with backend={keywords['backend']!r}.")
+    if model is None:  # as a decorator with arguments
+        keywords |= {"mode": mode, "options": options, "constant_weights": constant_weights}
+        return partial(compile, **keywords)
     if isinstance(model, torch.nn.Module):
         stack_weights(model)
     settings = {

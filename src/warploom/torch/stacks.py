@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from warploom import ops
+from warploom.problems.values import TMA_ALIGNMENT_BYTES
 
 MOST_LAYERS = 4  # more siblings than this are a list of layers, not one block's projections
 _STACKED = "_warploom_stacked"
@@ -61,7 +62,8 @@ def unstack_weights(model: torch.nn.Module) -> None:
     """Give each parameter that `stack_weights` moved memory of its own again."""
     for parameter in model.parameters():
         if vars(parameter).pop(_STACKED, False):
-            parameter.data = parameter.data.clone()
+            with torch.inference_mode(False):
+                parameter.data = parameter.data.clone()
 
 
 def _owns_its_memory(layer: torch.nn.Linear) -> bool:
@@ -70,6 +72,7 @@ def _owns_its_memory(layer: torch.nn.Linear) -> bool:
     return all(
         type(x) is torch.nn.Parameter
         and x.dtype == layer.weight.dtype
+        and x.layout is torch.strided
         and x.is_contiguous()
         and not (x.is_meta or x.is_inference() or (x.is_cpu and x.is_shared()))
         and x.untyped_storage().nbytes() == x.nbytes
@@ -80,6 +83,9 @@ def _owns_its_memory(layer: torch.nn.Linear) -> bool:
 
 def _stack(parameters: Sequence[Tensor]) -> None:
     if len(set(map(id, parameters))) < len(parameters):
+        return
+    # Compiled code counts on a parameter's alignment, and does not check it again.
+    if any(parameter.nbytes % TMA_ALIGNMENT_BYTES for parameter in parameters[:-1]):
         return
     with torch.inference_mode(False):
         whole = torch.cat([parameter.data for parameter in parameters])
