@@ -7,6 +7,7 @@ import pytest
 import torch
 from exact import BF16
 from torch import nn
+from torch.testing._internal.two_tensor import TwoTensor
 
 import warploom as wl
 import warploom.torch as wt
@@ -76,6 +77,65 @@ def test_a_swapped_layer_is_right_under_function_transforms(transform):
     expected = transform(layer)(x)
     wt.accelerate(layer)
     torch.testing.assert_close(transform(layer)(x), expected)
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.script")
+@pytest.mark.parametrize(
+    "trace, calls",
+    [
+        (lambda model, x: torch.fx.symbolic_trace(model), 0),
+        (lambda model, x: torch.jit.script(model), 0),
+        (lambda model, x: torch.export.export(model, (x,)).module(), 2),
+    ],
+    ids=["fx", "script", "export"],
+)
+def test_an_accelerated_model_can_be_traced(trace, calls, problems):
+    model = nn.Sequential(nn.Conv2d(2, 4, 1), nn.Flatten(), nn.Linear(16, 8))
+    x = torch.randn(3, 2, 2, 2)
+    expected = model(x)
+    wt.accelerate(model)
+    torch.testing.assert_close(trace(model, x)(x), expected)
+    assert len(problems) == calls
+
+
+def test_a_compiled_layer_leaves_a_tensor_subclass_to_pytorch(problems):
+    layer, x = nn.Linear(8, 8), TwoTensor(torch.randn(3, 8), torch.randn(3, 8))
+    expected = layer(x.b)
+    wt.accelerate(layer)
+    torch.testing.assert_close(torch.compile(layer, backend="aot_eager")(x).b, expected)
+    assert not problems
+
+
+def test_a_swapped_layer_follows_later_changes():
+    x, plain = torch.randn(1, 2, 4, 4), nn.Sequential(nn.Conv2d(2, 2, 3, 1, 1), nn.Linear(4, 4))
+    model = copy.deepcopy(plain)
+    wt.accelerate(model)
+    for each in model, plain:
+        each[0].padding_mode = "circular"
+        each[1].weight = nn.Parameter(each[1].weight.detach().to_sparse())
+    torch.testing.assert_close(model(x), plain(x))
+    assert wt.accelerate(model).left["1"] == "its weight is sparse"
+
+
+def test_restore_reaches_a_layer_that_was_parametrized_after_the_swap(problems):
+    layer = nn.Linear(8, 8)
+    wt.accelerate(layer)
+    nn.utils.parametrizations.weight_norm(layer)
+    wt.restore(layer)
+    layer(torch.randn(3, 8))
+    nn.utils.parametrize.remove_parametrizations(layer, "weight")
+    assert not problems and type(layer) is nn.Linear
+
+
+def test_layers_are_tried_under_the_autocast_that_they_ran_in(problems):
+    class Mixed(nn.Sequential):
+        @torch.autocast("cpu", BF16)
+        def forward(self, model):
+            return super().forward(model)
+
+    report = wt.accelerate(Mixed(nn.Linear(8, 16), nn.Linear(16, 8)), model=torch.randn(3, 8))
+    assert report.taken == ["0", "1"]
+    assert [problem.a.name for problem in problems] == ["bf16"] * 2
 
 
 def test_layers_that_measure_slower_or_are_refused_are_left(monkeypatch):

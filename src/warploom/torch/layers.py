@@ -7,8 +7,10 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd import forward_ad
+from torch.nn.utils import parametrize
 
 from warploom.errors import Error, a_type
 from warploom.torch import aten, functional
@@ -19,22 +21,24 @@ _TYPES = (torch.bfloat16, torch.float16, torch.float32)
 _PLAIN_TYPES = (torch.Tensor, nn.Parameter)
 _SLOWER = 1.02  # a smaller loss is within the noise of so short a measurement
 
+_Input = tuple[Hashable, Tensor, torch.dtype | None]  # a layer's kind, input and autocast type
+
 
 class WarploomLinear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         weight = self.weight
-        if _suits(input, weight):
+        if not torch.jit.is_scripting() and _suits(input, weight):
             return functional.linear(input, weight, self.bias)
-        return nn.Linear.forward(self, input)
+        return F.linear(input, weight, self.bias)
 
 
 class WarploomConv2d(nn.Conv2d):
     def forward(self, input: Tensor) -> Tensor:
         weight = self.weight
-        if _suits(input, weight):
+        if not torch.jit.is_scripting() and self.padding_mode == "zeros" and _suits(input, weight):
             geometry = self.stride, self.padding, self.dilation, self.groups
             return functional.conv2d(input, weight, self.bias, *geometry)
-        return nn.Conv2d.forward(self, input)
+        return self._conv_forward(input, weight, self.bias)
 
 
 _OURS: dict[Any, Any] = {nn.Linear: WarploomLinear, nn.Conv2d: WarploomConv2d}
@@ -55,7 +59,7 @@ class Report:
         return "\n".join(lines)
 
 
-def accelerate(model: nn.Module, *example: Any, **keywords: Any) -> Report:
+def accelerate(model: nn.Module, /, *example: Any, **keywords: Any) -> Report:
     """Run the model's Linear and Conv2d layers on Warploom. `restore` undoes it.
 
     Only each layer's class changes, so its parameters, hooks and `state_dict` keys stay. Given
@@ -81,23 +85,33 @@ def accelerate(model: nn.Module, *example: Any, **keywords: Any) -> Report:
 
 def restore(model: nn.Module) -> None:
     """Undo what `accelerate` and `compile` did to the model."""
+    if not isinstance(model, nn.Module):
+        raise Error(f"restore takes a torch.nn.Module, not {a_type(model)}.")
     for layer in model.modules():
-        if type(layer) in _THEIRS:
-            layer.__class__ = _THEIRS[type(layer)]
+        kind = type(layer)
+        if kind in _THEIRS:
+            layer.__class__ = _THEIRS[kind]
+        elif parametrize.is_parametrized(layer) and kind.__base__ in _THEIRS:
+            kind.__bases__ = (_THEIRS[kind.__base__],)  # PyTorch made this class for the layer
     unstack_weights(model)
 
 
+@torch.jit.unused
 def _suits(x: Tensor, weight: Tensor) -> bool:
     """A layer may get what we cannot serve at any time: its model may be cast, or sharded."""
+    plain = type(x) in _PLAIN_TYPES and type(weight) in _PLAIN_TYPES
+    # Dynamo shows a tensor's own type, and torch.export runs the model on stand-ins.
+    exporting = torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling()
     return (
-        weight.dtype in _TYPES
+        (plain or exporting)
+        and weight.dtype in _TYPES
         and x.dtype in _TYPES
         and (x.is_cuda or x.is_cpu)
         and x.layout is torch.strided
+        and weight.layout is torch.strided
         and not x.is_nested
         and forward_ad._current_level < 0
         and not torch._C._are_functorch_transforms_active()
-        and (torch.compiler.is_compiling() or {type(x), type(weight)}.issubset(_PLAIN_TYPES))
     )
 
 
@@ -108,6 +122,8 @@ def _why_not(layer: nn.Module) -> str | None:
         return "its forward method has been replaced"
     if type(layer.weight) not in _PLAIN_TYPES:
         return f"its weight is {a_type(layer.weight)}"
+    if layer.weight.layout is not torch.strided:
+        return "its weight is sparse"
     if getattr(layer, "padding_mode", "zeros") != "zeros":
         return f"padding_mode={layer.padding_mode!r} is not supported"
     if layer.weight.dtype.itemsize == 1:
@@ -119,16 +135,19 @@ def _why_not(layer: nn.Module) -> str | None:
 
 def _inputs(
     model: nn.Module, layers: Mapping[str, nn.Module], example: Any, keywords: Any
-) -> dict[str, tuple[Hashable, Tensor]]:
+) -> dict[str, _Input]:
     """Each layer's kind and first input. Layers of one kind share the tensor, to save memory."""
     kinds: dict[Hashable, Tensor] = {}
-    found: dict[str, tuple[Hashable, Tensor]] = {}
+    found: dict[str, _Input] = {}
 
     def note(name: str, layer: nn.Module, args: Any, kwargs: Any) -> None:
         x, weight = (args[0] if args else kwargs["input"]), layer.weight
-        if name not in found and not x.is_nested:
-            kind = layer.extra_repr(), weight.dtype, weight.stride(), x.shape, x.stride(), x.device
-            found[name] = kind, kinds.setdefault(kind, x)
+        if name not in found and _suits(x, weight):
+            where = x.device.type
+            cast = torch.get_autocast_dtype(where) if torch.is_autocast_enabled(where) else None
+            facts = ((each.shape, each.stride(), each.dtype, each.device) for each in (x, weight))
+            kind = layer.extra_repr(), cast, *facts
+            found[name] = kind, kinds.setdefault(kind, x), cast
 
     with contextlib.ExitStack() as stack, torch.no_grad(), _evaluating(model):
         for name, layer in layers.items():
@@ -152,23 +171,22 @@ def _evaluating(model: nn.Module) -> Iterator[None]:
             module.training = True
 
 
-def _losers(
-    layers: Mapping[str, nn.Module], inputs: Mapping[str, tuple[Hashable, Tensor]]
-) -> dict[str, str]:
+def _losers(layers: Mapping[str, nn.Module], inputs: Mapping[str, _Input]) -> dict[str, str]:
     verdicts: dict[Hashable, str | None] = {}
     losers = {}
-    for name, (kind, x) in inputs.items():
+    for name, (kind, x, cast) in inputs.items():
         if kind not in verdicts:
-            verdicts[kind] = _verdict(layers[name], x)
+            verdicts[kind] = _verdict(layers[name], x, cast)
         if why := verdicts[kind]:
             losers[name] = why
     return losers
 
 
-def _verdict(layer: nn.Module, x: Tensor) -> str | None:
+def _verdict(layer: nn.Module, x: Tensor, cast: torch.dtype | None) -> str | None:
     theirs = _THEIRS.get(type(layer), type(layer))
     try:
-        with torch.no_grad():
+        # With its cache, autocast would spare PyTorch's layer a cast that each step must make.
+        with torch.no_grad(), torch.autocast(x.device.type, cast, bool(cast), cache_enabled=False):
             times = _time(
                 {kind: partial(kind.forward, layer, x) for kind in (_OURS[theirs], theirs)}, x
             )
