@@ -167,6 +167,15 @@ def test_stacking_leaves_every_parameter_aligned():
     assert not any(parameter.data_ptr() % 16 for parameter in heads.parameters())
 
 
+@torch.no_grad()
+def test_blocks_that_are_compiled_one_by_one_share_their_code(device):
+    x = torch.randn(3, 8, device=device, dtype=BF16)
+    for stance in "default", "fail_on_recompile":
+        block = Mlp(8).to(device, BF16)
+        with torch.compiler.set_stance(stance):
+            assert_near(wt.compile(block)(x), block(x))
+
+
 def test_compile_is_a_decorator_with_arguments_too(problems):
     @wt.compile(fullgraph=True)
     def square(x):

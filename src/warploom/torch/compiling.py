@@ -38,8 +38,13 @@ def compile(
         **(options or {}),
     }
     earlier = settings.get(_HOOK, getattr(torch._inductor.config, _HOOK))
-    settings[_HOOK] = WarploomPass(constant_weights, earlier)
+    ours = WarploomPass(constant_weights, earlier)
+    settings[_HOOK] = next((each for each in _passes if vars(each) == vars(ours)), ours)
+    if settings[_HOOK] is ours:
+        _passes.append(ours)
     return torch.compile(model, options=settings, **keywords)
 
 
 _HOOK = "post_grad_custom_pre_pass"
+# Dynamo shares compiled code only between equal options, and compares passes by identity.
+_passes: list[Any] = []
