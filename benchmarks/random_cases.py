@@ -14,6 +14,7 @@ from warploom import dispatch
 from warploom.errors import Error
 from warploom.ir.dtypes import DType, bf16, e4m3, e5m2, f16, f32
 from warploom.problems import ACTIVATIONS, Conv2d, Dot, Matmul, Problem
+from warploom.problems.values import SMOOTH_ACTIVATIONS, TRAINING_PASSES
 from warploom.tuning.calls import public_call
 from warploom.tuning.operands import rotating_operands
 from warploom.tuning.reference import reference
@@ -49,6 +50,7 @@ def draw_batch(seed: int, number: int, largest: int) -> list[Case]:
     (make,) = draw.choices([draw.matmul, draw.conv2d, draw.dot], [12, 5, 3])
     first = make(largest)
     fused = not isinstance(first, Dot) and first.activation != "swiglu"
+    fused &= not getattr(first, "training", None)
     epilogue = draw.choice(list(EPILOGUES)) if fused and draw.chance(0.1) else None
     batched = isinstance(first, Matmul) and first.batch > 1
     broadcast = draw.choice([None, "a", "b"]) if batched else None
@@ -114,7 +116,12 @@ class Draw(random.Random):
             scale_b=scales[1],
             fast_accumulate=a.is_fp8 and self.chance(0.3),
         )
-        return dataclasses.replace(problem, unaligned=self.misaligned(problem, "abd"))
+        trainable = activation in SMOOTH_ACTIVATIONS and not (
+            problem.residual or problem.out.is_fp8
+        )
+        training = self.choice([None, *TRAINING_PASSES]) if trainable else None
+        unaligned = self.misaligned(problem, "abd")
+        return dataclasses.replace(problem, unaligned=unaligned, training=training)
 
     def conv2d(self, largest: int) -> Conv2d:
         def pair(*values: int) -> tuple[int, int]:
@@ -177,7 +184,7 @@ class Checker:
             operands[name] = operands[name][:1].expand_as(operands[name])
         options = {"epilogue": EPILOGUES[case.epilogue]} if case.epilogue else {}
         if isinstance(problem, Matmul):
-            options |= {"alpha": case.alpha, "beta": case.beta if problem.residual else 0.0}
+            options |= {"alpha": case.alpha} | ({"beta": case.beta} if problem.residual else {})
         expected, out = reference(problem, operands, **options), operands["d"]
         storage = torch.empty(0, dtype=torch.uint8, device=self.device).set_(out.untyped_storage())
         storage.fill_(CANARY)
