@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import math
 import os
 import warnings
 
@@ -11,7 +12,7 @@ from hypothesis import strategies as st
 
 from warploom import dispatch
 from warploom.dispatch import serving
-from warploom.dispatch.grid import bucket_top
+from warploom.dispatch.grid import bucket_top, round_rows
 from warploom.dispatch.tables import EQUALITY_FOLDER, GRID_FOLDER, Card, Entry, render_table
 from warploom.errors import Error
 from warploom.ir.dtypes import e4m3, e5m2, f16, f32
@@ -152,6 +153,14 @@ def test_buckets_cover_every_m_and_add_little():
     assert tops == sorted(tops) and all(bucket_top(top) == top for top in set(tops))
     assert all(m <= top <= max(2 * m if m < 64 else 1.5 * m, 1) for m, top in enumerate(tops, 1))
     assert len(set(tops)) < 120
+
+
+def test_rounding_does_not_hide_that_the_rows_of_a_transposed_a_are_ragged():
+    rows = {m: round_rows(Matmul(m, 64, 64, trans_a=True)).m for m in range(1, 5000)}
+
+    assert all(m <= rounded <= bucket_top(m) for m, rounded in rows.items())
+    assert all(math.gcd(m, 64) == math.gcd(rounded, 64) for m, rounded in rows.items())
+    assert len(set(rows.values())) < 500 and round_rows(Matmul(792, 64, 64)).m == 832
 
 
 def test_an_entry_that_no_longer_builds_is_reported_once_and_skipped(tmp_path):

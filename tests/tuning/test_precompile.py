@@ -1,15 +1,17 @@
 """Precompiling with the real families, then serving on a fake card."""
 
 import fake_driver
+import pytest
 from fake_driver import array
 from fake_library import without_children
 
 import warploom as wl
 from warploom import dispatch, ops
+from warploom.dispatch.grid import round_rows
 from warploom.problems import H100, Matmul
 from warploom.runtime import cache, compiling
 from warploom.tuning.library import Library
-from warploom.tuning.precompile import precompile
+from warploom.tuning.precompile import _reachable, precompile
 
 
 def test_serving_compiles_nothing_with_or_without_constant_weights(tmp_path, monkeypatch):
@@ -33,3 +35,13 @@ def test_serving_compiles_nothing_with_or_without_constant_weights(tmp_path, mon
                 wl.linear(array(wl.bf16, (rows, 128)), weight, constant_weights=constant)
     forget()
     assert len(fake.launches) >= 6 and compiled and cache.entries().keys() == compiled
+
+
+@pytest.mark.parametrize("trans_a", [False, True])
+@pytest.mark.parametrize("most", [100, 4500])
+def test_every_count_of_rows_is_looked_up_as_some_precompiled_one_is(trans_a, most):
+    layer = Matmul(8, 256, 128, trans_a=trans_a)
+
+    reached = set(map(round_rows, _reachable([layer], most, dispatch.current(), H100)))
+
+    assert {round_rows(layer.resized(m=m)) for m in range(1, most + 1)} == reached

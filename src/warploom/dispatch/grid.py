@@ -11,24 +11,28 @@ from warploom.problems import Conv2d, Dot, Matmul, Problem, to_record
 # Distances are in doublings, summed over the sizes. Past this one a point says too little.
 MAX_DISTANCE = 3.0
 _FEW_ROWS = 16
+LINE_ROWS = 64  # of 16-bit numbers, that fill a line of L2
 
 
 def round_rows(problem: Problem) -> Problem:
     """The problem with M rounded up to the top of its bucket.
 
     Choices are made for the bucket, so a changing token count mostly keeps its kernel. The steps
-    follow the tiles' heights, and so rounding seldom adds a tile.
+    follow the tiles' heights, and so rounding seldom adds a tile. Where M is the length of A's
+    rows, it is rounded only as far as leaves them aligned no better than they are.
     """
     if isinstance(problem, Conv2d):
         return problem
     top = bucket_top(problem.m)
+    if isinstance(problem, Matmul) and problem.trans_a and top > problem.m:
+        top -= math.gcd(problem.m, LINE_ROWS) % LINE_ROWS
     return problem if top == problem.m or top > 1 << 30 else dataclasses.replace(problem, m=top)
 
 
 def bucket_top(rows: int) -> int:
     if rows <= 16:
         return 1 << (rows - 1).bit_length() if rows else 0
-    step = 16 if rows <= 64 else 32 if rows <= 128 else 64 if rows <= 512 else 128
+    step = 16 if rows <= 64 else 32 if rows <= 128 else 64
     step = max(step, 1 << (rows - 1).bit_length() >> 5)
     return -(-rows // step) * step
 

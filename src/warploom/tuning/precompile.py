@@ -2,14 +2,14 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from typing import Any
 
 from warploom import dispatch
-from warploom.dispatch.grid import bucket_top
+from warploom.dispatch.grid import LINE_ROWS, bucket_top
 from warploom.problems import Conv2d, Dot, Gpu, Matmul, Problem
-from warploom.problems.values import TMA_ALIGNMENT_BYTES
 from warploom.tuning.compilers import Compilers, fault_of
 from warploom.tuning.library import Library
 
@@ -77,12 +77,12 @@ def _reachable(
 
 
 def _bucket_samples(most_rows: int) -> Iterator[int]:
-    """Each bucket's two ends, and one M between them for each alignment that M can have."""
+    """Each bucket's two ends, and its last M with each alignment that M can have."""
     low = 1
     while low <= most_rows:
         top = min(bucket_top(low), most_rows)
-        aligned = (-(-low // unit) * unit for unit in (1, 2, 4, 8, TMA_ALIGNMENT_BYTES))
-        yield from (m for m in (*aligned, top - 1, top) if low <= m <= top)
+        aligned = {math.gcd(m, LINE_ROWS): m for m in range(max(low, top - LINE_ROWS), top)}
+        yield from (low, *aligned.values(), top)
         low = top + 1
 
 
