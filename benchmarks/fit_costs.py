@@ -67,7 +67,7 @@ class Samples:
         self._demands = {family: _stacked(rows[family]) for family in sorted(rows) if rows[family]}
         numbers: dict[tuple[Problem, Gpu], int] = {}
         self.owners = np.array(
-            [numbers.setdefault((t.problem, t.gpu), len(numbers)) for t in self.timed]
+            [numbers.setdefault((t.problem, t.gpu), len(numbers)) for t in self.timed], int
         )
         self.problems = [problem for problem, _ in numbers]
         self.times_us = np.array([each.time_us for each in self.timed])

@@ -9,6 +9,7 @@ of the benchmark suite is shipped, so that the suite's untuned figures show what
 """
 
 import argparse
+import functools
 import itertools
 import random
 import sys
@@ -27,7 +28,7 @@ from warploom.tuning.folder import Folder, table_name, write_whole
 
 SUITE = sorted((Path(__file__).parent / "suite").glob("*.csv"))
 # Larger products all want the largest tile, and would take most of the measuring time.
-MOST_FLOPS = 1.5e12
+MOST_FLOPS = 3e12
 
 # Outputs and inputs of the qkv, o, gate+up and down layers.
 MODELS = {
@@ -73,14 +74,26 @@ def lattice() -> Iterator[Problem]:
     for m, k in (640, 640), (10240, 160), (10240, 2560), (40, 163840):
         yield Dot(m, k)
         yield Dot(m, k, e4m3, e4m3)
+    yield from _past_l2(draw)
+
+
+def _size(draw: random.Random, least: int, most: int, unit: int = 8) -> int:
+    return unit * max(1, round(least * (most / least) ** draw.random() / unit))
+
+
+def _past_l2(draw: random.Random) -> Iterator[Problem]:
+    """Deep products, whose blocks share operands only if they keep in step. Weights' gradients are
+    of this kind."""
+    for _ in range(56):
+        layout, unit = draw.choice(["nt", "nt", "nn", "tn", "tn"]), draw.choice([8, 8, 64])
+        m, n = draw.sample([_size(draw, 300, 5000, unit), _size(draw, 1000, 32768, unit)], 2)
+        k = _size(draw, 4000, 32768, unit)
+        yield Matmul(m, n, k, trans_a=layout[0] == "t", trans_b=layout[1] == "t")
 
 
 def _scattered(draw: random.Random) -> Iterator[Problem]:
     """The corners that the lattice leaves out: very thin, very deep, and grouped."""
-
-    def size(least: int, most: int, unit: int = 8) -> int:
-        return unit * max(1, round(least * (most / least) ** draw.random() / unit))
-
+    size = functools.partial(_size, draw)
     for most_rows in [16] * 14 + [256] * 8 + [32768] * 14:
         layout = draw.choice(["nt"] * 4 + ["nn", "tn"])
         m = size(max(1, most_rows // 128), most_rows, 8 if layout == "tn" else 1)

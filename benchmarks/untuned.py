@@ -20,7 +20,7 @@ from warploom.problems import Conv2d, Matmul
 from warploom.tuning.bench import Settings
 from warploom.tuning.scores import Row, Score
 
-SEED = 20261226
+SEED = 20261227
 WORST = {"gemm": 0.85, "conv": 0.80}
 
 # Input size, input channels, output channels, filter, stride, groups; padding is half the filter.

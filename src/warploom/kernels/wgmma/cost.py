@@ -60,7 +60,7 @@ class Rates:
     read: float = 0.938
     written: float = 0.907
     reread: float = 2.39
-    unshared: float = 0.0356
+    unshared: float = 0.2
     short_runs: float = 0.0354
     ragged_read: float = 0.0293
     ragged_written: float = 0.0331
