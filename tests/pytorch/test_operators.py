@@ -1,10 +1,14 @@
 """The custom operators, whose kernels run in the simulator on the CPU."""
 
+import itertools
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
 from exact import BF16, E4M3, F32, assert_exact, integers, product
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.flop_counter import FlopCounterMode
 
 import warploom as wl
 import warploom.torch as wt
@@ -230,3 +234,30 @@ def test_a_jacobian_can_be_vectorized(device):
     torch.testing.assert_close(
         *(jacobian(f, inputs, vectorize=True) for f in (wt.linear, F.linear))
     )
+
+
+@pytest.mark.parametrize("shape", [(2, 3, 4, 5), (1, 3, 1, 5), (2, 1, 4, 1), (2, 3, 1, 1)], ids=str)
+def test_a_convolutions_result_lies_as_pytorchs_does_however_its_input_is_permuted(shape):
+    weight = torch.ones(6, shape[1], 3, 3)
+    for order in itertools.permutations(range(4)):
+        x = torch.empty_permuted(shape, order).fill_(1)
+        expected = F.conv2d(x, weight, padding=2)
+        assert wt.conv2d(x.to("meta"), weight.to("meta"), padding=2).stride() == expected.stride()
+
+
+@pytest.mark.parametrize(
+    "ours, theirs, shapes",
+    [
+        (wt.matmul, torch.matmul, [(2, 3, 8), (8, 5)]),
+        (partial(wt.linear, activation="swiglu"), F.linear, [(3, 8), (6, 8)]),
+        (partial(wt.conv2d, groups=2), partial(F.conv2d, groups=2), [(2, 4, 5, 5), (6, 2, 3, 3)]),
+        (wt.dot, lambda x, y: x[:, None] @ y[..., None], [(3, 8), (3, 8)]),
+    ],
+)
+def test_flops_are_counted_as_pytorchs_are(ours, theirs, shapes):
+    def flops(function):
+        with FlopCounterMode(display=False) as counter:
+            function(*(torch.empty(shape, device="meta") for shape in shapes))
+        return counter.get_total_flops()
+
+    assert flops(ours) == flops(theirs) > 0

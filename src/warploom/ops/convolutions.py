@@ -1,5 +1,6 @@
 """From the arguments of conv2d to a request."""
 
+import itertools
 import numbers
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -121,6 +122,10 @@ def _check_shapes(x: Array, weight: Array, bias: Array | None, groups: Any) -> N
 
 
 def is_channels_last(shape: Sequence[int], strides: Sequence[int]) -> bool:
-    """As PyTorch judges it: where sizes of 1 make both layouts true, the strides still tell."""
-    (channels, height, width), (deep, _, across) = shape[-3:], strides[-3:]
-    return bool(deep == 1 and across >= channels and height * width * channels > 1)
+    """As PyTorch judges it: each of C, W, H and N steps over all of the one before.
+
+    Where sizes of 1 make both layouts true, the strides still tell.
+    """
+    order = (-3, -1, -2, -4)[: len(shape)]
+    nested = all(strides[b] >= strides[a] * shape[a] for a, b in itertools.pairwise(order))
+    return bool(nested and 0 < strides[-3] < strides[-2] * shape[-2] and 0 not in shape)

@@ -1,11 +1,13 @@
 """The operators as `torch.ops.warploom.*`: their schemas, kernels, shapes and autocast rules."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.flop_counter import register_flop_formula
 
 from warploom import ops
 from warploom.ops.convolutions import is_channels_last, pair
@@ -164,6 +166,12 @@ def _fake_stacked_linear(
     return x.new_empty((*x.shape[:-1], columns))
 
 
+def _flops(name: str, first: Any, second: Any, *rest: Any, out_shape: Any, **_: Any) -> int:
+    """For FlopCounterMode, which gives each tensor as its shape."""
+    depth = math.prod(second[1:]) if name == "conv2d" else first[-1]
+    return 2 * math.prod(out_shape) * depth * (2 if "swiglu" in rest else 1)
+
+
 def _usual_output(x: Tensor) -> torch.dtype:
     return torch.bfloat16 if x.dtype in _FP8 else x.dtype
 
@@ -212,6 +220,7 @@ def _register_public(name: str, adapter: Callable[..., Tensor], fake: Callable[.
     torch.library.register_autograd(
         op, partial(gradients.backward, op), setup_context=partial(gradients.save, op), lib=_library
     )
+    register_flop_formula(op.overloadpacket)(partial(_flops, name))
     for device_type, key in _AUTOCAST_KEYS.items():
         _library.impl(name, partial(_autocast, op, device_type), key)
     return op
