@@ -38,13 +38,9 @@ def compile(
         **(options or {}),
     }
     earlier = settings.get(_HOOK, getattr(torch._inductor.config, _HOOK))
-    ours = WarploomPass(constant_weights, earlier)
-    settings[_HOOK] = next((each for each in _passes if vars(each) == vars(ours)), ours)
-    if settings[_HOOK] is ours:
-        _passes.append(ours)
+    hooks = (*earlier,) if isinstance(earlier, list | tuple) else (earlier,) * bool(earlier)
+    settings[_HOOK] = WarploomPass(constant_weights, hooks)
     return torch.compile(model, options=settings, **keywords)
 
 
 _HOOK = "post_grad_custom_pre_pass"
-# Dynamo shares compiled code only between equal options, and compares passes by identity.
-_passes: list[Any] = []

@@ -4,6 +4,7 @@ It runs after autograd has made the forward and backward graphs, which are funct
 that the backward graph needs is an output of the forward one, and so is always still written.
 """
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -18,14 +19,15 @@ from warploom.torch.inductor.stacking import fold_gated_pairs, stack_siblings
 from warploom.torch.inductor.training import fold_for_training
 
 
+@dataclass(frozen=True)
 class WarploomPass(CustomGraphPass):
-    """`earlier` is whatever the user had on Inductor's hook, and runs first."""
+    """`earlier` is whatever the user had on Inductor's hook, and runs first.
 
-    def __init__(self, constant_weights: bool = False, earlier: Any = None) -> None:
-        self.constant_weights = constant_weights
-        self.earlier = (
-            [*earlier] if isinstance(earlier, list | tuple) else [earlier] * bool(earlier)
-        )
+    It is a value, since Dynamo shares compiled code only between equal options.
+    """
+
+    constant_weights: bool = False
+    earlier: tuple[Any, ...] = ()
 
     def __call__(self, graph: torch.fx.Graph) -> None:
         for each in self.earlier:

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
+from torch._ops import HigherOrderOperator
 from torch.fx import Graph, Node, map_arg
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import is_concrete_int, statically_known_true
 from torch.utils._pytree import tree_leaves
 
 from warploom.torch import library
@@ -20,10 +21,11 @@ RESHAPES = (aten.reshape.default, aten.view.default, aten._unsafe_view.default)
 CONVERSIONS = (torch.ops.prims.convert_element_type.default,)
 PRODUCTS = (library.MATMUL, library.CONV2D)
 _BY_STRIDES = (aten.as_strided.default, aten.as_strided_scatter.default, aten.as_strided_.default)
+_CONTROL_FLOW = ("cond", "while_loop", "while_loop_stack_output", "scan", "map_impl")
 
 
 class Editor:
-    """`free_layouts` says that no node depends on the strides of another's result."""
+    """`free_layouts` says that nothing depends on the strides of a node's result."""
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
@@ -31,7 +33,8 @@ class Editor:
             if _changes_nothing(node):
                 node.replace_all_uses_with(node.args[0])
                 graph.erase_node(node)
-        self.free_layouts = not any(node.target in _BY_STRIDES for node in graph.nodes)
+        by_strides = any(node.target in _BY_STRIDES for node in graph.nodes)
+        self.free_layouts = not (by_strides or _must_keep_strides(graph))
         self._mode = detect_fake_mode([node.meta.get("val") for node in graph.nodes])
         # A symbolic size can stand in a shape only as a node. Inputs come before every use.
         self._sizes = {
@@ -131,6 +134,24 @@ def source(node: Node) -> Node:
     while keeps_values(node) and len(node.args[0].users) == 1:
         node = node.args[0]
     return node
+
+
+def _must_keep_strides(graph: Graph) -> bool:
+    """Whether another graph was traced for this one's strides, and cannot follow a change."""
+    targets = (node.target for node in graph.nodes)
+    if any(isinstance(op, HigherOrderOperator) and op.name() in _CONTROL_FLOW for op in targets):
+        return True
+    (output,) = graph.find_nodes(op="output")
+    if "user_visible_output_idxs" not in output.meta:  # a branch, or the body of a loop
+        return torch._guards.TracingContext.try_get() is not None
+    # The backward graph is told of changed strides as numbers, which hold for one size only.
+    saved = [
+        node.meta.get("val")
+        for index, node in enumerate(tree_leaves(output.args))
+        if index not in output.meta["user_visible_output_idxs"] and isinstance(node, Node)
+    ]
+    strides = [step for x in saved if isinstance(x, torch.Tensor) for step in x.stride()]
+    return not all(map(is_concrete_int, strides))
 
 
 def _changes_nothing(view: Node) -> bool:

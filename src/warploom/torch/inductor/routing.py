@@ -2,10 +2,7 @@
 
 import torch
 from torch._inductor import inductor_prims
-from torch._ops import HigherOrderOperator
-from torch.fx import Graph, Node
-from torch.fx.experimental.symbolic_shapes import is_concrete_int
-from torch.utils._pytree import tree_leaves
+from torch.fx import Node
 
 from warploom.torch import library
 from warploom.torch.aten import Arguments, translate, why_not
@@ -21,12 +18,10 @@ from warploom.torch.inductor.editing import (
 
 _OPS = {"matmul": library.MATMUL, "conv2d": library.CONV2D, "dot": library.DOT}
 _WEIGHTS = {"matmul": ("b", 2), "conv2d": ("weight", 4)}  # the argument, and its rank
-_CONTROL_FLOW = ("cond", "while_loop", "while_loop_stack_output", "scan", "map_impl")
 
 
 def route(editor: Editor, constant_weights: bool) -> None:
     """CPU products go to the simulator, unless the graph has work for a GPU."""
-    editor.free_layouts &= not _must_keep_strides(editor.graph)
     tensors = [node.meta.get("val") for node in editor.graph.nodes]
     on_gpu = any(isinstance(x, torch.Tensor) and x.is_cuda for x in tensors)
     for node in list(editor.graph.nodes):
@@ -59,24 +54,6 @@ def route(editor: Editor, constant_weights: bool) -> None:
             if _is_constant(given[role], rank, constant_weights):
                 given["constant_weights"] = True
         editor.replace(node, editor.add(node, _OPS[name], **given))
-
-
-def _must_keep_strides(graph: Graph) -> bool:
-    """Whether another graph was traced for this one's strides, and cannot follow a change."""
-    targets = (node.target for node in graph.nodes)
-    if any(isinstance(op, HigherOrderOperator) and op.name() in _CONTROL_FLOW for op in targets):
-        return True
-    (output,) = graph.find_nodes(op="output")
-    if "user_visible_output_idxs" not in output.meta:  # a branch, or the body of a loop
-        return torch._guards.TracingContext.try_get() is not None
-    # The backward graph is told of changed strides as numbers, which hold for one size only.
-    saved = [
-        node.meta.get("val")
-        for index, node in enumerate(tree_leaves(output.args))
-        if index not in output.meta["user_visible_output_idxs"] and isinstance(node, Node)
-    ]
-    strides = [step for x in saved if isinstance(x, torch.Tensor) for step in x.stride()]
-    return not all(map(is_concrete_int, strides))
 
 
 def _as_matmul(editor: Editor, node: Node) -> Arguments:
