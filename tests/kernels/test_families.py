@@ -1,5 +1,6 @@
 """What holds of every family."""
 
+import dataclasses
 import math
 
 import pytest
@@ -100,6 +101,16 @@ def test_the_first_choice_for_a_large_fp8_output_does_not_spill(fields):
     config = kernels.candidates(problem, H100)[0]
     (step,) = kernels.plan(problem, config, kernels.packed_operands(problem), H100).steps
     assert config.family == "wgmma" and not load(step.recipe, H100).resources.spill_bytes
+
+
+@pytest.mark.parametrize("tile", [{"tile_m": 256}, {"tile_m": 128, "pingpong": True}], ids=str)
+def test_a_large_tile_does_not_spill_when_tma_cannot_bring_c(tile):
+    problem = Matmul(4096, 4096, 4096, residual=True)
+    operands = kernels.packed_operands(problem)
+    operands["c"] = dataclasses.replace(operands["c"], dtype=f32)
+    config = Config.of("wgmma", tile_n=192, stages=3, **tile)
+    (step,) = kernels.plan(problem, config, operands, H100).steps
+    assert not load(step.recipe, H100).resources.spill_bytes
 
 
 def test_a_twin_that_cannot_be_built_is_not_offered():

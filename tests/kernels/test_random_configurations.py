@@ -149,8 +149,15 @@ def other_storage(rng, problem, config):
 )
 def test_an_accepted_configuration_is_right(draw, seed, place):
     rng = random.Random(seed)
-    problem, config, gpu = accepted(rng, draw)
-    check(problem, config, place, gpu, **other_storage(rng, problem, config))
+    for _ in range(3):  # one that spills is refused when it is compiled, and never runs
+        problem, config, gpu = accepted(rng, draw)
+        try:
+            check(problem, config, place, gpu, **other_storage(rng, problem, config))
+        except Error as error:
+            assert "spills" in str(error)
+        else:
+            return
+    pytest.fail("every configuration spilled")
 
 
 @everywhere

@@ -149,10 +149,9 @@ class Spec:
         most = sum_registers_beside(epilogue.out, self.sink.c is not None)
         if t.consumers == 3:
             return min(most, 80 if t.stream_k or self.sums != "running" else 100)
-        if t.stream_k or self.sums == "pieces":
+        if t.stream_k or self.sums == "pieces" or self._threads_load_c:
             return min(most, 128)
-        crowded = (self.sink.c is not None and not self.stages_c) or epilogue.out == f32
-        crowded |= epilogue.instructions >= _LONG_EPILOGUE
+        crowded = epilogue.out == f32 or epilogue.instructions >= _LONG_EPILOGUE
         return min(most, 144) if crowded else most
 
     def _rules(self) -> list[tuple[bool, str]]:
@@ -231,6 +230,8 @@ class Spec:
         if self.sink.whole_rows:
             return columns
         widest = min(64, 128 // self.sink.epilogue.out.size_bytes)
+        if self.sink.c and not self.sink.c_by_tma and t.row_blocks > 1:
+            widest = min(widest, 32)  # a chunk's loads of C are all in flight at once
         if t.cluster_k > 1:  # narrow enough that each block has some to finish
             stacked = t.tile_m // self.halves[0] // ROWS
             while widest > 16 and stacked * (columns // widest) < t.cluster_k:
@@ -268,6 +269,11 @@ class Spec:
         """Whether TMA brings C to the very slots that the outputs leave from."""
         whole_tiles = self.tiling.cluster_k == 1 and not self.tiling.stream_k
         return self.sink.c_by_tma and self.route == "tma" and whole_tiles
+
+    @property
+    def _threads_load_c(self) -> bool:
+        """Each element then has an address of its own, and those take many registers."""
+        return self.sink.c is not None and not self.stages_c
 
     @functools.cached_property
     def extents(self) -> tuple[int, int]:
@@ -317,6 +323,8 @@ class Spec:
             return 56, 152
         epilogue = self.sink.epilogue
         few = 32 if epilogue.instructions >= _LONG_EPILOGUE else 96 - 8 * (epilogue.out == f32)
+        if self.tiling.consumers == 2 and self._threads_load_c and self.sum_registers > 64:
+            return 40, 232
         if self.tiling.consumers == 1 or self.sum_registers <= few:
             return None
         return (72, 216) if self.sum_registers <= 144 else (40, 232)
