@@ -190,6 +190,20 @@ def test_serving_follows_the_variable_and_falls_back_when_a_build_fails(tmp_path
         dispatch.serve(PROBLEM, H100, lambda config: build(config, LIBRARY.configs))
 
 
+def test_the_models_own_guesses_are_reported_only_if_many_fail(tmp_path, monkeypatch):
+    def build(choice):
+        if choice.config == MODEL:
+            raise Error("it spills.")
+        return choice.config
+
+    lookup = dispatch.Lookup([], LIBRARY, tmp_path)
+    with warnings.catch_warnings(action="error"):
+        assert dispatch.first_built(lookup, PROBLEM, H100, build) != MODEL
+    monkeypatch.setattr(serving, "QUIET_FAILURES", 0)
+    with pytest.warns(RuntimeWarning, match="the cost model's choice.*it spills"):
+        dispatch.first_built(lookup, PROBLEM, H100, build)
+
+
 def test_a_table_saved_again_as_block_yaml_reads_the_same(tmp_path):
     path = write(tmp_path / "user", EQUALITY_FOLDER, entry())
     path.write_text(yaml.safe_dump(yaml.safe_load(path.read_text())))

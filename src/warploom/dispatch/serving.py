@@ -20,6 +20,8 @@ T = TypeVar("T")
 # A fault that has nothing to do with the configuration fails every build; this bounds the wait.
 # It is no lower because near twins spill together.
 MAX_BUILDS = 16
+# A guess that spills is nothing that a user can mend, and the next is about as good.
+QUIET_FAILURES = 4
 
 _reported: set[tuple[Path | None, Config]] = set()
 _on_reload: list[Callable[[], object]] = []
@@ -36,7 +38,7 @@ def serve(problem: Problem, gpu: Gpu, build: Callable[[Config], T]) -> T:
 
 
 def first_built(lookup: Lookup, problem: Problem, gpu: Gpu, build: Callable[[Choice], T]) -> T:
-    """Try the choices in order. Those that fail are reported once, if a later one builds."""
+    """Try the choices in order. Entries that fail are reported once, if a later choice builds."""
     failed: dict[Config, tuple[Choice, Error]] = {}
     build_errors: list[Error] = []
     for choice in lookup.choices(problem, gpu):
@@ -54,7 +56,8 @@ def first_built(lookup: Lookup, problem: Problem, gpu: Gpu, build: Callable[[Cho
                 break
             continue
         for skipped, cause in failed.values():
-            _report(problem, skipped, cause)
+            if skipped.source in ("user", "shipped") or len(failed) > QUIET_FAILURES:
+                _report(problem, skipped, cause)
         return built
     if build_errors:
         raise build_errors[0]
