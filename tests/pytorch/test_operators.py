@@ -7,7 +7,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from exact import BF16, E4M3, F32, assert_exact, integers, product
+from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils.flop_counter import FlopCounterMode
 
 import warploom as wl
@@ -261,3 +263,12 @@ def test_flops_are_counted_as_pytorchs_are(ours, theirs, shapes):
         return counter.get_total_flops()
 
     assert flops(ours) == flops(theirs) > 0
+
+
+def test_a_convolutions_layout_needs_no_guard_on_its_batch():
+    shapes = ShapeEnv()
+    with FakeTensorMode(shape_env=shapes):
+        batch = shapes.create_unbacked_symint()
+        torch._check(batch >= 0)
+        x = torch.empty_strided((batch, 8, 4, 4), (128, 1, 32, 8))
+        assert wt.conv2d(x, torch.empty(6, 8, 3, 3)).stride() == (24, 1, 12, 6)

@@ -128,4 +128,4 @@ def is_channels_last(shape: Sequence[int], strides: Sequence[int]) -> bool:
     """
     order = (-3, -1, -2, -4)[: len(shape)]
     nested = all(strides[b] >= strides[a] * shape[a] for a, b in itertools.pairwise(order))
-    return bool(nested and 0 < strides[-3] < strides[-2] * shape[-2] and 0 not in shape)
+    return bool(nested and 0 < strides[-3] < strides[-2] * shape[-2] and 0 not in shape[-3:])
