@@ -224,6 +224,19 @@ def test_a_slope_folds_into_the_product_that_makes_the_gradient(name, function, 
     assert [(p.activation, p.training) for p in problems] == [(name, "backward")]
 
 
+@pytest.mark.parametrize("of_the_product", [True, False])
+def test_a_polynomial_of_vast_degree_is_not_multiplied_out(of_the_product, problems):
+    def block(x, weight, z):
+        y = F.linear(x, weight)
+        power = (y if of_the_product else z) * 0.01
+        for _ in range(14):
+            power = power * power + 0.1
+        return power if of_the_product else y * power
+
+    rewritten(block, X, W, RESULT)
+    assert [p.activation for p in problems] == [None]
+
+
 def silu_slope(z, other=None):
     step = z.sigmoid()
     return step * (1 + (z if other is None else other) * (1 - step))

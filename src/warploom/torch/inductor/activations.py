@@ -16,7 +16,7 @@ from torch.fx import Node
 
 from warploom.torch.inductor.editing import aten, keeps_values, same_shape, value
 
-_MOST_NODES, _MOST_OPERATIONS = 48, 96
+_MOST_NODES, _MOST_OPERATIONS, _MOST_DEGREE = 48, 96, 12
 _X, _GRADIENT = sympy.symbols("x gradient")
 _relu, _erf, _tanh, _exp = map(sympy.Function, ("relu_", "erf_", "tanh_", "exp_"))
 
@@ -180,4 +180,15 @@ def _formula(node: Node, known: Formulas) -> Any:
     if not all(same_shape(shape, shapes[0]) for shape in shapes):
         return None
     formula = _MEANINGS[node.target](*operands, **node.kwargs)
-    return None if formula is None or sympy.count_ops(formula) > _MOST_OPERATIONS else formula
+    if formula is None or sympy.count_ops(formula) > _MOST_OPERATIONS:
+        return None
+    return formula if _degree(formula) <= _MOST_DEGREE else None
+
+
+def _degree(formula: Any) -> Any:
+    """What multiplying out costs grows with this. A function counts as one more variable."""
+    if formula.is_Pow:
+        return abs(formula.exp) * _degree(formula.base)
+    if formula.is_Add or formula.is_Mul:
+        return (max if formula.is_Add else sum)(map(_degree, formula.args))
+    return int(not formula.is_number)
