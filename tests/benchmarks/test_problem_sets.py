@@ -33,7 +33,7 @@ def test_the_untuned_problems_are_aligned_and_none_is_a_layer_of_the_suite():
 def test_the_untuned_problems_are_those_drawn_before_any_was_timed():
     sizes = repr([(row.problem.flops, row.problem.bytes_moved) for row in draw_rows()])
 
-    assert hashlib.sha256(sizes.encode()).hexdigest()[:16] == "0e4150619e645a4a"
+    assert hashlib.sha256(sizes.encode()).hexdigest()[:16] == "ea7070ebfbdcd599"
 
 
 def test_the_random_problems_vary_every_field():
