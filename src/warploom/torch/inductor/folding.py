@@ -23,7 +23,7 @@ from warploom.torch.inductor.editing import (
     value,
 )
 
-_OUTPUT_TYPES = (torch.bfloat16, torch.float16, torch.float32)
+OUTPUT_TYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
 def fold(editor: Editor) -> None:
@@ -43,7 +43,7 @@ def _is_open(product: Node) -> bool:
     """Whether the product's result is still a plain sum, to which more can be done."""
     given = arguments(product)
     finished = given["activation"] or given["epilogue"]
-    return not finished and value(product).dtype in _OUTPUT_TYPES and value(product).ndim > 1
+    return not finished and value(product).dtype in OUTPUT_TYPES and value(product).ndim > 1
 
 
 def gating(gate: Node) -> tuple[Node, Node] | None:
@@ -65,7 +65,7 @@ def can_replace(editor: Editor, old: Node) -> bool:
     """Whether a product's result, reshaped, can stand for `old`."""
     fake = value(old)
     laid_out = editor.free_layouts or (fake.ndim != 4 and fake.is_contiguous())
-    return laid_out and fake.dtype in _OUTPUT_TYPES and editor.spell(fake.shape) is not None
+    return laid_out and fake.dtype in OUTPUT_TYPES and editor.spell(fake.shape) is not None
 
 
 def narrowed(end: Node) -> Node:
@@ -95,7 +95,7 @@ def _fold_addend(editor: Editor, product: Node) -> Node | None:
     if not others or not isinstance(addend := value(others[0]), torch.Tensor):
         return None
     given, result = arguments(product), value(product)
-    fits = addend.dtype in _OUTPUT_TYPES and addend.device == result.device
+    fits = addend.dtype in OUTPUT_TYPES and addend.device == result.device
     if not fits or not _have_one_shape(add, last):
         return None
     changes: Arguments | None = None

@@ -6,7 +6,6 @@ product that makes the activation's gradient reads that argument, and multiplies
 
 import operator
 
-import torch
 from torch.fx import Node
 
 from warploom.problems.values import SMOOTH_ACTIVATIONS
@@ -14,9 +13,7 @@ from warploom.torch import library
 from warploom.torch.aten import Arguments
 from warploom.torch.inductor.activations import activation_of, slope_of
 from warploom.torch.inductor.editing import RESHAPES, Editor, arguments, is_transpose, value
-from warploom.torch.inductor.folding import can_replace, narrowed
-
-_TYPES = (torch.bfloat16, torch.float16, torch.float32)
+from warploom.torch.inductor.folding import OUTPUT_TYPES, can_replace, narrowed
 
 
 def fold_for_training(editor: Editor) -> None:
@@ -38,7 +35,7 @@ def _plain_terms(product: Node) -> Arguments | None:
     if any(given[name] for name in ("c", "scale_a", "scale_b", "activation", "epilogue")):
         return None
     a, b, result = value(given["a"]), value(given["b"]), value(product)
-    if not (a.ndim == b.ndim == 2 and a.dtype == result.dtype in _TYPES):
+    if not (a.ndim == b.ndim == 2 and a.dtype == result.dtype in OUTPUT_TYPES):
         return None
     return {name: given[name] for name in ("a", "b", "bias", "alpha")}
 
@@ -53,7 +50,7 @@ def _fold_forward(editor: Editor, product: Node, terms: Arguments, end: Node) ->
 
 def _fold_backward(editor: Editor, product: Node, terms: Arguments, z: Node, end: Node) -> None:
     shape = value(product).shape
-    if value(z).dtype in _TYPES and editor.spell(shape) and _repays(editor, product, end):
+    if value(z).dtype in OUTPUT_TYPES and editor.spell(shape) and _repays(editor, product, end):
         z = editor.reshaped(end, z, shape)
         editor.replace(end, editor.add(end, library.MATMUL_BACKWARD, z=z, **terms))
 
