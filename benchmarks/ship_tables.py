@@ -22,9 +22,10 @@ from warploom.cli import main as warploom
 from warploom.dispatch.lookup import SHIPPED
 from warploom.dispatch.tables import EQUALITY_FOLDER, GRID_FOLDER, Card, Entry, render_table
 from warploom.errors import Error
+from warploom.files import write_whole
 from warploom.ir.dtypes import e4m3, f32
 from warploom.problems import GPUS, H100, Conv2d, Dot, Matmul, Problem
-from warploom.tuning.folder import Folder, table_name, write_whole
+from warploom.tuning.folder import Folder, table_name
 
 SUITE = sorted((Path(__file__).parent / "suite").glob("*.csv"))
 # Larger products all want the largest tile, and would take most of the measuring time.

@@ -109,7 +109,7 @@ def test_a_read_only_folder_serves_what_it_has_and_warns_once(folder, monkeypatc
         def denied(*arguments, **named):
             raise PermissionError(13, "Permission denied")
 
-        for function in "mkdir", "open", "utime":
+        for function in "mkdir", "open", "replace", "utime":
             monkeypatch.setattr(os, function, denied)
 
     with pytest.warns(UserWarning, match="cannot write the kernel cache") as caught:

@@ -13,6 +13,7 @@ import typer
 
 from warploom import ir
 from warploom.errors import Error
+from warploom.files import write_whole
 from warploom.isa.targets import parse_target
 from warploom.lang import KernelFunction
 
@@ -50,7 +51,7 @@ def compile_kernel(
         raise Error("a cubin is binary. Name a file with -o, or read it with --emit sass.")
     data = _stage(load_proc(source), target, emit)
     if output is not None:
-        output.write_bytes(data)
+        write_whole(output, data)
     else:
         sys.stdout.flush()
         sys.stdout.buffer.write(data)

@@ -9,11 +9,12 @@ import contextlib
 import hashlib
 import os
 import re
-import tempfile
 import warnings
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+
+from warploom.files import write_whole
 
 LIMIT_BYTES = 1 << 30
 
@@ -95,11 +96,7 @@ def _read(path: Path, digest: bytes) -> bytes | None:
 def _write(path: Path, data: bytes) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        # Unlike a temporary file, a file in a temporary folder gets the user's usual permissions.
-        with tempfile.TemporaryDirectory(dir=path.parent, prefix=".writing-") as scratch:
-            draft = Path(scratch, path.name)
-            draft.write_bytes(data)
-            draft.replace(path)
+        write_whole(path, data, durable=False)
     except OSError as error:
         if path.parent not in _unwritable:
             _unwritable.add(path.parent)

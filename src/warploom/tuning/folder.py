@@ -2,9 +2,7 @@
 
 import hashlib
 import json
-import os
 import re
-import uuid
 import warnings
 from collections.abc import Iterable
 from pathlib import Path
@@ -23,6 +21,7 @@ from warploom.dispatch.tables import (
     short_record,
 )
 from warploom.errors import Error
+from warploom.files import write_whole
 from warploom.problems import Problem
 from warploom.tuning.records import read_result, render_result
 from warploom.tuning.results import Result
@@ -93,18 +92,6 @@ class Folder:
 def table_name(card: Card) -> str:
     major, minor = card.capability
     return f"{_file_name(card.name)}_sm{major}{minor}_{card.sms}sms.yaml"
-
-
-def write_whole(path: Path, text: str) -> None:
-    draft = path.with_name(f".{uuid.uuid4().hex}.part")
-    try:
-        with draft.open("w", encoding="utf-8", errors="replace") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def _entries_in(path: Path) -> list[Entry]:

@@ -9,9 +9,10 @@ from pathlib import Path
 import jinja2
 
 from warploom import dispatch
+from warploom.files import write_whole
 from warploom.ir.dtypes import f32
 from warploom.tuning import summary
-from warploom.tuning.folder import REPORT, Folder, write_whole
+from warploom.tuning.folder import REPORT, Folder
 from warploom.tuning.operands import input_dtype
 from warploom.tuning.results import Limits, Result, split_of
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Self, TextIO
 
 from warploom.errors import Error
+from warploom.files import check_writable
 from warploom.problems import Problem, from_record, to_record
 from warploom.tuning.health import Health
 
@@ -111,9 +112,7 @@ class Recorder:
         self._files: dict[str, TextIO] = {}
         self._open = contextlib.ExitStack()
         for path in filter(None, self._paths.values()):
-            if path.is_dir() or not path.parent.is_dir():
-                why = "it is a folder" if path.is_dir() else f"there is no folder {path.parent}"
-                raise Error(f"cannot write results to {path}: {why}.")
+            check_writable(path)
         if json_path and csv_path and json_path.resolve() == csv_path.resolve():
             raise Error(f"--json and --csv both name {json_path}. Give each a file of its own.")
 

@@ -2,15 +2,15 @@
 
 # ruff: noqa: SIM905
 import csv
+import io
 import os
 import re
-import secrets
 import unicodedata
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 from warploom.errors import Error
+from warploom.files import write_whole
 from warploom.workloads import csv_row, fields
 from warploom.workloads.fields import LocatedError, located, quote
 from warploom.workloads.text import TOTALS, Lines, split_line
@@ -200,23 +200,18 @@ def write_csv(path: str | os.PathLike[str], entries: Iterable[Entry]) -> None:
                 row[name] = f"'{text}"
         rows.append({name: cell for name, cell in row.items() if cell != ""})
     used = {"op", "count"}.union(*rows) if rows else {"m", "n", "k"}
-    target = Path(path)
-    draft = target.with_name(f".{target.name}.{secrets.token_hex(4)}")
+    # Text is always quoted where a spreadsheet might split it at another delimiter.
+    risky = any(re.search("[;\t\r]", str(row.get(name, ""))) for row in rows for name in _TEXT)
+    table = io.StringIO()
+    writer = csv.DictWriter(
+        table,
+        [name for name in _WRITTEN_ORDER if name in used],
+        lineterminator="\n",
+        quoting=csv.QUOTE_NONNUMERIC if risky else csv.QUOTE_MINIMAL,
+    )
+    writer.writeheader()
+    writer.writerows(rows)
     try:
-        with draft.open("w", encoding="utf-8", errors="replace", newline="") as file:
-            # Text is always quoted where a spreadsheet might split it at another delimiter.
-            risky = any(
-                re.search("[;\t\r]", str(row.get(name, ""))) for row in rows for name in _TEXT
-            )
-            writer = csv.DictWriter(
-                file,
-                [name for name in _WRITTEN_ORDER if name in used],
-                lineterminator="\n",
-                quoting=csv.QUOTE_NONNUMERIC if risky else csv.QUOTE_MINIMAL,
-            )
-            writer.writeheader()
-            writer.writerows(rows)
-        draft.replace(target)
+        write_whole(path, table.getvalue())
     except OSError as error:
-        draft.unlink(missing_ok=True)
-        raise Error(f"cannot write {target}: {error.strerror or error}.") from None
+        raise Error(f"cannot write {path}: {error.strerror or error}.") from None
