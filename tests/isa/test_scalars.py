@@ -106,15 +106,48 @@ def test_float_operations_round_once_and_keep_nan(conforms):
     [
         ((wl.exp, wl.log, wl.tanh, wl.erf), (math.exp, math.log, math.tanh, math.erf), 2**-21),
         ((isa.fast_exp2, isa.fast_reciprocal), (math.exp2, lambda x: 1 / x), 2**-21),
+        ((wl.exp2, wl.log2, wl.rsqrt), (math.exp2, math.log2, lambda x: x**-0.5), 2**-21),
+        ((wl.sin, wl.cos), (math.sin, math.cos), 2**-21),
+        ((isa.fast_sqrt, isa.fast_rsqrt), (math.sqrt, lambda x: x**-0.5), 2**-21),
         ((isa.fast_tanh,), (math.tanh,), 2**-10.9),
     ],
-    ids=["functions", "fast", "fast_tanh"],
+    ids=["functions", "fast", "base 2", "waves", "fast roots", "fast_tanh"],
 )
 def test_functions_are_as_close_as_promised(conforms, ours, exact, within):
     x = np.geomspace(1e-3, 60, 256, dtype=np.float32)
     wanted = np.array([[f(float(value)) for value in x] for f in exact], np.float32)
     kernel = elementwise(*(lambda a, b, f=f: f(a) for f in ours))
     conforms(kernel, x, x.copy(), gives=[wanted], within=within)
+
+
+def test_fast_waves_and_logarithms_have_a_small_absolute_error(conforms):
+    x = np.linspace(0.01, 2 * math.pi, 256, dtype=np.float32)
+    ours = isa.fast_sin, isa.fast_cos, isa.fast_log2
+    wanted = np.array([f(x.astype(np.float64)) + 8 for f in (np.sin, np.cos, np.log2)], np.float32)
+    kernel = elementwise(*(lambda a, b, f=f: f(a) + 8 for f in ours))
+    conforms(kernel, x, x.copy(), gives=[wanted], within=2**-19)
+
+
+def test_floor_rounds_down_and_round_to_even(conforms):
+    x = np.array([*FLOATS, 0.5, -0.5, 1.5, -2.5, 0.49999997, 2**23 - 0.5], np.float32)
+    kernel = elementwise(lambda a, b: wl.floor(a), lambda a, b: wl.round(a))
+    conforms(kernel, x, x.copy(), gives=[np.stack([np.floor(x), np.rint(x)])])
+
+
+def test_i8_keeps_its_sign_in_memory_and_in_registers(conforms):
+    def held(a, b):
+        packed = wl.alloc(wl.i8, 4)
+        for n in range(4):
+            packed[n] = a + n
+        return packed[1] * packed[3] >> 7
+
+    def wraps(a, b):
+        return wl.cast(isa.thread_index(), wl.i8) < 0
+
+    x = every_pattern(wl.i8)
+    wanted = [x // 3, (x + 1).astype(np.int32) * (x + 3) >> 7, x < 0, x * np.float32(0.5)]
+    kernel = elementwise(lambda a, b: a // 3, held, wraps, lambda a, b: a * 0.5)
+    conforms(kernel, x, x.copy(), gives=[np.stack([row.astype(np.int8) for row in wanted])])
 
 
 def converted(values, dtype):

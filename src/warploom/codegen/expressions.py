@@ -161,7 +161,7 @@ class Expressions:
         elif kind == "abs":
             name = {f32: "fabsf", i32: "abs", i64: "llabs"}.get(dtype, "")
         elif kind in FLOAT_FUNCTIONS:
-            name = f"{kind}f"
+            name = "rintf" if kind == "round" else f"{kind}f"  # roundf takes ties away from 0
         elif kind in APPROXIMATIONS:
             name = self.helpers.library(kind)
         else:

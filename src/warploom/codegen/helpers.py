@@ -51,6 +51,11 @@ _LIBRARY = {
     **_fp8("e4m3"),
     **_fp8("e5m2"),
     "fast_exp2": _unary("float", "float", "ex2.approx.ftz.f32 %0, %1;"),
+    "fast_log2": _unary("float", "float", "lg2.approx.ftz.f32 %0, %1;"),
+    **{
+        f"fast_{name}": _unary("float", "float", f"{name}.approx.ftz.f32 %0, %1;")
+        for name in ("sqrt", "rsqrt", "sin", "cos")
+    },
     "fast_tanh": _unary("float", "float", "tanh.approx.f32 %0, %1;"),
     "fast_reciprocal": _unary("float", "float", "rcp.approx.ftz.f32 %0, %1;"),
     "minimum": _extreme("min"),

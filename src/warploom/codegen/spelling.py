@@ -10,6 +10,7 @@ from warploom.ir.walk import fresh_name
 
 # Narrow floats are their bits. Each conversion is one PTX instruction, so no header is needed.
 TYPEDEFS = {
+    "signed char": ("i8",),
     "unsigned char": ("u8", "e4m3", "e5m2"),
     "unsigned short": ("u16", "f16", "bf16"),
     "unsigned": ("u32",),
@@ -30,6 +31,7 @@ _KEYWORDS = """
 # What the emitter itself prints, and the macros that the compiler defines in lower case.
 _USED = """
     wl TensorMap threadIdx blockIdx gridDim min max abs llabs fabsf fmaf expf logf sqrtf tanhf erff
+    exp2f log2f rsqrtf sinf cosf floorf rintf
     printf shared_memory shared_base thread_index warp_index lane_index cluster_rank linux unix
     assert offsetof va_start va_end va_arg va_copy
 """

@@ -48,6 +48,7 @@ f16 = DType("f16", "float", 2, "float16")
 bf16 = DType("bf16", "float", 2, "bfloat16")
 e4m3 = DType("e4m3", "float", 1, "float8_e4m3fn")
 e5m2 = DType("e5m2", "float", 1, "float8_e5m2")
+i8 = DType("i8", "int", 1, "int8")
 i32 = DType("i32", "int", 4, "int32")
 i64 = DType("i64", "int", 8, "int64")
 u8 = DType("u8", "uint", 1, "uint8")
@@ -59,7 +60,7 @@ mbarrier = DType("mbarrier", "barrier", 8, "mbarrier")
 
 DTYPES = {
     dtype.name: dtype
-    for dtype in (f32, f16, bf16, e4m3, e5m2, i32, i64, u8, u16, u32, u64, boolean, mbarrier)
+    for dtype in (f32, f16, bf16, e4m3, e5m2, i8, i32, i64, u8, u16, u32, u64, boolean, mbarrier)
 }
 _SPELLINGS = DTYPES | {dtype.long_name: dtype for dtype in DTYPES.values()}
 

@@ -132,8 +132,14 @@ Operand = Expr | int | float
 INTEGER = ("floordiv", "mod", "shl", "shr")  # division rounds down, as Python's does
 BITWISE = ("and", "or", "xor", "not")
 COMPARISONS = ("lt", "le", "eq", "ne")
-FLOAT_FUNCTIONS = ("fma", "exp", "log", "sqrt", "tanh", "erf")
-APPROXIMATIONS = ("fast_exp2", "fast_tanh", "fast_reciprocal")  # one instruction each
+FLOAT_FUNCTIONS = (
+    "fma", "exp", "exp2", "log", "log2", "sqrt", "rsqrt", "sin", "cos", "tanh", "erf", "floor",
+    "round",
+)  # fmt: skip
+APPROXIMATIONS = (  # one instruction each
+    "fast_exp2", "fast_log2", "fast_sqrt", "fast_rsqrt", "fast_reciprocal", "fast_sin", "fast_cos",
+    "fast_tanh",
+)  # fmt: skip
 POSITIONS = (
     *("thread_index", "warp_index", "lane_index", "cluster_rank"),
     *(f"{name}_{axis}" for name in ("block_index", "grid_size") for axis in "xyz"),

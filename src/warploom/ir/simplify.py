@@ -136,10 +136,10 @@ class Facts:
                 return min(a, c), max(b, d)
             case "and" if a >= 0 or c >= 0:
                 return 0, min(b if a >= 0 else math.inf, d if c >= 0 else math.inf)
-            case "cast" if (
-                args[0].dtype.size_bytes < dtype.size_bytes or -(2**31) <= a <= b < 2**31
-            ):
-                return a, b
+            case "cast":
+                half = 1 << min(8 * dtype.size_bytes - 1, 31)
+                if args[0].dtype.size_bytes < dtype.size_bytes or -half <= a <= b < half:
+                    return a, b
         return _UNKNOWN
 
     def congruence(self, expr: Expr) -> tuple[int, int]:
@@ -152,7 +152,7 @@ class Facts:
             match term:
                 case Var() if term in self.definitions:
                     step, start = self.congruence(self.definitions[term])
-                case Op("cast", (inner,)):
+                case Op("cast", (inner,), dtype) if dtype.size_bytes >= 4:
                     step, start = self.congruence(inner)
                 case Op("mul", (a, b)):
                     step, start = math.gcd(*self.congruence(a)) * math.gcd(*self.congruence(b)), 0

@@ -56,6 +56,31 @@ def fast_exp2(x: Any) -> Value:
     return apply("fast_exp2", x)
 
 
+def fast_log2(x: Any) -> Value:
+    """`log2(x)` to 2 ** -22: absolutely from 0.5 to 2, else relatively. Subnormals count as 0."""
+    return apply("fast_log2", x)
+
+
+def fast_sqrt(x: Any) -> Value:
+    """`sqrt(x)` with a relative error of at most 2 ** -23; subnormals count as 0."""
+    return apply("fast_sqrt", x)
+
+
+def fast_rsqrt(x: Any) -> Value:
+    """`1 / sqrt(x)` to 2 units in the last place; subnormals count as 0."""
+    return apply("fast_rsqrt", x)
+
+
+def fast_sin(x: Any) -> Value:
+    """`sin(x)` to within 2 ** -20 from -2 pi to 2 pi. The error grows with `x` beyond that."""
+    return apply("fast_sin", x)
+
+
+def fast_cos(x: Any) -> Value:
+    """`cos(x)`, as close as `fast_sin`."""
+    return apply("fast_cos", x)
+
+
 def fast_reciprocal(x: Any) -> Value:
     """`1 / x` to 1 unit in the last place; subnormals become 0."""
     return apply("fast_reciprocal", x)

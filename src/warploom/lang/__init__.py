@@ -5,13 +5,20 @@ from warploom.lang.functions import (
     bitcast,
     cast,
     ceil_div,
+    cos,
     erf,
     exp,
+    exp2,
+    floor,
     fma,
     log,
+    log2,
     maximum,
     minimum,
+    round,
+    rsqrt,
     select,
+    sin,
     sqrt,
     tanh,
 )
@@ -19,7 +26,8 @@ from warploom.lang.tracer import KernelFunction, Tensor, kernel, tensor
 from warploom.lang.values import Array, Value
 
 __all__ = [
-    "Array", "KernelFunction", "Tensor", "Value", "alloc", "bitcast", "cast", "ceil_div",
-    "elements", "erf", "exp", "fma", "kernel", "launch", "let", "log", "loops", "maximum",
-    "minimum", "otherwise", "role", "select", "sqrt", "tanh", "tensor", "when",
+    "Array", "KernelFunction", "Tensor", "Value", "alloc", "bitcast", "cast", "ceil_div", "cos",
+    "elements", "erf", "exp", "exp2", "floor", "fma", "kernel", "launch", "let", "log", "log2",
+    "loops", "maximum", "minimum", "otherwise", "role", "round", "rsqrt", "select", "sin", "sqrt",
+    "tanh", "tensor", "when",
 ]  # fmt: skip

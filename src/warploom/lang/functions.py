@@ -57,12 +57,33 @@ def exp(x: Any) -> Value:
     return apply("exp", x)
 
 
+def exp2(x: Any) -> Value:
+    return apply("exp2", x)
+
+
 def log(x: Any) -> Value:
     return apply("log", x)
 
 
+def log2(x: Any) -> Value:
+    return apply("log2", x)
+
+
 def sqrt(x: Any) -> Value:
     return apply("sqrt", x)
+
+
+def rsqrt(x: Any) -> Value:
+    """`1 / sqrt(x)`."""
+    return apply("rsqrt", x)
+
+
+def sin(x: Any) -> Value:
+    return apply("sin", x)
+
+
+def cos(x: Any) -> Value:
+    return apply("cos", x)
 
 
 def tanh(x: Any) -> Value:
@@ -71,3 +92,13 @@ def tanh(x: Any) -> Value:
 
 def erf(x: Any) -> Value:
     return apply("erf", x)
+
+
+def floor(x: Any) -> Value:
+    """The largest whole number that is at most `x`, as a float."""
+    return apply("floor", x)
+
+
+def round(x: Any) -> Value:
+    """The nearest whole number, as a float. A tie goes to the even one."""
+    return apply("round", x)

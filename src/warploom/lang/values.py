@@ -166,7 +166,7 @@ class Value:
     def __float__(self) -> NoReturn:
         raise Error(
             "a traced value cannot be passed to math, NumPy or PyTorch. Use wl.exp, wl.log, "
-            "wl.sqrt, wl.tanh, wl.erf, wl.select, wl.minimum and wl.maximum."
+            "wl.sqrt, wl.sin, wl.tanh, wl.floor, wl.round, wl.select, wl.maximum and the like."
         )
 
     def __round__(self, digits: int | None = None) -> NoReturn:

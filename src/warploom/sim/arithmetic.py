@@ -131,6 +131,10 @@ def _fma(a: Any, b: Any, c: Any) -> Any:
     return (np.multiply(a, b, dtype=np.float64) + c).astype(np.float32)
 
 
+def _rsqrt(x: Any) -> Any:
+    return (1 / np.sqrt(x, dtype=np.float64)).astype(np.float32)
+
+
 def _erf(x: Any) -> Any:
     return np.asarray(np.frompyfunc(math.erf, 1, 1)(x), np.float32)[()]
 
@@ -145,11 +149,23 @@ FUNCTIONS: dict[str, Function] = {
     "abs": abs,
     "fma": _fma,
     "exp": np.exp,
+    "exp2": np.exp2,
     "log": np.log,
+    "log2": np.log2,
     "sqrt": np.sqrt,
+    "rsqrt": _rsqrt,
+    "sin": np.sin,
+    "cos": np.cos,
+    "floor": np.floor,
+    "round": np.rint,
     "tanh": np.tanh,
     "erf": _erf,
     "fast_exp2": lambda x: _flushed(np.exp2(x)),
+    "fast_log2": lambda x: np.log2(_flushed(x)),
+    "fast_sqrt": lambda x: np.sqrt(_flushed(x)),
+    "fast_rsqrt": lambda x: _rsqrt(_flushed(x)),
+    "fast_sin": lambda x: np.sin(_flushed(x)),
+    "fast_cos": np.cos,
     "fast_tanh": np.tanh,
     "fast_reciprocal": lambda x: _flushed(np.float32(1) / _flushed(x)),
 }
