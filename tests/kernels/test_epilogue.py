@@ -5,10 +5,11 @@ import numpy as np
 import pytest
 from plans import Memory, everywhere
 
-from warploom import isa, lang
-from warploom.ir.dtypes import bf16, f16, f32
+from warploom import isa, kernels, lang
+from warploom.ir.dtypes import bf16, e4m3, e5m2, f16, f32
 from warploom.kernels import Recipe, Step, Strided
 from warploom.kernels.epilogue import Epilogue
+from warploom.problems import H100, Config, Conv2d, Dot, Matmul
 
 
 def sigmoid(x):
@@ -79,3 +80,32 @@ def test_a_slope_errs_by_less_than_its_outputs_rounding(name, out, place):
 def test_an_activation_keeps_nan_zero_and_infinity(name, out, place):
     x = np.resize([np.nan, 0, np.inf], 1024)
     np.testing.assert_array_equal(unrounded(Epilogue(out, name), x, place), x)
+
+
+@everywhere
+@pytest.mark.parametrize(
+    ("problem", "config"),
+    [
+        (Matmul(4, 16, 16, out=e4m3), Config.of("wgmma", tile_m=64, tile_n=16)),
+        (Matmul(4, 16, 16, out=e5m2), Config.of("thin", warps=2, unroll=1)),
+        (Matmul(4, 16, 16, out=e4m3), Config.of("mma")),
+        (Matmul(4, 16, 32, out=e5m2), Config.of("plain", split_k=2)),
+        (Conv2d(4, (1, 1), 2, 2, (1, 1), groups=2, out=e4m3), Config.of("depthwise", channels=1)),
+        (Dot(4, 16, out=e5m2), Config.of("dot")),
+    ],
+    ids=lambda value: getattr(value, "family", ""),
+)
+def test_an_fp8_output_saturates_only_finite_sums(problem, config, place):
+    operands = kernels.packed_operands(problem)
+    plan = kernels.plan(problem, config, operands, H100)
+    memory = Memory(operands.values(), plan.scratch_bytes)
+    left, right, d = (memory[array] for array in operands.values())
+    right[...] = 1
+    rows = np.squeeze(left)
+    rows[...] = np.array([np.inf, -np.inf, 1e9, -1e9])[:, None]
+
+    memory.run(plan.steps, place, alpha=1.0)
+
+    found, most = d.astype(np.float32).reshape(4, -1), float(ml_dtypes.finfo(d.dtype).max)
+    assert np.isnan(found[:2]).all()
+    assert (found[2] == most).all() and (found[3] == -most).all()

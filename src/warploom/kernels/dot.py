@@ -11,6 +11,7 @@ from warploom import isa, lang
 from warploom.errors import Error
 from warploom.ir.dtypes import f32
 from warploom.isa.fragments import accumulator_layout
+from warploom.kernels.epilogue import keep_non_finite
 from warploom.kernels.launching import LAUNCH_US, contiguous_if, launches_early, step, take_turn
 from warploom.kernels.plan import Plan, Step, Strided
 from warploom.kernels.settings import as_config, read_settings
@@ -227,7 +228,8 @@ class _Row:
         own = (sums[0] + sums[1]) + (sums[2] + sums[3])
         total = combine(own, operator.add, kernel.lanes, kernel.threads)
         with lang.when(self.exists & (self.lane == 0)):
-            self.d[self.row, self.split] = math.prod(weights, start=total)
+            scaled = math.prod(weights, start=total)
+            self.d[self.row, self.split] = keep_non_finite(scaled, self.d.dtype)
 
     def _load(self, turn: Value) -> list[Array]:
         shape, wanted = (self.kernel.unroll, self.kernel.length), self.runs(turn)

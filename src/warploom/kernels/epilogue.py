@@ -87,7 +87,8 @@ class Epilogue:
         return self.out == f32 or self.formula is not None
 
     def _finish(self, x: Value) -> Value:
-        return x if self.formula is None else apply_epilogue(self.formula, lang.let(x, "y"))
+        y = x if self.formula is None else apply_epilogue(self.formula, lang.let(x, "y"))
+        return keep_non_finite(y, self.out)
 
     def _activate(self, name: str | None, x: Value) -> Value:
         if name is None:
@@ -132,6 +133,14 @@ class Epilogue:
         if name == "gelu_tanh":
             slope = lang.fma(x * x, unit * _TANH_SLOPE * _TANH_CUBIC, unit * _TANH_SLOPE)
         return 1.0 + (lang.exp if self._exact else isa.fast_exp2)(x * slope)
+
+
+def keep_non_finite(x: Value, out: DType) -> Value:
+    """`x`, but NaN for an infinity that rounding to FP8 would saturate to a finite number."""
+    if not out.is_fp8:
+        return x
+    x = lang.let(x, "unrounded")
+    return lang.fma(x, 0.0, x)
 
 
 def _tail(x: Value, coefficients: tuple[float, ...]) -> tuple[Value, Value]:
