@@ -1,13 +1,15 @@
 """The kernel families. Each turns a problem into candidates, estimates them, and plans one."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, Protocol
 
 from warploom.errors import Error, TargetError
-from warploom.kernels import ampere, depthwise, dot, fma, plain, thin, wgmma
+from warploom.kernels import ampere, depthwise, dot, fma, joined, plain, sums, thin, wgmma
+from warploom.kernels.epilogue import Epilogue
 from warploom.kernels.operands import packed_operands
 from warploom.kernels.plan import Plan, Recipe, Scalar, Step, Strided
-from warploom.problems import Config, Conv2d, Gpu, Problem
+from warploom.problems import Config, Conv2d, Gpu, Matmul, Problem
 
 __all__ = [
     "Plan", "Recipe", "Scalar", "Step", "Strided", "candidates", "estimate", "packed_operands",
@@ -18,7 +20,7 @@ __all__ = [
 class Family(Protocol):
     """A module with these three functions. Each is asked about problems of every operator.
 
-    It may also have `twins`.
+    It may also have `twins`, and `joins` if its kernel can take separate weights.
     """
 
     def candidates(self, problem: Problem, gpu: Gpu, split_k: int) -> list[Config]:
@@ -81,7 +83,27 @@ def plan(problem: Problem, config: Config, operands: Mapping[str, Strided], gpu:
     estimate(problem, config, gpu)
     if 0 in operands["d"].shape:
         return Plan(())
-    return FAMILIES[config.family].plan(problem, config, operands, gpu)
+    family: Any = FAMILIES[config.family]
+    if joined.widths(operands):
+        assert isinstance(problem, Matmul)
+        if not (hasattr(family, "joins") and family.joins(problem, config, operands)):
+            return _plan_apart(problem, config, operands, gpu)
+    found: Plan = family.plan(problem, config, operands, gpu)
+    return found
+
+
+def _plan_apart(problem: Matmul, config: Config, operands: Mapping[str, Strided], gpu: Gpu) -> Plan:
+    def plan_part(part: Matmul, own: Mapping[str, Strided]) -> Plan:
+        if part.n == 0:
+            return Plan(())
+        served = _serves(part, config, gpu)
+        return plan(part, config if served else candidates(part, gpu)[0], own, gpu)
+
+    def gate(whole: Strided) -> Step:
+        one_slice = replace(whole, shape=(1, *whole.shape), strides=(0, *whole.strides))
+        return sums.finish(one_slice, Epilogue.of(problem), {"d": operands["d"]}, None, None, gpu)
+
+    return joined.plan_apart(problem, operands, plan_part, gate)
 
 
 def why_plain(problem: Problem, gpu: Gpu) -> str:

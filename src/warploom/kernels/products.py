@@ -10,6 +10,7 @@ from typing import Any
 
 from warploom import lang
 from warploom.ir.dtypes import f32
+from warploom.kernels import joined
 from warploom.kernels.epilogue import Epilogue
 from warploom.kernels.indexing import divide, divisors, within
 from warploom.kernels.launching import Argument
@@ -36,9 +37,9 @@ class MatmulProduct:
     def outputs(self, operands: Mapping[str, Strided]) -> dict[str, Argument]:
         names = ("d", "c", "z", *(() if self.block_scaled else ("scale_a", "scale_b")))
         arguments: dict[str, Argument] = {name: operands.get(name) for name in names}
-        if bias := operands.get("bias"):
+        for name, bias in joined.parts(operands, joined.BIASES).items():
             shape = (operands["d"].shape[0], *bias.shape)
-            arguments["bias"] = replace(bias, shape=shape, strides=(0, *bias.strides))
+            arguments[name] = replace(bias, shape=shape, strides=(0, *bias.strides))
         beta = Scalar("beta") if "c" in operands else None
         return {**arguments, "alpha": Scalar("alpha"), "beta": beta}
 
@@ -76,7 +77,8 @@ class MatmulProduct:
             total *= given.get("alpha", 1.0)
             if "c" in given and not epilogue.backward:
                 total = lang.fma(given.get("beta", 1.0), given["c"][batch, i, column], total)
-            return total + given["bias"][batch, column] if "bias" in given else total
+            biases = [bias[batch] for bias in joined.parts(given, joined.BIASES).values()]
+            return total + joined.element(biases, column) if biases else total
 
         if epilogue.gated:
             return epilogue.swiglu(linear(sums[0], j), linear(sums[1], j + given["d"].shape[2]))

@@ -7,7 +7,7 @@ up and nothing to exchange between blocks, so loads start at once and blocks can
 import functools
 import math
 import operator
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple
 
@@ -15,6 +15,7 @@ from warploom import isa, lang
 from warploom.errors import Error
 from warploom.ir.dtypes import f32, i64
 from warploom.isa.policies import LINE_BYTES
+from warploom.kernels import joined
 from warploom.kernels.epilogue import Epilogue
 from warploom.kernels.launching import Contiguous, launches_early, step
 from warploom.kernels.plan import Plan, Strided
@@ -142,19 +143,46 @@ def time_us(d: Demands, r: Rates = RATES) -> float:
     return r.launch + slowest + r.wave * d.waves + r.warp * d.warps
 
 
+def joins(problem: Matmul, config: Config, operands: Mapping[str, Strided]) -> bool:
+    """A block reads one weight, or a gate and its value."""
+    columns = 1 if Epilogue.of(problem).gated else _settings(config).columns
+    return joined.is_regular(problem, operands, columns)
+
+
 def plan(problem: Problem, config: Config, operands: Mapping[str, Strided], gpu: Gpu) -> Plan:
     problem, s = _served(problem), _settings(config)
     rows, epilogue = 8 if problem.m <= 8 else _ROWS, Epilogue.of(problem)
     kernel = _Thin(rows, s.columns, s.warps, s.unroll, s.policy_b, epilogue, launches_early(gpu))
+    weights = joined.parts(operands, joined.WEIGHTS)
     launch = step(
         kernel,
         a=Contiguous(operands["a"]),
-        b=Contiguous(operands["b"].permuted(0, 2, 1)),
+        **{name: Contiguous(weight.permuted(0, 2, 1)) for name, weight in weights.items()},
         **MatmulProduct(False).outputs(operands),
         prefetch=min(s.prefetch, problem.k * problem.b.size_bytes) // LINE_BYTES,
         prefetching_blocks=gpu.sms * 32 // s.warps,
     )
     return Plan((launch,))
+
+
+@dataclass(frozen=True, slots=True)
+class _Columns:
+    """The columns of B that a block reads, for `outputs` outputs from `first` of `count`.
+
+    `weights` is one [column, k] array, or a gate and a value that lie apart.
+    """
+
+    weights: Sequence[Array]
+    first: Value
+    outputs: int
+    count: Value
+
+    def line(self, number: Any, weight: int = 0) -> Array:
+        """The block's `number`-th column. Those past the end repeat the last."""
+        column = lang.minimum(self.first + number % self.outputs, self.count - 1)
+        if len(self.weights) == 1:
+            column += number // self.outputs * self.count
+        return self.weights[weight][lang.let(column, "column")]
 
 
 @dataclass(frozen=True, slots=True)
@@ -175,44 +203,56 @@ class _Thin:
     def outputs(self) -> int:
         return self.columns // (1 + self.epilogue.gated)
 
-    def __call__(self, a: Array, b: Array, **given: Any) -> None:
+    def __call__(self, a: Array, **given: Any) -> None:
         batches, _, n = given["d"].shape
         blocks = lang.ceil_div(n, self.outputs)
         isa.launch(blocks, batches, threads=32 * self.warps, dependent=self.dependent)
         batch = isa.block_index("y")
-        if self.dependent:
-            self._prefetch(b[batch], n, given["prefetch"], given["prefetching_blocks"])
-            isa.wait_for_previous_kernel()
-        sums = self._multiply(a[batch], b[batch], n)
+        weights = [b[batch] for b in joined.parts(given, joined.WEIGHTS).values()]
+        sums = lang.alloc(f32, _ROWS, self.columns, space="fragment", name="sums")
+        for b in self._columns(weights, isa.block_index() * self.outputs, n):
+            if self.dependent:
+                self._prefetch(b, given["prefetch"], given["prefetching_blocks"])
+                isa.wait_for_previous_kernel()
+            self._multiply(sums, a[batch], b)
         self._finish(sums, batch, given)
 
-    def _column(self, n: Value, number: Any) -> Value:
-        """Which of B's columns is the block's `number`-th. Those past the end repeat the last."""
-        output = lang.minimum(isa.block_index() * self.outputs + number % self.outputs, n - 1)
-        return lang.let(output + number // self.outputs * n, "column")
+    def _columns(self, weights: Sequence[Array], first: Value, n: Value) -> Iterator[_Columns]:
+        """The block's columns. Of separate weights, each is a traced branch."""
+        if len(weights) == 1 or self.epilogue.gated:
+            yield _Columns(weights, first, self.outputs, n)
+            return
+        width = weights[0].shape[0]
+        with lang.when(first < width):
+            yield _Columns(weights[:1], first, self.outputs, width)
+        with lang.otherwise():
+            yield from self._columns(weights[1:], first - width, n - width)
 
-    def _prefetch(self, b: Array, n: Value, lines: Value, blocks: Value) -> None:
-        line, threads = LINE_BYTES // b.dtype.size_bytes, 32 * self.warps
+    def _prefetch(self, b: _Columns, lines: Value, blocks: Value) -> None:
+        line, threads = LINE_BYTES // b.weights[0].dtype.size_bytes, 32 * self.warps
         sharers = threads // self.columns
         column, place = isa.thread_index() // sharers, isa.thread_index() % sharers
-        with lang.when((isa.block_index() < blocks) & (column < self.columns)):
-            row = b[self._column(n, column)]
-            for turn in lang.loops(turn=lang.ceil_div(lines - place, sharers)):
-                first = (turn * sharers + place) * line
-                isa.prefetch(row[first : first + 1])
+        each = self.columns // len(b.weights)
+        for weight in range(len(b.weights)):
+            in_weight = (column >= weight * each) & (column < (weight + 1) * each)
+            with lang.when((isa.block_index() < blocks) & in_weight):
+                row = b.line(column, weight)
+                for turn in lang.loops(turn=lang.ceil_div(lines - place, sharers)):
+                    first = (turn * sharers + place) * line
+                    isa.prefetch(row[first : first + 1])
 
-    def _multiply(self, a: Array, b: Array, n: Value) -> Array:
-        """Each warp's sums over its share of K."""
+    def _multiply(self, sums: Array, a: Array, b: _Columns) -> None:
+        """Sets each warp's sums over its share of K."""
         (m, k), length = a.shape, VECTOR_BYTES // a.dtype.size_bytes
         piece, groups = 4 * length, self.columns // 8
         line, span = isa.lane_index() // 4, self.warps * self.unroll * piece
         hint = {"policy": isa.cache_policy(self.policy)} if self.policy else {}
         lines: list[Any] = [(a[line + 8 * h], line + 8 * h < m, {}) for h in range(self.rows // 8)]
-        lines += [(b[self._column(n, 8 * g + line)], True, hint) for g in range(groups)]
+        for g in range(groups):
+            lines.append((b.line(8 * g + line, g * len(b.weights) // groups), True, hint))
 
-        sums = lang.alloc(f32, _ROWS, self.columns, space="fragment", name="sums")
         held = lang.alloc(a.dtype, self.unroll, self.rows // 8, length, name="rows")
-        weights = lang.alloc(b.dtype, self.unroll, groups, length, name="weights")
+        weights = lang.alloc(b.weights[0].dtype, self.unroll, groups, length, name="weights")
         for i, j in isa.elements(sums):
             sums[i, j] = 0.0
 
@@ -238,7 +278,6 @@ class _Thin:
             self._add_products(sums, held, weights)
         if self.dependent:
             isa.let_next_kernel_start()
-        return sums
 
     def _add_products(self, sums: Array, rows: Array, weights: Array) -> None:
         lefts, rights = words_of(rows), words_of(weights)

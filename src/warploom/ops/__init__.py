@@ -2,12 +2,14 @@
 
 from warploom.ops.calls import forget, request_of, watchers
 from warploom.ops.configured import precompile, run
+from warploom.ops.joined import joined_linear
 from warploom.ops.operators import conv2d, dot, linear, matmul, matmul_in_training
 
 __all__ = [
     "conv2d",
     "dot",
     "forget",
+    "joined_linear",
     "linear",
     "matmul",
     "matmul_in_training",

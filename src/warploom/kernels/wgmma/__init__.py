@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from warploom.errors import Error
+from warploom.ir.dtypes import f32
+from warploom.kernels import joined
 from warploom.kernels.operands import packed_operands
 from warploom.kernels.plan import Plan, Strided
 from warploom.kernels.wgmma import scheduled
@@ -48,6 +50,11 @@ def demands(problem: Problem, config: Config, gpu: Gpu) -> Demands:
     settings = settings_of(config)
     served, form = _packed_form(problem, gpu, settings.realign)
     return demands_of(served, form, launch_of(served, form, settings, gpu), gpu)
+
+
+def joins(problem: Matmul, config: Config, operands: Mapping[str, Strided]) -> bool:
+    """A tile may span several weights, if they meet between two of its groups of 8 lines."""
+    return problem.b != f32 and joined.is_regular(problem, operands, 8)
 
 
 def plan(problem: Problem, config: Config, operands: Mapping[str, Strided], gpu: Gpu) -> Plan:

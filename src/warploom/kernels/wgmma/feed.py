@@ -1,7 +1,7 @@
 """The producers: one thread for each operand keeps the ring of stages full."""
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,20 +39,22 @@ class Window:
 class Feed:
     """One side's stages, and the loads that fill them.
 
-    `array` is an NHWC image, or [batch, part, line, k]. A part is a piece of a float32, a half of
-    a gated weight or a tap of a filter.
+    An array is an NHWC image, or [batch, part, line, k]. A part is a piece of a float32, a half of
+    a gated weight or a tap of a filter. There is one array, or one for each separate weight.
     """
 
     def __init__(
-        self, spec: Spec, side: int, array: Array, place: Place, window: Window | None
+        self, spec: Spec, side: int, arrays: Sequence[Array], place: Place, window: Window | None
     ) -> None:
         t, self.source = spec.tiling, spec.sources[side]
-        self.spec, self.side, self.array, self.place, self.window = spec, side, array, place, window
+        self.spec, self.side, self.place, self.window = spec, side, place, window
+        self.arrays, self.array = arrays, arrays[0]
+        self.side_by_side = len(arrays) > 1 and spec.halves[side] == 1
         shape = (spec.extents[side], t.tile_k)[:: -1 if self.source.transposed else 1]
         self.extent = spec.extents[side] // spec.halves[side]
         name = ("left", "right")[side]
         self.stages = lang.alloc(
-            array.dtype, t.stages, spec.pieces, *shape, space="shared", name=name
+            self.array.dtype, t.stages, spec.pieces, *shape, space="shared", name=name
         )
 
     def tile(self, stage: Any, piece: int = 0) -> Array:
@@ -107,7 +109,7 @@ class Feed:
     def _top(self, item: Item) -> Any:
         """The first line to load. TMA is slow past the edge, and no output needs those lines."""
         top = item.origin[self.side] + (0 if self.source.transposed else self.share[0])
-        lines = self.array.shape[2]
+        lines = sum(self.source.widths) if self.side_by_side else self.array.shape[2]
         if self.window and self.source.image:
             lines = self.array.shape[0] * self.window.out_size[0] * self.window.out_size[1]
         return lang.let(lang.select(top < lines, top, 0), "first_line")
@@ -178,8 +180,44 @@ class Feed:
         line, lines = (0, self.extent) if self.source.transposed else self.share
         deep, depth = self.share if self.source.transposed else (0, spec.tiling.tile_k)
         batch = lang.minimum(item.batch, self.array.shape[0] - 1)  # one batch serves all
+        if self.side_by_side:
+            for array, first, start, count in self._runs():
+                tile = self.tile(stage)[line + start : line + start + count]
+                yield tile, array[batch, 0, first : first + count, k : k + depth]
+            return
         tap = 0 if self.window is None else y * self.window.filter_width + x
         for piece, half in itertools.product(range(spec.pieces), range(spec.halves[self.side])):
             tile = self.tile(stage, piece)[half * self.extent :][line : line + lines]
-            region = self.array[batch, tap + piece + half, self.top : self.top + lines]
+            array, part = (self.arrays[half], 0) if self.source.widths else (self.array, half)
+            region = array[batch, tap + piece + part, self.top : self.top + lines]
             yield tile[:, deep : deep + depth], region[:, k + deep : k + deep + depth]
+
+    def _runs(self) -> Iterator[tuple[Array, Any, int, int]]:
+        """The runs of this block's share that each lie in one weight, inside traced branches.
+
+        A run is its weight, its first line there, its first line in the share, and its length. A
+        box's size is compiled in, so each share that spans two weights has a branch of its own.
+        """
+        count, top = self.share[1], self.top
+        *starts, total = itertools.accumulate(self.source.widths, initial=0)
+        ends = [*starts[1:], total + count]  # TMA fills what is past the last with zeros
+        spans = list(zip(self.arrays, starts, ends, strict=True))
+        for array, start, end in spans:
+            if end - start >= count:
+                with lang.when((top >= start) & (top <= end - count)):
+                    yield array, top - start, 0, count
+        for first in self._tops(count, total):
+            if any(first < seam < first + count for seam in starts):
+                with lang.when(top == first):
+                    for array, start, end in spans:
+                        low, high = max(start, first), min(end, first + count)
+                        if low < high:
+                            yield array, low - start, low - first, high - low
+
+    def _tops(self, count: int, total: int) -> list[int]:
+        """Every value that `_top` can have, for a share of `count` lines."""
+        sharers = self.spec.sharers[self.side]
+        eights, longer = divmod(self.extent // 8, sharers)
+        ranks = [rank for rank in range(sharers) if 8 * (eights + (rank < longer)) == count]
+        offsets = [8 * (rank * eights + min(rank, longer)) for rank in ranks]
+        return sorted({0, *(top + n for top in range(0, total, self.extent) for n in offsets)})

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from warploom.errors import Error
 from warploom.ir.dtypes import DType, bf16, f32
 from warploom.isa.policies import LINE_BYTES
+from warploom.kernels import joined
 from warploom.kernels.plan import Strided
 from warploom.kernels.repack import Copy
 from warploom.kernels.wgmma.feed import GEOMETRY
@@ -23,7 +24,7 @@ _FREE_SCRATCH_BYTES, _MAX_GROWTH = 1 << 30, 64
 @dataclass
 class Form:
     """`a` and `b` are as `Feed` takes them. `outputs` has d, c, z, the bias and the scales, as a
-    Matmul has them, with groups as batches.
+    Matmul has them, with groups as batches. `later_weights` are those that are joined to `b`.
 
     Each list in `before` is one launch of copies, and so is `after`. `splits` pairs float32
     arrays with their pieces. `depths` lists the steps of K that keep groups apart, if that matters.
@@ -32,6 +33,7 @@ class Form:
     a: Strided = field(init=False)
     b: Strided = field(init=False)
     sources: tuple[Source, Source] = field(init=False)
+    later_weights: dict[str, Strided] = field(default_factory=dict)
     outputs: dict[str, Strided] = field(default_factory=dict)
     geometry: dict[str, int] = field(default_factory=dict)
     depths: tuple[int, ...] = ()
@@ -98,13 +100,19 @@ def form_of(problem: Matmul | Conv2d, operands: Mapping[str, Strided], realign: 
     """`realign` names a GEMM's operands that are copied even if TMA could follow them."""
     form = Form()
     if isinstance(problem, Matmul):
-        form.outputs = {name: array for name, array in operands.items() if name not in ("a", "b")}
-        if "bias" in operands:
-            form.outputs["bias"] = _with_axis(operands["bias"], 0, problem.batch, 0)
+        factors = ("a", *joined.WEIGHTS)
+        form.outputs = {name: array for name, array in operands.items() if name not in factors}
+        for name, bias in joined.parts(operands, joined.BIASES).items():
+            form.outputs[name] = _with_axis(bias, 0, problem.batch, 0)
         a, b = operands["a"], operands["b"].permuted(0, 2, 1)
         # TMA must be able to follow a transposed gate and value apart.
         halves_apart = problem.activation != "swiglu" or problem.n % 16 == 0
         _set_matrices(form, a, b, (problem.trans_a, not problem.trans_b and halves_apart), realign)
+        for name, weight in joined.parts(operands, joined.WEIGHTS[1:]).items():
+            form.later_weights[name], _ = _factor(
+                form, weight.permuted(0, 2, 1), False, "b" in realign
+            )
+        form.sources = form.sources[0], replace(form.sources[1], widths=joined.widths(operands))
         return form
     if problem.dtype == f32:
         raise Error("a float32 convolution does not run on tensor cores.")
@@ -138,18 +146,20 @@ def _set_matrices(
     form: Form, a: Strided, b: Strided, transposed: tuple[bool, bool], realign: str = ""
 ) -> None:
     """Both are [batch, line, k]."""
-    arrays, sources = [], []
-    for name, array, flipped in zip("ab", (a, b), transposed, strict=True):
-        if array.strides[0] == 0:
-            array = replace(array, shape=(1, *array.shape[1:]))
-        flipped &= not array.dtype.is_fp8  # wgmma reads FP8 only along K
-        if array.dtype == f32:
-            array = _pieces(form, array, flipped)
-        else:
-            array = _with_axis(form.for_tma(array, 1 if flipped else 2, name in realign), 1, 1, 0)
-        arrays.append(array)
-        sources.append(Source(array.dtype, flipped, constant=array.constant))
-    (form.a, form.b), form.sources = arrays, (sources[0], sources[1])
+    form.a, source_a = _factor(form, a, transposed[0], "a" in realign)
+    form.b, source_b = _factor(form, b, transposed[1], "b" in realign)
+    form.sources = source_a, source_b
+
+
+def _factor(form: Form, array: Strided, flipped: bool, copies: bool) -> tuple[Strided, Source]:
+    if array.strides[0] == 0:
+        array = replace(array, shape=(1, *array.shape[1:]))
+    flipped &= not array.dtype.is_fp8  # wgmma reads FP8 only along K
+    if array.dtype == f32:
+        array = _pieces(form, array, flipped)
+    else:
+        array = _with_axis(form.for_tma(array, 1 if flipped else 2, copies), 1, 1, 0)
+    return array, Source(array.dtype, flipped, constant=array.constant)
 
 
 def _pieces(form: Form, array: Strided, flipped: bool) -> Strided:

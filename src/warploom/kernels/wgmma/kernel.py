@@ -13,7 +13,7 @@ from typing import Any, ClassVar
 from warploom import isa, lang
 from warploom.ir import DType, Proc
 from warploom.ir.dtypes import f32, i32
-from warploom.kernels import launching
+from warploom.kernels import joined, launching
 from warploom.kernels.wgmma.feed import GEOMETRY, Feed, Window
 from warploom.kernels.wgmma.products import Multiplier
 from warploom.kernels.wgmma.spec import Source, Spec
@@ -48,8 +48,9 @@ def _trace(spec: Spec, given: Mapping[str, Any]) -> None:
         dependent=True,
         blocks_per_sm=spec.blocks_per_sm,
     )
-    a, b, d, c, z = given["a"], given["b"], given["d"], given.get("c"), given.get("z")
-    window = Window.of(given, channels=b.shape[3]) if spec.a.image else None
+    a, b = [given["a"]], list(joined.parts(given, joined.WEIGHTS).values())
+    d, c, z = given["d"], given.get("c"), given.get("z")
+    window = Window.of(given, channels=b[0].shape[3]) if spec.a.image else None
     if t.swap:
         a, b, (d, c, z) = b, a, (x and x.permute(0, 2, 1) for x in (d, c, z))
 
@@ -134,14 +135,15 @@ def parameters(spec: Spec) -> dict[str, lang.Tensor | DType]:
     t, sink = spec.tiling, spec.sink
     minor = 1 if sink.column_major else 2
     outputs, stored = ("out_batches", "M", "N"), minor if spec.route == "tma" else None
+    count = max(1, len(spec.b.widths))
     types: dict[str, Any] = {
         "a": _operand("a", spec.a),
-        "b": _operand("b", spec.b),
+        **{name: _operand(name, spec.b) for name in joined.WEIGHTS[:count]},
         "d": _array("d", sink.epilogue.out, outputs, stored),
         "z": sink.epilogue.keeps and _array("z", sink.epilogue.out, outputs, stored),
         "c": sink.c and _array("c", sink.c, outputs, minor if spec.stages_c else None),
     }
-    vectors = {"bias": sink.bias}
+    vectors = dict.fromkeys(joined.BIASES[:count], sink.bias)
     for name, mode in (("scale_a", sink.scale_a), ("scale_b", sink.scale_b)):
         vectors[name] = f32 if mode != "none" or spec.sums == "scaled" else None
     for name, dtype in vectors.items():

@@ -8,7 +8,7 @@ from typing import Any
 
 from warploom.errors import Error
 from warploom.ir.dtypes import f32, i32
-from warploom.kernels import fma, pieces, sums
+from warploom.kernels import fma, joined, pieces, sums
 from warploom.kernels.epilogue import Epilogue
 from warploom.kernels.operands import SCALE_BLOCK
 from warploom.kernels.plan import Plan, Recipe, Scalar, Step, Strided
@@ -192,7 +192,7 @@ def plan_of(
     problem: Matmul | Conv2d, operands: Mapping[str, Strided], form: Form, launch: Launch, gpu: Gpu
 ) -> Plan:
     spec, outputs = launch.spec, form.outputs
-    if spec.sink.epilogue.gated:
+    if spec.sink.epilogue.gated and not spec.b.widths:
         halve(form)
     scalars: dict[str, Scalar | float] = {"alpha": 1.0, "beta": 1.0}
     if isinstance(problem, Matmul):
@@ -200,7 +200,7 @@ def plan_of(
     s, batches = launch.settings, outputs["d"].shape[0]
     walk = work_arguments(batches, launch.slices, launch.grid, s.group, launch.steps, s.split_k)
     arguments: dict[str, Any] = {
-        "a": form.a, "b": form.b,
+        "a": form.a, "b": form.b, **form.later_weights,
         **_epilogue_arguments(outputs, spec), **scalars, **form.geometry,
         **{name: getattr(value, "value", value) for name, value in walk.items()},
         "clusters": launch.clusters,
@@ -227,6 +227,7 @@ def plan_of(
         )
         given = {k: v for k, v in outputs.items() if spec.sums != "scaled" or "scale" not in k}
         alpha, beta = (s if isinstance(s, Scalar) else None for s in scalars.values())
+        beta = beta if "c" in outputs else None
         last.append(sums.finish(partials, Epilogue.of(problem), given, alpha, beta, gpu))
     if form.splits:
         assert isinstance(problem, Matmul)
@@ -244,6 +245,9 @@ def _epilogue_arguments(outputs: Mapping[str, Strided], spec: Spec) -> dict[str,
     arguments = dict(outputs)
     if spec.sums == "scaled":
         return arguments | ({"bias": vector(outputs["bias"], 1)} if "bias" in outputs else {})
+    if spec.b.widths:
+        biases = joined.parts(outputs, joined.BIASES)
+        return arguments | {name: vector(bias, 1) for name, bias in biases.items()}
     for name, unit_axis in (("bias", None), ("scale_a", 2), ("scale_b", 1)):
         if array := outputs.get(name):
             kept = [axis for axis in range(len(array.shape)) if axis != unit_axis]

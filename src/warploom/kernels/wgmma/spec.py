@@ -74,13 +74,17 @@ class Tiling:
 
 @dataclass(frozen=True, slots=True)
 class Source:
-    """An operand. It is contiguous along K unless `transposed`; an `image` is read by im2col."""
+    """An operand. It is contiguous along K unless `transposed`; an `image` is read by im2col.
+
+    With `widths`, it is that many separate arrays, of so many lines each.
+    """
 
     dtype: DType
     transposed: bool = False
     image: bool = False
     constant: bool = False
     policy: str = ""
+    widths: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,10 +1,11 @@
 """From sums to outputs: alpha, the scales, C and the bias, and then the epilogue."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from warploom import isa, lang
 from warploom.ir.dtypes import f32
+from warploom.kernels import joined
 from warploom.kernels.wgmma.spec import ROWS, Chunk, Spec
 from warploom.kernels.wgmma.team import Consumer
 from warploom.kernels.wgmma.work import Item
@@ -12,24 +13,35 @@ from warploom.lang import Array
 
 
 class _Vector:
-    """A value for each row or column of a consumer's sums, from `array`: [batch, half, index].
+    """A value for each row or column of a consumer's sums, from [batch, half, index].
 
+    Separate weights have one of the `arrays` each, with one half.
     It is loaded before the main loop, which hides the wait, and shared after it.
     """
 
-    def __init__(self, spec: Spec, side: int, array: Array, name: str) -> None:
+    def __init__(self, spec: Spec, side: int, arrays: Sequence[Array], name: str) -> None:
         t = spec.tiling
-        self.side, self.array, self.name = side, array, name
+        self.side, self.arrays, self.name = side, arrays, name
         self.size = (t.row_blocks * ROWS, t.tile_n)[side]
         self.per_half = self.size // spec.halves[side]
         self.table = lang.alloc(f32, t.consumers, self.size, space="shared", name=f"{name}_table")
 
     def fetch(self, consumer: Consumer, batch: Any, origin: tuple[Any, Any]) -> None:
-        self.held = lang.alloc(self.array.dtype, -(-self.size // 128), name=f"{self.name}_held")
+        self.held = lang.alloc(self.arrays[0].dtype, -(-self.size // 128), name=f"{self.name}_held")
         for n in lang.loops("unroll", n=self.held.shape[0]):
             entry = lang.minimum(n * 128 + consumer.thread, self.size - 1)
-            index = lang.minimum(origin[self.side] + entry % self.per_half, self.array.shape[2] - 1)
-            self.held[n] = self.array[batch, entry // self.per_half, index]
+            index = origin[self.side] + entry % self.per_half
+            self.held[n] = self._element(batch, entry // self.per_half, index)
+
+    def _element(self, batch: Any, half: Any, index: Any) -> lang.Value:
+        """An index past the end gives the last."""
+        first = self.arrays[0]
+        if len(self.arrays) == 1:
+            return first[batch, half, lang.minimum(index, first.shape[2] - 1)]
+        gated = self.per_half < self.size
+        length = first.shape[2] if gated else sum(array.shape[2] for array in self.arrays)
+        column = lang.let(half * length + lang.minimum(index, length - 1))
+        return joined.element([array[batch, 0] for array in self.arrays], column)
 
     def share(self, consumer: Consumer) -> None:
         for n in lang.loops("unroll", n=self.held.shape[0]):
@@ -45,10 +57,12 @@ class Terms:
         self.spec, self.alpha, self.beta = spec, given["alpha"], given.get("beta")
         modes = {"scale_a": sink.scale_a, "scale_b": sink.scale_b}
         self.scalars = [given[name] for name, mode in modes.items() if mode == "tensor"]
-        names = [name for name, mode in modes.items() if mode == "row"] + ["bias"] * bool(sink.bias)
+        arrays = {name: [given[name]] for name, mode in modes.items() if mode == "row"}
+        if sink.bias:
+            arrays["bias"] = list(joined.parts(given, joined.BIASES).values())
         self.vectors = {
-            name: _Vector(spec, m_side if name == "scale_a" else 1 - m_side, given[name], name)
-            for name in names
+            name: _Vector(spec, m_side if name == "scale_a" else 1 - m_side, parts, name)
+            for name, parts in arrays.items()
         }
 
     def fetch(self, consumer: Consumer, item: Item, origin: tuple[Any, Any]) -> None:
