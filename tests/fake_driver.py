@@ -43,6 +43,7 @@ GPC_SMS = (16, 16, 16, 16, 16, 16, 18, 18)
 DEFAULT_SET_ASIDE_BYTES = 2 * MIB
 
 _FIRST_CONTEXT = 0x7F00_0000_1000
+GREEN, OWN = 0x100, 0x200  # added to a card's primary context: a green one, and a separate one
 _PARAMETER_INFO = re.compile(rb"\x04\x17\x0c\x00\x00{4}(.{8})", re.DOTALL)  # EIATTR_KPARAM_INFO
 _MAP_TAG = b"fake map"
 
@@ -74,6 +75,7 @@ class Launch:
     params: tuple
     dependent: bool
     window: tuple[int, int, float] | None  # address, bytes, hit ratio
+    context: int  # 0 for the primary one, GREEN or OWN
 
 
 @dataclass
@@ -81,6 +83,7 @@ class _Function:
     device: int
     entry: str
     parameter_bytes: list[int]
+    separate: int  # OWN, if it was loaded into such a context
     attributes: dict = field(default_factory=dict)
 
 
@@ -113,6 +116,7 @@ class FakeDriver:
             for name, function, signature in [
                 ("cuLaunchKernelEx", self._launch, "pppp"),
                 ("cuCtxGetCurrent", self._get_context, "p"),
+                ("cuCtxGetDevice", self._get_device, "p"),
                 ("cuStreamGetAttribute", self._get_window, "pip"),
                 ("cuStreamSetAttribute", self._set_window, "pip"),
                 ("cuTensorMapEncodeTiled", self._encode_tiled, "piipppppiiii"),
@@ -128,7 +132,18 @@ class FakeDriver:
     @property
     def current_device(self):
         """The device whose context is current in this thread, or None."""
-        return self._thread.contexts[-1] if self._thread.contexts else None
+        return self._thread.contexts[-1] % GREEN if self._thread.contexts else None
+
+    @property
+    def _context_kind(self):
+        return self._thread.contexts[-1] - self.current_device
+
+    @contextlib.contextmanager
+    def context(self, device, kind):
+        """Makes a GREEN or an OWN context current."""
+        self._thread.contexts.append(device + kind)
+        yield
+        assert self._thread.contexts.pop() == device + kind
 
     def cuInit(self, flags):
         return (OK if self.cards else cu.CUresult.CUDA_ERROR_NO_DEVICE,)
@@ -163,6 +178,12 @@ class FakeDriver:
 
     def cuCtxPopCurrent(self):
         return OK, _FIRST_CONTEXT + self._thread.contexts.pop()
+
+    def cuCtxGetCurrent(self):
+        return OK, _FIRST_CONTEXT + self._thread.contexts[-1] if self._thread.contexts else 0
+
+    def cuCtxGetId(self, context):
+        return OK, context
 
     def cuCtxGetDevice(self):
         return self._in_context(self.current_device)
@@ -212,7 +233,7 @@ class FakeDriver:
             return cu.CUresult.CUDA_ERROR_NOT_FOUND, None
         records = sorted(struct.unpack("HHI", found) for found in _PARAMETER_INFO.findall(cubin))
         sizes = [flags >> 18 for _, _, flags in records]
-        self._functions.append(_Function(device, entry.decode(), sizes))
+        self._functions.append(_Function(device, entry.decode(), sizes, self._context_kind & OWN))
         return OK, len(self._functions)
 
     def cuFuncSetAttribute(self, function, attribute, value):
@@ -274,9 +295,12 @@ class FakeDriver:
         return OK
 
     def _get_context(self, cell):
-        device = self.current_device
-        ctypes.c_uint64.from_address(cell).value = 0 if device is None else _FIRST_CONTEXT + device
+        ctypes.c_uint64.from_address(cell).value = self.cuCtxGetCurrent()[1]
         return 0
+
+    def _get_device(self, cell):
+        ctypes.c_int.from_address(cell).value = self.current_device or 0
+        return self._in_context()[0]
 
     def _get_window(self, stream, attribute, cell):
         ctypes.memmove(cell, struct.pack("PNf", *self.stream_windows.get(stream, (0, 0, 0))), 20)
@@ -288,7 +312,7 @@ class FakeDriver:
 
     def _launch(self, config, handle, table, extra):
         function = self._functions[handle - 1]
-        if self.current_device != function.device:
+        if self.current_device != function.device or self._context_kind & OWN != function.separate:
             return INVALID_CONTEXT if self.current_device is None else INVALID_HANDLE
         *sizes, shared_bytes, stream, first, count = _read("7IPPI", config)
         grid, block = tuple(sizes[:3]), tuple(sizes[3:])
@@ -308,9 +332,8 @@ class FakeDriver:
         if self.launch_status == OK:
             facts = function.device, function.entry, stream, grid, block, shared_bytes, params
             dependent = any(values.get(overlap, b""))
-            self.launches.append(
-                Launch(*facts, dependent, window and struct.unpack_from("PNf", window))
-            )
+            window = window and struct.unpack_from("PNf", window)
+            self.launches.append(Launch(*facts, dependent, window, self._context_kind))
         return self.launch_status
 
     def _parameter(self, address, size_bytes):

@@ -83,3 +83,22 @@ def test_a_large_problem_on_the_plain_kernel_warns_once(fake, monkeypatch):
     (warning,) = caught
     assert "65536x256x128 bf16 nt runs on the plain kernel" in str(warning.message)
     assert warning.filename == __file__
+
+
+@pytest.mark.parametrize("kind", [fake_driver.GREEN, fake_driver.OWN], ids=["green", "own"])
+def test_a_call_stays_in_the_current_context_of_its_card(fake, kind):
+    x, weight = operands(1)
+    wl.linear(x, weight)
+    for device, expected in (1, kind), (0, 0):
+        fake.launches.clear()
+        with fake.context(device, kind):
+            wl.linear(x, weight)
+        assert {(launch.device, launch.context) for launch in fake.launches} == {(1, expected)}
+
+
+def test_a_call_that_would_wait_is_refused_during_a_capture(fake):
+    x, weight = operands(0)
+    fake.capturing.add(0)
+    with pytest.raises(wl.Error, match="a graph is being captured"):
+        wl.linear(x, weight)
+    assert not fake.launches and not fake.events

@@ -1,3 +1,6 @@
+import math
+import os
+import sys
 import types
 
 import pytest
@@ -11,6 +14,7 @@ from warploom.problems.epilogues import apply_epilogue, trace_epilogue
 
 X = Value(Var("x", wl.f32))
 SLOPE = 2.0
+SETTINGS = types.ModuleType("settings")
 
 
 @pytest.mark.parametrize(
@@ -61,3 +65,41 @@ def test_an_epilogue_follows_the_values_that_it_reads(monkeypatch):
     cell = settings.slope = 3.0
     monkeypatch.setitem(globals(), "SLOPE", 3.0)
     assert {formula_of(function) for function in functions} == {"x * 3.0"}
+
+
+def imports_a_name(x):
+    from settings import SLOPE
+
+    return x * SLOPE
+
+
+def imports_a_module(x):
+    import settings
+
+    return x * settings.SLOPE
+
+
+def slope():
+    return sys.modules["settings"].SLOPE
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        imports_a_name,
+        imports_a_module,
+        lambda x: x * slope(),
+        lambda x: x * __import__("settings").SLOPE,
+        lambda x: x * eval("slope()"),
+        lambda x: x * float(os.environ["SLOPE"]),
+        lambda x, settings=SETTINGS: x * settings.SLOPE,
+        lambda x: x * math.SLOPE,
+    ],
+)
+def test_an_epilogue_follows_any_state_that_it_can_reach(monkeypatch, function):
+    monkeypatch.setitem(sys.modules, "settings", SETTINGS)
+    for value in 2.0, 3.0:
+        for holder in SETTINGS, math:
+            monkeypatch.setattr(holder, "SLOPE", value, raising=False)
+        monkeypatch.setenv("SLOPE", str(value))
+        assert formula_of(function) == f"x * {value}"

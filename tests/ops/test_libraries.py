@@ -69,3 +69,20 @@ def test_cupy_arrays_run_on_cupys_stream_and_in_its_graphs():
         graph.launch(stream)
         np.testing.assert_array_equal(out.get(), expected)
         assert not any(bystander.get().any() for bystander in bystanders)
+
+
+@pytest.mark.gpu
+def test_mixed_libraries_are_captured_on_one_stream_and_refused_on_two():
+    cupy = pytest.importorskip("cupy")
+    a, b = torch.from_numpy(integers(64, 128)).cuda(), cupy.asarray(integers(128, 64))
+    expected = a @ torch.from_dlpack(b)
+    foreign, graph = Foreign(expected), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for refused in (a, b), (b, a), (foreign, a):
+            with pytest.raises(wl.Error, match="a graph is being captured"):
+                wl.matmul(*refused)
+        with cupy.cuda.ExternalStream(torch.cuda.current_stream().cuda_stream):
+            result = wl.matmul(a, b)
+    a.neg_()
+    graph.replay()
+    assert torch.equal(result, -expected)

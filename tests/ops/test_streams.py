@@ -7,6 +7,8 @@ import torch
 from exact import F32, assert_exact, integers, product
 
 import warploom as wl
+from warploom import ops
+from warploom.runtime import driver
 
 pytestmark = pytest.mark.gpu
 
@@ -87,3 +89,30 @@ def test_a_chain_of_calls_waits_for_each_result():
     for _ in range(200):
         y = wl.linear(y, shuffle, constant_weights=True)
     assert torch.equal(y, x.roll(200, 1))
+
+
+def test_a_call_is_ordered_with_a_green_contexts_default_stream(monkeypatch):
+    monkeypatch.setattr(driver, "device_count", lambda: 2)  # launches then check the context
+    ops.forget()
+    x, weight = operands(256, 256, 512)
+    late = torch.zeros_like(x)
+    linear(late, weight)
+    torch.cuda.synchronize()
+
+    cu, card = driver.api(), driver.call("cuDeviceGet", 0)
+    sms = driver.call("cuDeviceGetDevResource", card, cu.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM)
+    _, groups, *_ = cu.cuDevSmResourceSplitByCount(1, sms, 0, 32)
+    resources = driver.call("cuDevResourceGenerateDesc", groups, 1)
+    flags = cu.CUgreenCtxCreate_flags.CU_GREEN_CTX_DEFAULT_STREAM
+    green = driver.call("cuGreenCtxCreate", resources, card, flags)
+    driver.call("cuCtxPushCurrent", driver.call("cuCtxFromGreenCtx", green))
+    try:
+        torch.cuda._sleep(_BUSY_CYCLES)
+        late.copy_(x)
+        result = linear(late, weight)
+        torch.cuda.synchronize()
+    finally:
+        driver.call("cuCtxPopCurrent")
+        ops.forget()
+    torch.cuda.synchronize()
+    assert_exact(result, product(x, weight.T))

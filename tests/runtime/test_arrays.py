@@ -70,7 +70,7 @@ def test_a_view_keeps_borrowed_memory_alive():
         ([1.0], "`a` is a list, not an array"),
         (np.zeros(2), "`a`: the element type float64 is not supported"),
         (np.zeros(2, ">f4"), "not supported"),
-        (Foreign(np.zeros(2, np.complex64)), "64-bit element type"),
+        (Foreign(np.zeros(2, np.complex64)), "element type of 64 bits"),
         (np.ma.zeros(2, np.float32), "masked"),
         (np.zeros(4, "f4,u1")["f0"], "not whole elements"),
         (np.zeros(9, np.uint8)[1:].view(np.float32), "no multiple of its 4-byte elements"),

@@ -49,3 +49,14 @@ def test_broken_parts_come_with_their_remedies(doctor, monkeypatch, tmp_path):
     assert re.search("broken disassembler .* pip install nvidia-cuda-nvdisasm", text)
     assert re.search("broken CUDA headers .* pip install nvidia-cuda-runtime", text)
     assert re.search("broken tuning .*gone", text)
+
+
+def test_a_pytorch_for_cuda_12_is_named_as_a_conflict(doctor, monkeypatch, tmp_path):
+    pytest.importorskip("torch")
+    (tmp_path / "version.py").write_text("cuda = '12.8'\n")
+    monkeypatch.setattr("torch.__spec__.origin", str(tmp_path / "__init__.py"))
+    with fake_driver.missing():
+        status, text = doctor()
+
+    assert status == 1
+    assert re.search("broken PyTorch .* built for CUDA 12.8.* built for CUDA 13", text)

@@ -1,4 +1,7 @@
 import re
+import shutil
+import subprocess
+import sys
 
 import pytest
 
@@ -97,3 +100,18 @@ def test_source_that_does_not_compile_is_refused_with_the_compilers_words():
 def test_a_damaged_cubin_is_refused():
     with pytest.raises(Error, match="cannot read this cubin"):
         toolchain.disassemble(b"not a cubin")
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+@pytest.mark.parametrize("loaded", ["libnvrtc.so.12", "libnvrtc.so.13"])
+def test_an_nvrtc_that_another_library_loaded_is_not_used(tmp_path, loaded):
+    source = "int nvrtcVersion(int* major, int* minor) { *major = 12; *minor = 1; return 0; }"
+    build = ["cc", "-shared", "-fPIC", f"-Wl,-soname,{loaded}", "-o", tmp_path / loaded, "-xc", "-"]
+    subprocess.run(build, input=source, text=True, check=True)
+    script = (
+        "import ctypes, sys; ctypes.CDLL(sys.argv[1], ctypes.RTLD_GLOBAL);"
+        "from warploom.runtime import toolchain;"
+        "ptx = toolchain.compile_cuda(sys.argv[2], 'sm_90a').ptx;"
+        "assert f'V{toolchain.versions()[0]}' in ptx, ptx"
+    )
+    subprocess.run([sys.executable, "-c", script, tmp_path / loaded, SCALE], check=True)

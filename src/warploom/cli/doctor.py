@@ -2,10 +2,12 @@
 
 import importlib.util
 import platform
+import runpy
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from importlib import metadata
+from pathlib import Path
 from typing import Literal
 
 import typer
@@ -116,10 +118,23 @@ def _gpus() -> Iterator[_Finding]:
 def _torch() -> _Finding:
     needed_for = "warploom.torch, `warploom bench` and measured tuning"
     finding = _package("PyTorch", "torch", "absent", needed_for, "'warploom[torch]'")
+    if finding.status == "ok" and (cuda := _torch_cuda()) and not cuda.startswith("13."):
+        text = (
+            f"{finding.text} is built for CUDA {cuda}, and needs NVIDIA packages that conflict "
+            "with Warploom's. Install a PyTorch that is built for CUDA 13."
+        )
+        return _Finding("broken", "PyTorch", text)
     if finding.text.endswith("+cpu") and runtime.device_count():
         text = f"{finding.text} cannot use the GPU. Install a CUDA build for {needed_for}."
         return _Finding("absent", "PyTorch", text)
     return finding
+
+
+def _torch_cuda() -> str | None:
+    """The CUDA release that PyTorch was built for. Importing it would take seconds, or fail."""
+    spec = importlib.util.find_spec("torch")
+    assert spec is not None and spec.origin is not None
+    return runpy.run_path(str(Path(spec.origin).with_name("version.py"))).get("cuda")
 
 
 def _package(topic: str, module: str, lack: Status, needed_for: str, install: str) -> _Finding:

@@ -18,12 +18,15 @@ from warploom import dispatch, runtime
 from warploom.errors import Error
 from warploom.ir.dtypes import u8
 from warploom.kernels import Strided
+from warploom.lower.memory import has_tangent, is_tracing
 from warploom.ops.programs import Program, build_program
 from warploom.ops.request import Operator, Request
 from warploom.problems import Problem
+from warploom.problems.values import FLOATS
 from warploom.runtime import Array, Place, driver
 
 MOST_ENTRIES = 4096
+_LOW_ADDRESS = 1 << 40  # more than any card's memory, and less than nearly every real address
 
 # Each is told of every call: its problem, and how many times the call solves it.
 watchers: list[Callable[[Problem, int], None]] = []
@@ -48,6 +51,11 @@ def perform(
     operator: Operator, arrays: Sequence[Any], numbers: list[Any], options: tuple[Any, ...]
 ) -> Any:
     """`arrays` has one entry for each of the operator's keywords, None where it was left out."""
+    torch = sys.modules.get("torch")
+    if torch is not None and torch.compiler.is_dynamo_compiling():
+        if arrays[-1] is None and all(x is None or isinstance(x, torch.Tensor) for x in arrays):
+            return _through_dispatcher(operator, arrays, numbers, options)
+        return torch.compiler.disable(perform)(operator, arrays, numbers, options)
     facts, values = [operator, options], numbers.copy()
     key: Hashable | None
     try:
@@ -57,15 +65,16 @@ def perform(
                 values.append(0)
             else:
                 address = x.data_ptr()
-                # A subclass may have no memory, and a negated view's memory is not its value.
+                # A negated view's memory is not its value. A tensor with no memory has its offset
+                # for an address, so a low address is looked into.
                 facts += (
                     type(x), x.shape, x.stride(), x.dtype, x.device, address & 15, x.is_neg(),
-                    x.requires_grad,
+                    x.requires_grad, address > _LOW_ADDRESS or x.untyped_storage().data_ptr() > 0,
                 )  # fmt: skip
                 values.append(address)
         key = tuple(facts)
         call = _quick.get(key)
-    except (AttributeError, RuntimeError, TypeError):  # not a dense tensor, or an unhashable option
+    except Exception:  # not a dense tensor, or an unhashable option; the general path says which
         key = call = None
     if call is not None and not watchers:
         result = call(values, arrays[-1])
@@ -89,7 +98,7 @@ def _describe_all(operator: Operator, arrays: Sequence[Any]) -> dict[str, Array]
     """The arrays that were given, by role. The first two are required."""
     named = enumerate(zip(operator.keywords.items(), arrays, strict=True))
     return {
-        role: runtime.describe(x, keyword)
+        role: runtime.describe(x, keyword, FLOATS)
         for position, ((role, keyword), x) in named
         if x is not None or position < 2
     }
@@ -103,11 +112,20 @@ def _perform_any(
     quick_key: Hashable | None,
 ) -> Any:
     torch = sys.modules.get("torch")
-    tracked = any(getattr(x, "requires_grad", False) for x in arrays)
-    if tracked and torch is not None and torch.is_grad_enabled():
-        # The one call upwards: a result with no gradient would silently spoil a training run.
-        autograd = importlib.import_module("warploom.torch.functional")
-        return autograd.perform_tracked(operator, arrays, numbers, options)
+    tensors = [x for x in arrays if torch is not None and isinstance(x, torch.Tensor)]
+    tracked = any(x.requires_grad for x in tensors)
+    if torch is not None and tensors:
+        # A result that autograd or a tracer knows nothing of would be silently wrong.
+        if any(has_tangent(torch, x) for x in tensors):
+            raise Error(f"{operator.name} has no forward-mode derivative. Use PyTorch's here.")
+        if is_tracing(torch):
+            _require_tensors_in(torch, operator, arrays, "PyTorch is tracing")
+            return _through_dispatcher(operator, arrays, numbers, options)
+        if tracked and torch.is_grad_enabled():
+            return _through_dispatcher(operator, arrays, numbers, options)
+        if any(x._is_zerotensor() for x in tensors):  # some gradients are zeros with no memory
+            inputs = (x.clone() if _is_zero(torch, x) else x for x in arrays[:-1])
+            arrays, quick_key = [*inputs, arrays[-1]], None
 
     given = _describe_all(operator, arrays)
     if (asked := _asked.get()) is not None:
@@ -121,8 +139,7 @@ def _perform_any(
         given["d"] = runtime.describe(out)
     else:
         _check_output(given)
-        if torch is not None and isinstance(out, torch.Tensor):
-            torch.autograd.graph.increment_version(out)
+        given["d"].mark_written()
     values = [*numbers, *(given[r].address if r in given else 0 for r in operator.keywords)]
     for watcher in tuple(watchers):
         watcher(request.problem, request.repeats)
@@ -133,6 +150,25 @@ def _perform_any(
         call = _quick_call(torch, operator, given, request, program, arrays[-1] is None, tracked)
         _remember(_quick, quick_key, call)
     return converted if arrays[-1] is None else out
+
+
+def _is_zero(torch: Any, value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value._is_zerotensor()
+
+
+def _require_tensors_in(torch: Any, operator: Operator, arrays: Sequence[Any], cause: str) -> None:
+    if arrays[-1] is not None:
+        raise Error(f"{cause}, and a call with `out` is hidden from it. Leave `out` out.")
+    for keyword, x in zip(operator.keywords.values(), arrays, strict=True):
+        if x is not None and not isinstance(x, torch.Tensor):
+            raise Error(f"{cause}, so `{keyword}` must be a PyTorch tensor too.")
+
+
+def _through_dispatcher(
+    operator: Operator, arrays: Sequence[Any], numbers: list[Any], options: tuple[Any, ...]
+) -> Any:
+    binding = importlib.import_module("warploom.torch.functional")
+    return binding.perform_tracked(operator, arrays, numbers, options)
 
 
 def _prepare(
@@ -185,10 +221,10 @@ def _scratch(place: Place, size_bytes: int) -> Iterator[int]:
     elif (
         place.lead.kind.name == "cupy"
         and place.device is not None
-        and _is_capturing(place.device, place.stream)
+        and driver.is_capturing(place.device, place.stream)
     ):
         # CuPy's pool knows nothing of graphs, and would lend this memory out again.
-        with driver.on_device(place.device):
+        with driver.in_callers_context(place.device):
             address = driver.call("cuMemAllocAsync", size_bytes, place.stream)
             try:
                 yield int(address)
@@ -197,11 +233,6 @@ def _scratch(place: Place, size_bytes: int) -> Iterator[int]:
     else:
         block = runtime.describe(place.empty((size_bytes,), u8))
         yield block.address
-
-
-def _is_capturing(device: int, stream: int) -> bool:
-    with driver.on_device(device):
-        return bool(int(driver.call("cuStreamIsCapturing", stream)))
 
 
 def _quick_call(
@@ -218,6 +249,8 @@ def _quick_call(
     device = out.device
     current_stream = (lambda device: 0) if device is None else out.kind.current_stream
     grad_enabled, mark_written = torch.is_grad_enabled, torch.autograd.graph.increment_version
+    dispatch_modes, jit_tracing = torch._C._len_torch_dispatch_stack, torch._C._is_tracing
+    function_modes, forward_ad = torch._C._is_torch_function_mode_enabled, torch.autograd.forward_ad
     new_result = _allocator(torch, request.result, device)
     new_scratch = None
     if program.scratch_bytes:
@@ -228,6 +261,10 @@ def _quick_call(
 
     def call(values: list[Any], out: Any) -> Any:
         if tracked and grad_enabled():
+            return None
+        if dispatch_modes() or jit_tracing() or forward_ad._current_level >= 0:
+            return None
+        if function_modes() and is_tracing(torch):
             return None
         if fresh:
             out = new_result()

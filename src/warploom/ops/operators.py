@@ -2,6 +2,7 @@
 
 import numbers
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -23,6 +24,11 @@ MATMUL, LINEAR = (
         ("linear", {"a": "x", "b": "weight"}, True),
     ]
 )
+# With alpha=0 the factors are checked and never read, so a NaN in them has no effect.
+_WITHOUT_PRODUCT = {
+    each: replace(each, request=partial(each.request, skip_product=True))
+    for each in (MATMUL, LINEAR)
+}
 TRAINING = Operator(
     "matmul",
     {"a": "a", "b": "b", "z": "z"} | _ADDENDS,
@@ -53,7 +59,7 @@ def matmul(
     bias: Any = None,
     activation: str | None = None,
     alpha: float = 1.0,
-    beta: float = 0.0,
+    beta: float | None = None,
     c: Any = None,
     scale_a: Any = None,
     scale_b: Any = None,
@@ -63,10 +69,11 @@ def matmul(
     out_dtype: Any = None,
     out: Any = None,
 ) -> Any:
-    """`epilogue(activation(alpha * (scale_a * a) @ (scale_b * b) + beta * c + bias))`.
+    """`epilogue(activation(alpha * scale_a * scale_b * (a @ b) + beta * c + bias))`.
 
-    Shapes and broadcasting are those of `torch.matmul`. GPU arrays run on their own device and
-    its current stream; host arrays run the kernel that an H100 would get, in the simulator.
+    As in `addmm`, `beta` is 1 unless given, and a term whose factor is 0 is never read. Shapes
+    and broadcasting are those of `torch.matmul`. GPU arrays run on their own device and its
+    current stream; host arrays run the kernel that an H100 would get, in the simulator.
 
     `activation` is "relu", "gelu", "gelu_tanh", "silu" or "swiglu", which halves the columns. A
     scale is one number, or float32 of shape [M, 1] and [1, N], or, for FP8 blocks, [M, K / 128]
@@ -85,7 +92,7 @@ def linear(
     *,
     activation: str | None = None,
     alpha: float = 1.0,
-    beta: float = 0.0,
+    beta: float | None = None,
     c: Any = None,
     scale_a: Any = None,
     scale_b: Any = None,
@@ -193,6 +200,8 @@ def _product(
     beta: Any,
     options: tuple[Any, ...],
 ) -> Any:
+    if beta is None:
+        beta = 0.0 if c is None else 1.0
     if type(alpha) is not float or type(beta) is not float:
         alpha, beta = _number("alpha", alpha), _number("beta", beta)
     if not beta:
@@ -200,9 +209,11 @@ def _product(
     elif c is None:
         raise Error(f"beta is {beta}, and there is no `c` for it to multiply.")
     if scale_a is not None and _is_number(scale_a):
-        alpha, scale_a = alpha * float(scale_a), None
+        alpha, scale_a = alpha and alpha * float(scale_a), None
     if scale_b is not None and _is_number(scale_b):
-        alpha, scale_b = alpha * float(scale_b), None
+        alpha, scale_b = alpha and alpha * float(scale_b), None
+    if not alpha:
+        operator = _WITHOUT_PRODUCT[operator]
     if options[1] is not None:
         options = options[0], formula_of(options[1]), *options[2:]
     return perform(operator, (a, b, bias, c, scale_a, scale_b, out), [alpha, beta], options)

@@ -39,8 +39,9 @@ def product_request(
     constant_weights: bool,
     out_dtype: Any,
     training: str | None = None,
+    skip_product: bool = False,
 ) -> Request:
-    """For `linear`, "b" is a weight, [N, K]."""
+    """For `linear`, "b" is a weight, [N, K]. `skip_product` asks for a sum of no terms."""
     a, b = window("a", arrays["a"]), window("b", arrays["b"], bool(constant_weights))
     batch = _checked_batch(linear, arrays["a"], arrays["b"])
     has_rows, has_columns = len(a.shape) > 1, len(b.shape) > 1
@@ -56,6 +57,9 @@ def product_request(
 
     scales = (arrays.get("scale_a"), arrays.get("scale_b"))
     (mode_a, scale_a), (mode_b, scale_b) = product_scales(*scales, batch, (m, n, k), linear)
+    if skip_product:
+        k, mode_a, scale_a, mode_b, scale_b = 0, "none", None, "none", None
+        a, b = replace(a, shape=(*a.shape[:-1], 0)), replace(b, shape=(*b.shape[:-2], 0, n))
     result = output(arrays.get("d"), out_dtype, Strided.packed("d", usual_output(a.dtype), *shape))
     given = {
         "a": expanded(a, (*batch, m, k)),
@@ -159,7 +163,7 @@ def _bias(bias: Array, n: int, rank: int) -> Strided:
     if last not in (1, n) or set(leading) != {1} or len(bias.shape) > max(rank, 1):
         raise Error(
             f"`bias` has shape {bias.shape}, and it must hold one value for each of the {n} "
-            "columns. Pass any other addend as `c`, with beta=1."
+            "columns. Pass any other addend as `c`."
         )
     step = bias.strides[-1] if last > 1 else int(n == 1)
     return replace(window("bias", bias), shape=(n,), strides=(step,))

@@ -6,12 +6,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from warploom.errors import Error
-from warploom.ir.dtypes import DType, as_dtype
+from warploom.ir.dtypes import DType
 from warploom.kernels import Strided
 from warploom.ops.axes import Axis
 from warploom.problems import Config, Gpu, Problem
-from warploom.problems.values import TMA_ALIGNMENT_BYTES
+from warploom.problems.values import FLOATS, TMA_ALIGNMENT_BYTES
 from warploom.runtime import Array
+from warploom.runtime.arrays import checked_dtype
 
 Sizes = tuple[int, ...]
 
@@ -52,21 +53,14 @@ class Operator:
 
 def window(role: str, array: Array, constant: bool = False) -> Strided:
     """The whole of a caller's array."""
-    if not array.dtype.is_float:
-        raise Error(
-            f"`{array.name}` is {array.dtype.long_name}, which is not supported: the operators "
-            "take float32, float16, bfloat16, float8_e4m3fn and float8_e5m2."
-        )
+    checked_dtype(array.dtype, array.name, FLOATS)
     alignment = math.gcd(array.address, TMA_ALIGNMENT_BYTES)
     return Strided(role, array.dtype, array.shape, array.strides, 0, alignment, constant)
 
 
 def output(out: Array | None, out_dtype: Any, fresh: Strided) -> Strided:
     """The caller's `out`, checked, or else `fresh` in the type that was asked for."""
-    try:
-        wanted = None if out_dtype is None else as_dtype(out_dtype)
-    except Error as error:
-        raise Error(f"`out_dtype`: {error}") from None
+    wanted = None if out_dtype is None else checked_dtype(out_dtype, "out_dtype", FLOATS)
     if out is None:
         return replace(fresh, dtype=wanted or fresh.dtype)
     if wanted and wanted != out.dtype:

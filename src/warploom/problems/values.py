@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from warploom.errors import Error
-from warploom.ir.dtypes import DType, as_dtype, bf16, f32
+from warploom.ir.dtypes import DType, as_dtype, bf16, e4m3, e5m2, f16, f32
 
+FLOATS = (f32, f16, bf16, e4m3, e5m2)
 SMOOTH_ACTIVATIONS = ("gelu", "gelu_tanh", "silu")
 ACTIVATIONS = ("relu", *SMOOTH_ACTIVATIONS)
 TRAINING_PASSES = ("forward", "backward")

@@ -3,11 +3,12 @@
 A library is looked for in `sys.modules` and never imported: whoever holds its arrays has done so.
 """
 
+import contextlib
 import functools
 import math
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
@@ -15,11 +16,13 @@ from typing import Any
 import numpy as np
 
 from warploom.errors import Error, a_type
-from warploom.ir.dtypes import DType, as_dtype
+from warploom.ir.dtypes import DTYPES, DType, as_dtype, mbarrier
 from warploom.lower.memory import span, torch_address
 from warploom.runtime import dlpack, driver
 
 Sizes = tuple[int, ...]
+
+ANY_TYPE = tuple(dtype for dtype in DTYPES.values() if dtype is not mbarrier)
 
 _OVERLAP_EFFORT = 100_000  # deciding exactly is NP-hard; slices need only a few steps
 _FRESH_ALIGNMENT_BYTES = 256  # what cudaMalloc gives, so that host arrays get the same kernels
@@ -76,6 +79,11 @@ class Array:
             reach += (size - 1) * step
         return False
 
+    def mark_written(self) -> None:
+        """Tell autograd, which then refuses a gradient that needs the old contents."""
+        if self.kind.name == "torch":
+            sys.modules["torch"].autograd.graph.increment_version(self.owner)
+
     def numpy(self) -> np.ndarray:
         """A NumPy view of a host array's memory."""
         assert self.device is None, "a GPU array has no NumPy view"
@@ -105,8 +113,7 @@ class Place:
         if not self.shared_stream:
             # A library whose stream we are not on could read, or free, ahead of our kernels.
             assert self.device is not None
-            with driver.on_device(self.device):
-                driver.call("cuStreamSynchronize", self.stream)
+            driver.synchronize_stream(self.device, self.stream)
         if not isinstance(result, Memory):
             return result
         owner = self.lead.owner
@@ -145,28 +152,25 @@ class Memory:
         return dlpack.export(self._view, self.dtype, self.device, max_version)
 
 
-def describe(value: Any, name: str = "array") -> Array:
-    """The facts of an array. `name` is what messages call it."""
+def describe(value: Any, name: str = "array", types: Collection[DType] = ANY_TYPE) -> Array:
+    """The facts of an array, whose type must be one of `types`. Messages call it `name`."""
     if isinstance(value, Array):
         return value
     torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
     if torch is not None and isinstance(value, torch.Tensor):
-        array = _describe_torch(torch, value, name)
+        array = _describe_torch(torch, value, name, types)
     elif isinstance(value, np.ndarray):
         if isinstance(value, np.ma.MaskedArray):
             raise Error(f"`{name}` is a masked array, whose mask would be lost. Use .filled(0).")
-        dtype, strides = _typed_strides(value, name)
+        dtype, strides = _typed_strides(value, name, types)
         address, writable = value.ctypes.data, value.flags.writeable
         array = Array(name, dtype, value.shape, strides, address, None, writable, _NUMPY, value)
     elif cupy is not None and isinstance(value, cupy.ndarray):
-        dtype, strides = _typed_strides(value, name)
+        dtype, strides = _typed_strides(value, name, types)
         address, device = value.data.ptr, value.device.id
         array = Array(name, dtype, value.shape, strides, address, device, True, _cupy(cupy), value)
     elif hasattr(value, "__dlpack__") and hasattr(value, "__dlpack_device__"):
-        lent = dlpack.read(value, name)
-        strides = packed_strides(lent.shape) if lent.strides is None else lent.strides
-        facts = lent.dtype, lent.shape, strides, lent.address, lent.device, lent.writable
-        array = Array(name, *facts, _DLPACK, value, lent.capsule)
+        array = _describe_dlpack(value, name, types)
     else:
         raise Error(
             f"`{name}` is {a_type(value)}, not an array. Pass a PyTorch tensor, a CuPy "
@@ -197,10 +201,26 @@ def locate(arrays: Iterable[Array]) -> Place:
     kinds = {array.kind.name: array.kind for array in (lead, *others)}
     stream, *rest = (kind.current_stream(lead.device) for kind in kinds.values())
     elsewhere = set(rest) - {stream}
+    if elsewhere and any(driver.is_capturing(lead.device, each) for each in (stream, *elsewhere)):
+        raise Error(
+            f"a graph is being captured, and the arrays' libraries ({', '.join(kinds)}) are on "
+            "different streams. Pass one library's arrays, or give both the capturing stream."
+        )
     for other_stream in elsewhere:
-        with driver.on_device(lead.device):
-            driver.call("cuStreamSynchronize", other_stream)
+        driver.synchronize_stream(lead.device, other_stream)
     return Place(lead.device, stream, lead, not elsewhere and _DLPACK.name not in kinds)
+
+
+def checked_dtype(native: Any, name: str, types: Collection[DType]) -> DType:
+    """Our type for any library's, if it is one of `types`."""
+    with contextlib.suppress(Error, TypeError):
+        if (dtype := _known_dtype(native)) in types:
+            return dtype
+    spelled = getattr(native, "long_name", getattr(native, "__name__", native))
+    raise Error(
+        f"`{name}`: the element type {str(spelled).removeprefix('torch.')} is not supported. "
+        f"Convert to one of: {', '.join(dtype.long_name for dtype in types)}."
+    )
 
 
 def packed_strides(shape: Sequence[int]) -> Sizes:
@@ -224,20 +244,11 @@ def _extent(shape: Sizes, strides: Sizes) -> int:
     return 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
 
 
-@functools.cache
-def _known_dtype(native: object) -> DType:
-    return as_dtype(native)
+_known_dtype = functools.cache(as_dtype)
 
 
-def _dtype(native: object, name: str) -> DType:
-    try:
-        return _known_dtype(native)
-    except Error as error:
-        raise Error(f"`{name}`: {error}") from None
-
-
-def _typed_strides(value: Any, name: str) -> tuple[DType, Sizes]:
-    dtype = _dtype(value.dtype, name)
+def _typed_strides(value: Any, name: str, types: Collection[DType]) -> tuple[DType, Sizes]:
+    dtype = checked_dtype(value.dtype, name, types)
     steps = zip(value.shape, value.strides, strict=True)
     if any(size > 1 and step % dtype.size_bytes for size, step in steps):
         raise Error(
@@ -263,10 +274,36 @@ def _view(
     return np.asarray(holder).view(dtype.numpy)
 
 
-def _describe_torch(torch: Any, tensor: Any, name: str) -> Array:
+def _describe_dlpack(value: Any, name: str, types: Collection[DType]) -> Array:
+    jax, fx = sys.modules.get("jax"), sys.modules.get("torch.fx")
+    if fx is not None and isinstance(value, fx.Proxy):
+        raise Error(f"`{name}` is a torch.fx proxy, with no memory. Trace with make_fx instead.")
+    if jax is not None and isinstance(value, jax.core.Tracer):
+        raise Error(f"JAX is tracing `{name}`, so it has no memory. Call Warploom outside jax.jit.")
+    device = dlpack.device_of(value, name)
+    if device is not None and any(driver.is_capturing(device, s) for s in _current_streams(device)):
+        raise Error(
+            f"a graph is being captured, and `{name}` is known only through DLPack, so the call "
+            "would have to wait for it. Convert it to a PyTorch or CuPy array before the capture."
+        )
+    lent = dlpack.read(value, name, device)
+    strides = packed_strides(lent.shape) if lent.strides is None else lent.strides
+    writable = lent.writable and not (jax is not None and isinstance(value, jax.Array))
+    facts = checked_dtype(lent.dtype, name, types), lent.shape, strides, lent.address, device
+    return Array(name, *facts, writable, _DLPACK, value, lent.capsule)
+
+
+def _current_streams(device: int) -> set[int]:
+    """Those of every library that is using the GPU."""
+    torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
+    kinds = [_DLPACK, torch and torch.cuda.is_initialized() and _torch(torch), cupy and _cupy(cupy)]
+    return {kind.current_stream(device) for kind in kinds if kind}
+
+
+def _describe_torch(torch: Any, tensor: Any, name: str, types: Collection[DType]) -> Array:
     if not (tensor.is_cuda or tensor.is_cpu):
         raise Error(f"`{name}` is on {tensor.device}. Move it to an NVIDIA GPU or the CPU.")
-    address, dtype = torch_address(tensor, name), _dtype(tensor.dtype, name)
+    address, dtype = torch_address(tensor, name), checked_dtype(tensor.dtype, name, types)
     device = tensor.get_device() if tensor.is_cuda else None
     shape, strides = tuple(tensor.shape), tensor.stride()
     return Array(name, dtype, shape, strides, address, device, True, _torch(torch), tensor)
@@ -293,7 +330,7 @@ def _torch(torch: Any) -> Kind:
 def _cupy(cupy: Any) -> Kind:
     def allocate(shape: Sizes, strides: Sizes, dtype: DType, device: int | None) -> Any:
         steps = tuple(step * dtype.size_bytes for step in strides)
-        with cupy.cuda.Device(device):
+        with cupy.cuda.Device(device), driver.beside_capture():  # the pool may call cudaMalloc
             memory = cupy.cuda.alloc(_extent(shape, strides) * dtype.size_bytes)
             try:
                 return cupy.ndarray(shape, dtype.numpy, memory, steps if memory.ptr else None)

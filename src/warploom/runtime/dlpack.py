@@ -12,7 +12,7 @@ from warploom.ir.dtypes import DTYPES, DType
 CPU, CUDA, CUDA_HOST, CUDA_MANAGED = 1, 2, 3, 13
 LEGACY_STREAM = 1  # DLPack's number for the default stream
 
-_READ_ONLY = 1
+_READ_ONLY, _IS_COPY = 1, 2  # a versioned capsule's flags
 _FAMILY_CODES = {"int": 0, "uint": 1, "float": 2, "bool": 6}
 _OWN_CODES = {"bf16": 4, "e4m3": 10, "e5m2": 12}
 _CODES = {
@@ -62,25 +62,28 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 class Exported:
     """Memory that another library lends us for as long as `capsule` lives."""
 
-    dtype: DType
+    dtype: DType | str  # a description, for a type that Warploom lacks
     shape: tuple[int, ...]
     strides: tuple[int, ...] | None  # None means packed
     address: int
-    device: int | None
     writable: bool
     capsule: object
 
 
-def read(value: Any, name: str) -> Exported:
-    """Borrow the memory of `value`. On a GPU it is ready for work on the default stream."""
+def device_of(value: Any, name: str) -> int | None:
+    """The GPU that holds `value`, or None for the host."""
     device_type, device_id = map(int, value.__dlpack_device__())
     if device_type not in (CPU, CUDA, CUDA_HOST, CUDA_MANAGED):
         raise Error(
             f"`{name}` is on DLPack device type {device_type}, which is neither the host nor an "
             "NVIDIA GPU. Move it to one of those."
         )
-    on_gpu = device_type in (CUDA, CUDA_MANAGED)
-    stream = {"stream": LEGACY_STREAM} if on_gpu else {}
+    return device_id if device_type in (CUDA, CUDA_MANAGED) else None
+
+
+def read(value: Any, name: str, device: int | None) -> Exported:
+    """Borrow the memory of `value`. On a GPU it is ready for work on the default stream."""
+    stream = {} if device is None else {"stream": LEGACY_STREAM}
     try:
         try:
             capsule = value.__dlpack__(max_version=(1, 1), copy=False, **stream)
@@ -89,21 +92,14 @@ def read(value: Any, name: str) -> Exported:
     except (BufferError, RuntimeError) as error:
         raise Error(f"`{name}` cannot be shared through DLPack: {error}") from None
     tensor, flags = _open(capsule)
-    dtype = _DTYPES.get((tensor.code, tensor.bits))
-    if dtype is None or tensor.lanes != 1:
-        known = ", ".join(known.long_name for known in _CODES)
-        raise Error(
-            f"`{name}` has a {tensor.bits}-bit element type (DLPack code {tensor.code}) that is "
-            f"not supported. Convert to one of: {known}."
-        )
+    dtype = _DTYPES.get((tensor.code, tensor.bits)) if tensor.lanes == 1 else None
     # The capsule is left unconsumed, so its own destructor gives the memory back.
     return Exported(
-        dtype=dtype,
+        dtype=dtype or f"of {tensor.lanes * tensor.bits} bits with DLPack code {tensor.code}",
         shape=tuple(tensor.shape[: tensor.ndim]),
         strides=tuple(tensor.strides[: tensor.ndim]) if tensor.strides else None,
         address=tensor.data + tensor.byte_offset,
-        device=device_id if on_gpu else None,
-        writable=not flags & _READ_ONLY,
+        writable=not flags & (_READ_ONLY | _IS_COPY),
         capsule=capsule,
     )
 
@@ -128,7 +124,8 @@ def _open(capsule: object) -> tuple[_Tensor, int]:
     label = _capsule_name(capsule)
     pointer = _capsule_pointer(capsule, label)
     if label == b"dltensor":
-        return _Tensor.from_address(pointer), 0
+        # It cannot say whether writing is allowed, and libraries of immutable arrays export it.
+        return _Tensor.from_address(pointer), _READ_ONLY
     versioned = _VersionedTensor.from_address(pointer)
     if label != b"dltensor_versioned" or versioned.major != 1:
         raise Error("the array gave a DLPack capsule that is already used, or not of version 1.")

@@ -15,6 +15,7 @@ from warploom.errors import Error
 
 _OLDEST_DRIVER = 13000  # cubins from CUDA 13's NVRTC need a driver of that major version
 _STRICTEST_ALIGNMENT_BYTES = 128  # a tensor map's
+_CAPTURE_IMPLICIT = 906  # said of the default stream while a stream that it waits for captures
 _KERNEL_FAULTS = {700, 702, 710, *range(714, 720)}  # statuses that leave the context unusable
 
 
@@ -170,10 +171,10 @@ def context(device: int) -> Any:
     return call("cuDevicePrimaryCtxRetain", _handle(device))
 
 
-def current_device() -> int:
-    """The card whose context is current in this thread, or else the first."""
+def current_device() -> int | None:
+    """The card whose context is current in this thread, if one is."""
     status, device = api().cuCtxGetDevice()
-    return 0 if int(status) else int(device)
+    return None if int(status) else int(device)
 
 
 @contextlib.contextmanager
@@ -184,6 +185,28 @@ def on_device(device: int) -> Iterator[None]:
         yield
     finally:
         api().cuCtxPopCurrent()
+
+
+def in_callers_context(device: int) -> contextlib.AbstractContextManager[None]:
+    """Keep the current context if it is on that card, and else use the card's primary one.
+
+    Work on a stream belongs here: each context, green ones too, has a default stream of its own.
+    """
+    return contextlib.nullcontext() if current_device() == device else on_device(device)
+
+
+def synchronize_stream(device: int, stream: int) -> None:
+    with in_callers_context(device):
+        call("cuStreamSynchronize", stream)
+
+
+def is_capturing(device: int, stream: int) -> bool:
+    """Whether work on the stream would join a graph, or spoil the capture of one."""
+    with in_callers_context(device):
+        status, capture = api().cuStreamIsCapturing(stream)
+    if int(status) not in (0, _CAPTURE_IMPLICIT):
+        raise failure("cuStreamIsCapturing", int(status))
+    return bool(int(status) or int(capture))
 
 
 @contextlib.contextmanager

@@ -24,14 +24,24 @@ class Function:
 def load_function(
     device: int, cubin: bytes, entry: str, threads: int, cluster: int, shared_bytes: int
 ) -> Function:
-    """Load a kernel once. It stays for good, since a captured graph may launch it at any time."""
+    """Load a kernel into the current context, which is on `device`.
+
+    It stays for good, since a captured graph may launch it at any time.
+    """
+    context = int(driver.call("cuCtxGetId", driver.call("cuCtxGetCurrent")))
     with _lock:
-        return _load(device, cubin, entry, threads, cluster, shared_bytes)
+        return _load(context, device, cubin, entry, threads, cluster, shared_bytes)
 
 
 @functools.cache
 def _load(
-    device: int, cubin: bytes, entry: str, threads: int, cluster: int, shared_bytes: int
+    context: int,
+    device: int,
+    cubin: bytes,
+    entry: str,
+    threads: int,
+    cluster: int,
+    shared_bytes: int,
 ) -> Function:
     card = driver.card(device)
     if shared_bytes > card.shared_bytes:
@@ -39,7 +49,7 @@ def _load(
             f"cannot launch `{entry}` on {card}: it needs {shared_bytes} bytes of shared memory, "
             f"and the card gives a block {card.shared_bytes}. Use smaller tiles or fewer stages."
         )
-    with driver.on_device(device), driver.beside_capture():
+    with driver.beside_capture():
         module = driver.call("cuModuleLoadData", cubin)
         function = driver.call("cuModuleGetFunction", module, entry.encode())
         _set(function, "MAX_DYNAMIC_SHARED_SIZE_BYTES", shared_bytes)

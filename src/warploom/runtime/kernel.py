@@ -2,6 +2,7 @@
 
 import functools
 import numbers
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -87,6 +88,9 @@ class Kernel:
 
         An array that the kernel writes may share no memory with another argument.
         """
+        torch = sys.modules.get("torch")
+        if torch is not None and torch.compiler.is_dynamo_compiling():
+            torch.compiler.disable(_refuse_compiling)(self.launch.entry)
         parameters = self.launch.parameters
         if len(arguments) != len(parameters):
             bind(self.launch, arguments)  # which refuses them
@@ -105,7 +109,7 @@ class Kernel:
             else:
                 facts.append(_number(parameter, argument))
         if not given:
-            self._bound(driver.current_device(), tuple(facts)).launch(0, *values)
+            self._bound(driver.current_device() or 0, tuple(facts)).launch(0, *values)
             return
         place = arrays.locate(array for _, array in given)
         if place.device is None:
@@ -115,6 +119,9 @@ class Kernel:
             )
         bound = self._bound(place.device, tuple(facts))
         _check_writes(given)
+        for parameter, array in given:
+            if parameter.written:
+                array.mark_written()
         bound.launch(place.stream, *values)
         place.finish()
 
@@ -140,12 +147,17 @@ class Kernel:
         )
         inputs, parameters = _entry_parameters(launch, binding, arguments, device)
         made = launcher.make_launch(
-            launch.entry, device, function.handle, geometry, inputs, parameters
+            launch.entry, device, lambda: self._load(device).handle, geometry, inputs, parameters
         )
         return Bound(made, geometry.grid)
 
     def on(self, device: int) -> Function:
         """The kernel loaded on a card, with how many of its clusters the card holds at once."""
+        with driver.on_device(device):
+            return self._load(device)
+
+    def _load(self, device: int) -> Function:
+        """The kernel in the current context, which is on `device`."""
         launch, card = self.launch, driver.card(device)
         major, minor = card.capability
         if not self.target.runs_on(card.capability):
@@ -159,6 +171,13 @@ class Kernel:
         return load_function(
             device, cubin, launch.entry, launch.threads, launch.cluster, launch.shared_bytes
         )
+
+
+def _refuse_compiling(entry: str) -> None:
+    raise Error(
+        f"torch.compile cannot see what `{entry}` reads and writes. Call it from a custom "
+        "operator, or from a function marked with torch.compiler.disable."
+    )
 
 
 @functools.lru_cache(maxsize=64)

@@ -24,10 +24,11 @@ from warploom.runtime.tensor_maps import ADDRESS_ALIGNMENT_BYTES, MAP_BYTES, Ten
 
 _GEOMETRY = struct.Struct("7I4x")  # CUlaunchConfig, up to its stream
 _CONFIG_BYTES = 56
+_WRONG_CONTEXT = (201, 400)  # CUDA_ERROR_INVALID_CONTEXT and CUDA_ERROR_INVALID_HANDLE
 
 _SOURCE = """
 def make(take, give_back, new_frame, pack, call, function, plain, open_windows, windowed, retry,
-         refuse, get_context, context, {maps}):
+         refuse, get_device, device, {maps}):
     def launch(stream, {values}):
         if {misaligned}:
             refuse({values})
@@ -84,30 +85,38 @@ class Geometry:
 def make_launch(
     name: str,
     device: int,
-    function: int,
+    load: Callable[[], int],
     geometry: Geometry,
     inputs: Sequence[Input],
     parameters: Sequence[Parameter],
 ) -> Callable[..., None]:
-    """`launch(stream, *values)`, with a value for each input, for the CUfunction `function`."""
+    """`launch(stream, *values)`, with a value for each input.
+
+    `load()` gives the kernel's CUfunction in the current context.
+    """
     if 0 in geometry.grid:
         return lambda stream, *values: None
     layout, blank, offsets = _lay_out(geometry, parameters)
-    call, handle = driver.entry_point("cuLaunchKernelEx"), driver.pointer(function)
+    call = driver.entry_point("cuLaunchKernelEx")
+    with driver.on_device(device):
+        handle = driver.pointer(load())  # which green contexts share with the primary one
 
     def new_frame() -> tuple[Any, ...]:
         table_offset = -(-len(blank) // 8) * 8
         memory, base = driver.aligned_memory(table_offset + 8 * len(offsets) + 8)
         memory[: len(blank)] = blank
         struct.pack_into(f"{len(offsets)}P", memory, table_offset, *(base + at for at in offsets))
-        current = ctypes.c_void_p()
+        current = ctypes.c_int()
         table = driver.pointer(base + table_offset)
         return memory, driver.pointer(base), table, ctypes.byref(current), current
 
     def retry(config: Any, table: Any) -> None:
-        with driver.on_device(device):
-            if status := call(config, handle, table, None):
-                raise driver.failure(f"launching `{name}`", status)
+        with driver.in_callers_context(device):
+            status = call(config, handle, table, None)
+            if status in _WRONG_CONTEXT:  # the caller made a context of its own
+                status = call(config, driver.pointer(load()), table, None)
+        if status:
+            raise driver.failure(f"launching `{name}`", status)
 
     def check(array: str, address: int, alignment_bytes: int) -> None:
         if address % alignment_bytes:
@@ -128,8 +137,8 @@ def make_launch(
     frames: list[tuple[Any, ...]] = []
     maps = [parameter for parameter in parameters if isinstance(parameter, Mapped)]
     # With one card, the only wrong context is one in which the driver refuses our function, and
-    # `retry` mends that. With more, we ask first rather than trust a refusal.
-    make = _compile(_source(inputs, parameters, check_context=driver.device_count() > 1))
+    # `retry` mends that. With more, we ask which card is current, rather than trust a refusal.
+    make = _compile(_source(inputs, parameters, check_device=driver.device_count() > 1))
     return make(
         frames.pop,
         frames.append,
@@ -142,8 +151,8 @@ def make_launch(
         functools.partial(attributes.windowed, device, geometry.dependent),
         retry,
         refuse,
-        driver.entry_point("cuCtxGetCurrent"),
-        int(driver.context(device)),
+        driver.entry_point("cuCtxGetDevice"),
+        device,
         *(
             method
             for each in maps
@@ -175,7 +184,7 @@ def _lay_out(
     return struct.Struct(codes), blank, [offsets[position] for position in sorted(offsets)]
 
 
-def _source(inputs: Sequence[Input], parameters: Sequence[Parameter], check_context: bool) -> str:
+def _source(inputs: Sequence[Input], parameters: Sequence[Parameter], check_device: bool) -> str:
     """The text holds numbers and names of our own making, never a user's."""
     maps, packed, mapped = [], [], {}
     for position, parameter in enumerate(parameters):
@@ -199,7 +208,7 @@ def _source(inputs: Sequence[Input], parameters: Sequence[Parameter], check_cont
         misaligned=" or ".join(misaligned) or "False",
         start=_GEOMETRY.size,
         packed=", ".join(packed),
-        elsewhere="get_context(probe) or current.value != context or " if check_context else "",
+        elsewhere="get_device(probe) or current.value != device or " if check_device else "",
     )
 
 

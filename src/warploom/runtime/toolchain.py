@@ -1,10 +1,11 @@
 """CUDA C++ to PTX to cubin to SASS, with neither a GPU nor a CUDA toolkit.
 
 NVIDIA's libraries are loaded on first use, and release the GIL, so threads compile in parallel.
+They are opened by path: by name, the loader would answer with any release that the process holds.
 """
 
+import ctypes
 import functools
-import importlib
 import importlib.util
 import json
 import os
@@ -18,6 +19,10 @@ from pathlib import Path
 from typing import Any
 
 from warploom.errors import Error, TargetError
+
+_CUDA_MAJOR = 13
+_WHEELS = {"nvrtc": "nvidia-cuda-nvrtc", "nvJitLink": "nvidia-nvjitlink"}
+_PTX_INPUT = 2  # NVJITLINK_INPUT_PTX
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,27 +92,26 @@ def assemble(
     ptx: str, chip: str, opt_level: int | None = None, *, name: str = "kernel.ptx"
 ) -> Binary:
     """Assemble PTX as it stands, its `.version` line included."""
-    linker = _library("nvjitlink", "nvidia-nvjitlink")
+    linker, handle = _library("nvJitLink"), ctypes.c_void_p()
     flags = [f"-arch={chip}", "-lineinfo", "-no-cache", "-Xptxas=-v"]
     if opt_level is not None:
         flags.append(f"-Xptxas=-O{opt_level}")  # the linker's own -O knows only 0 and 3
     try:
-        handle = linker.create(len(flags), flags)
-    except linker.nvJitLinkError as error:
-        raise TargetError(f"the assembler does not accept {' '.join(flags)}: {error}") from None
-    try:
+        if linker.nvJitLinkCreate(ctypes.byref(handle), len(flags), _c_strings(flags)):
+            raise TargetError(f"the assembler does not accept {' '.join(flags)}.")
         data = ptx.encode()
-        linker.add_data(handle, linker.InputType.PTX, data, len(data), name)
-        linker.complete(handle)
-        cubin = bytearray(linker.get_linked_cubin_size(handle))
-        linker.get_linked_cubin(handle, cubin)
-        log = _linker_log(linker, handle)
-    except linker.nvJitLinkError as error:
-        reason = _excerpt(_linker_log(linker, handle)) or error
-        raise TargetError(f"{name} does not assemble for {chip}:\n\n{reason}") from None
+        source = _PTX_INPUT, data, ctypes.c_size_t(len(data)), os.fsencode(name)
+        status = linker.nvJitLinkAddData(handle, *source) or linker.nvJitLinkComplete(handle)
+        logs = (_fetch(linker, f"nvJitLinkGet{which}Log", handle) for which in ("Error", "Info"))
+        log = "\n".join(filter(None, map(_text, logs)))
+        if status:
+            reason = _excerpt(log) or f"nvJitLink's error {status}"
+            raise TargetError(f"{name} does not assemble for {chip}:\n\n{reason}")
+        cubin = _fetch(linker, "nvJitLinkGetLinkedCubin", handle)
     finally:
-        linker.destroy(handle)
-    return Binary(bytes(cubin), ptx, log, parse_resources(log))
+        if handle:
+            linker.nvJitLinkDestroy(ctypes.byref(handle))
+    return Binary(cubin, ptx, log, parse_resources(log))
 
 
 def disassemble(cubin: bytes, *, lines: bool = False) -> str:
@@ -157,11 +161,8 @@ def parse_resources(log: str) -> dict[str, Resources]:
 @functools.cache
 def versions() -> tuple[str, str]:
     """NVRTC's and nvJitLink's. The wheels' names give them, since the libraries load slowly."""
-    nvrtc, linker = map(_wheel_version, ("nvidia_cuda_nvrtc", "nvidia_nvjitlink"))
-    if nvrtc is None:  # a toolkit's, then, whose libraries share one version
-        _, major, minor = _library("nvrtc", "nvidia-cuda-nvrtc").nvrtcVersion()
-        nvrtc = f"{major}.{minor}"
-    return nvrtc, linker or nvrtc
+    nvrtc, linker = (_wheel_version(name) or _reported_version(name) for name in _WHEELS)
+    return nvrtc, linker
 
 
 def find_nvdisasm() -> Path | None:
@@ -186,58 +187,71 @@ def _wheel_folders() -> list[Path]:
     return [Path(folder) for folder in spec.submodule_search_locations or ()] if spec else []
 
 
-def _wheel_version(wheel: str) -> str | None:
-    for folder in _wheel_folders():
-        for name in os.listdir(folder.parent):
-            if found := re.fullmatch(rf"{wheel}-(.+)\.dist-info", name):
+def _wheel_library(name: str) -> Path | None:
+    paths = (folder / "cu13" / "lib" / f"lib{name}.so.{_CUDA_MAJOR}" for folder in _wheel_folders())
+    return next((path for path in paths if path.exists()), None)
+
+
+def _wheel_version(name: str) -> str | None:
+    """The release of the wheel that `_library` would open."""
+    if path := _wheel_library(name):
+        for entry in os.listdir(path.parents[3]):
+            if found := re.fullmatch(rf"{_WHEELS[name].replace('-', '_')}-(.+)\.dist-info", entry):
                 return found[1]
     return None
 
 
+def _reported_version(name: str) -> str:
+    major, minor = ctypes.c_int(), ctypes.c_int()
+    getattr(_library(name), f"{name}Version")(ctypes.byref(major), ctypes.byref(minor))
+    return f"{major.value}.{minor.value}"
+
+
 @functools.cache
-def _library(module: str, wheel: str) -> Any:
+def _library(name: str) -> Any:
+    """The wheel's library, or else a toolkit's."""
+    from cuda.pathfinder import load_nvidia_dynamic_lib
+
+    advice = f"Run: pip install '{_WHEELS[name]}=={_CUDA_MAJOR}.*'"
     try:
-        library = importlib.import_module(f"cuda.bindings.{module}")
-        # The shared object is opened by the first call.
-        (library.nvrtcVersion if module == "nvrtc" else library.version)()
-    except (ImportError, RuntimeError, OSError) as error:
+        path = str(_wheel_library(name) or load_nvidia_dynamic_lib(name).abs_path)
+        library = ctypes.CDLL(path)
+    except (RuntimeError, OSError) as error:
         reason = str(error).partition("\n")[0]
-        raise Error(
-            f"cannot compile: {module} did not load ({reason}). "
-            f"Run: pip install cuda-bindings {wheel}"
-        ) from None
+        raise Error(f"cannot compile: {name} did not load ({reason}). {advice}") from None
+    if f".so.{_CUDA_MAJOR}" not in os.path.basename(path):
+        raise Error(f"cannot compile with {path}, which is not of CUDA {_CUDA_MAJOR}. {advice}")
     return library
 
 
 def _run_nvrtc(source: str, name: str, flags: list[str]) -> tuple[str, bytes, str]:
     """The PTX, the cubin (empty for a virtual architecture) and the log."""
-    nvrtc = _library("nvrtc", "nvidia-cuda-nvrtc")
-    _, program = nvrtc.nvrtcCreateProgram(source.encode(), os.fsencode(name), 0, [], [])
-
-    def fetch(what: str) -> bytes:
-        _, size = getattr(nvrtc, f"nvrtcGet{what}Size")(program)
-        # NVRTC writes into the object, and Python shares those of under two bytes.
-        buffer = bytes(size + 2)
-        getattr(nvrtc, f"nvrtcGet{what}")(program, buffer)
-        return buffer[:size]
-
+    nvrtc, program = _library("nvrtc"), ctypes.c_void_p()
+    no_headers = 0, None, None
+    nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), os.fsencode(name), *no_headers)
     try:
-        (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), list(map(os.fsencode, flags)))
-        log = _text(fetch("ProgramLog"))
-        if int(status):
-            raise Error(f"{name} does not compile:\n\n{_excerpt(log) or status.name}")
-        return _text(fetch("PTX")), fetch("CUBIN"), log
+        status = nvrtc.nvrtcCompileProgram(program, len(flags), _c_strings(flags))
+        log = _text(_fetch(nvrtc, "nvrtcGetProgramLog", program))
+        if status:
+            reason = _excerpt(log) or f"NVRTC's error {status}"
+            raise Error(f"{name} does not compile:\n\n{reason}")
+        ptx, cubin = (_fetch(nvrtc, f"nvrtcGet{what}", program) for what in ("PTX", "CUBIN"))
+        return _text(ptx), cubin, log
     finally:
-        nvrtc.nvrtcDestroyProgram(program)
+        nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
 
 
-def _linker_log(linker: Any, handle: int) -> str:
-    parts = []
-    for which in ("error", "info"):
-        buffer = bytearray(getattr(linker, f"get_{which}_log_size")(handle) + 1)
-        getattr(linker, f"get_{which}_log")(handle, buffer)
-        parts.append(_text(bytes(buffer)))
-    return "\n".join(part for part in parts if part)
+def _c_strings(words: Sequence[str]) -> Any:
+    return (ctypes.c_char_p * len(words))(*map(os.fsencode, words))
+
+
+def _fetch(library: Any, getter: str, handle: ctypes.c_void_p) -> bytes:
+    """Both libraries hand out a result in two calls: one for its size, one that copies it."""
+    size = ctypes.c_size_t()
+    library[f"{getter}Size"](handle, ctypes.byref(size))
+    buffer = ctypes.create_string_buffer(size.value + 1)
+    library[getter](handle, buffer)
+    return buffer.raw[: size.value]
 
 
 def _text(data: bytes) -> str:
