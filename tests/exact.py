@@ -1,5 +1,6 @@
 """Small-integer operands, whose products are exact, and outputs that show every stray write."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -45,7 +46,8 @@ def reference_for_kernels():
     """For tests of what surrounds the kernels: on the host, float64 arithmetic replaces them."""
 
     def plan(problem, config, operands, gpu):
-        scalars = [Scalar("alpha"), Scalar("beta")] if isinstance(problem, Matmul) else []
+        names = ("alpha", "beta")[: 1 + problem.residual] if isinstance(problem, Matmul) else ()
+        scalars = map(Scalar, names)
         return Plan((Step(Recipe(None, (problem, *operands)), (*operands.values(), *scalars)),))
 
     def simulated(step):
@@ -56,6 +58,9 @@ def reference_for_kernels():
             for role, operand, address in zip(roles, step.arguments, values, strict=False):
                 assert address % operand.alignment_bytes == 0
                 views[role] = host_view(address, operand.dtype, operand.shape, operand.strides)
+            for first in "b", "bias":  # joined layers have theirs apart
+                if rest := [views.pop(role) for role in roles if role[:-1] == first]:
+                    views[first] = np.concatenate([views[first], *rest], axis=-1)
             scalars = dict(zip(("alpha", "beta"), values[len(roles) :], strict=False))
             expected = reference(problem, views, **scalars)
             views["d"][...] = expected.values

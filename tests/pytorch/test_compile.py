@@ -1,7 +1,5 @@
 """Whole models through Inductor."""
 
-import copy
-
 import pytest
 import torch
 import torch._inductor.config
@@ -12,7 +10,6 @@ from torch._inductor.utils import run_and_get_code
 
 import warploom.torch as wt
 from warploom.torch.inductor.editing import arguments
-from warploom.torch.stacks import stack_weights
 
 
 class Mlp(nn.Module):
@@ -140,31 +137,13 @@ def test_an_fp8_operand_keeps_the_layout_that_it_was_given(device, problems):
     assert [problem.trans_b for problem in problems] == [True]
 
 
-def test_stacking_keeps_values_and_views_and_is_undone():
-    model, viewed = Mlp(), Mlp()
-    flat, before = viewed.up.weight.detach().view(-1), copy.deepcopy(model.state_dict())
-
-    stack_weights(nn.ModuleList([model, viewed]))
-
-    assert model.gate.weight.data_ptr() + model.gate.weight.nbytes == model.up.weight.data_ptr()
-    assert viewed.up.weight.data_ptr() == flat.data_ptr()
-    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
-    wt.restore(model)
-    assert all(p.untyped_storage().nbytes() == p.nbytes for p in model.parameters())
-
-
-def test_parameters_restored_under_inference_mode_can_still_be_trained():
-    model = Mlp()
-    with torch.inference_mode():
-        stack_weights(model)
-        wt.restore(model)
-    assert not any(parameter.is_inference() for parameter in model.parameters())
-
-
-def test_stacking_leaves_every_parameter_aligned():
-    heads = nn.ModuleDict({"value": nn.Linear(8, 1), "policy": nn.Linear(8, 3)})
-    stack_weights(heads)
-    assert not any(parameter.data_ptr() % 16 for parameter in heads.parameters())
+@torch.no_grad()
+@pytest.mark.parametrize("given", ["module", "method", "function"])
+def test_layers_are_joined_however_the_model_is_given(device, given, problems):
+    model, x = Mlp().to(device, BF16), torch.randn(3, 64, device=device, dtype=BF16)
+    target = {"module": model, "method": model.forward, "function": lambda x: model(x)}[given]
+    assert_near(wt.compile(target)(x), model(x))
+    assert [p.activation for p in problems] == ["swiglu", None]
 
 
 @torch.no_grad()

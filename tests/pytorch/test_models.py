@@ -255,3 +255,37 @@ def test_record_counts_products_in_place_and_reports_those_that_are_hidden():
     assert [problem.residual for problem in recording.counts] == [True]
     skipped = [reason.split(":")[0] for reason in recording.skipped]
     assert skipped == ["aten.convolution", "aten._transformer_encoder_layer_fwd"]
+
+
+@pytest.mark.parametrize("name, cause", [("", "it is a folder"), ("no/model.csv", "no folder")])
+def test_record_refuses_a_bad_path_before_the_run(tmp_path, name, cause):
+    with pytest.raises(wl.Error, match=cause), wt.record(tmp_path / name):
+        pytest.fail("the block ran")
+
+
+def sizes_in(path):
+    return [entry.problem.m for entry in workloads.read(path).entries]
+
+
+def test_record_saves_on_ctrl_c_and_keeps_an_earlier_file_from_an_empty_or_crashed_block(tmp_path):
+    path = tmp_path / "model.csv"
+    with pytest.raises(KeyboardInterrupt), wt.record(path):
+        torch.ones(3, 8) @ torch.ones(8, 8)
+        raise KeyboardInterrupt
+    with pytest.warns(UserWarning, match="left as it was"), wt.record(path):
+        pass
+    with pytest.raises(ZeroDivisionError, match=r"model\.partial\.csv"), wt.record(path):
+        torch.ones(5, 8) @ torch.ones(8, 8)
+        raise ZeroDivisionError
+    assert (sizes_in(path), sizes_in(tmp_path / "model.partial.csv")) == ([3], [5])
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_attention_on_meta_is_not_recorded_as_float32_products(mode):
+    q = torch.empty(2, 4, 16, 64, device="meta", dtype=BF16, requires_grad=True)
+    with mode(), wt.record() as recording:
+        y = nn.functional.scaled_dot_product_attention(q, q[:, :2], q[:, :2], enable_gqa=True)
+        if y.requires_grad:
+            y.sum().backward()
+    assert y.shape == q.shape
+    assert not any(isinstance(problem, Matmul) for problem in recording.counts)

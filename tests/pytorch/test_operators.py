@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from exact import BF16, E4M3, F32, assert_exact, integers, product
 from torch._subclasses import FakeTensorMode
+from torch.autograd import forward_ad
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils.flop_counter import FlopCounterMode
@@ -55,18 +57,17 @@ def test_opcheck_passes(device, name, shapes, options):
     torch.library.opcheck(getattr(OPS, name).default, leaves(device, *shapes), options)
 
 
-@pytest.mark.parametrize("swiglu", [False, True])
-@pytest.mark.parametrize("adjacent", [False, True])
-def test_stacked_layers_are_right_wherever_their_weights_lie(device, swiglu, adjacent, problems):
+@pytest.mark.parametrize("activation", [None, "swiglu"])
+def test_joined_layers_are_one_product_wherever_their_weights_lie(device, activation, problems):
     x, weights, biases = (torch.randn(shape, device=device) for shape in [(3, 4), (16, 4), (16,)])
-    expected = ACTIVATIONS["swiglu" if swiglu else None](F.linear(x, weights, biases))
-    parts = [[p if adjacent else p.clone() for p in each.chunk(2)] for each in (weights, biases)]
+    expected = ACTIVATIONS[activation](F.linear(x, weights, biases))
+    parts = [[part.clone() for part in each.chunk(2)] for each in (weights, biases)]
 
-    torch.testing.assert_close(OPS.stacked_linear(x, *parts, swiglu, False), expected)
+    torch.testing.assert_close(OPS.joined_linear(x, *parts, activation, False), expected)
 
-    assert len(problems) == (1 if adjacent else 2)
+    assert len(problems) == 1
     checks = ("test_schema", "test_faketensor")
-    torch.library.opcheck(OPS.stacked_linear, (x, *parts, swiglu, False), test_utils=checks)
+    torch.library.opcheck(OPS.joined_linear, (x, *parts, activation, False), test_utils=checks)
 
 
 @pytest.mark.parametrize(
@@ -145,10 +146,63 @@ def test_a_gradient_that_we_lack_is_refused(options, cause):
         result.sum().backward()
 
 
-def test_forward_mode_is_refused_rather_than_given_a_tangent_of_zero():
+@pytest.mark.parametrize("call", [wt.matmul, wt.dot, OPS.matmul, OPS.linear, OPS.dot], ids=str)
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
+def test_a_tangent_is_refused_rather_than_dropped(call, mode):
     x = torch.randn(4, 4)
-    with pytest.raises(wl.Error, match="no forward-mode derivative"):
-        torch.func.jvp(lambda a: wt.matmul(a, x), (x,), (x,))
+    with mode(), forward_ad.dual_level():
+        assert forward_ad.unpack_dual(call(x, x)).tangent is None
+        with pytest.raises(wl.Error, match="no forward-mode derivative"):
+            call(x, forward_ad.make_dual(x, x))
+    with mode(), pytest.raises(wl.Error, match="no forward-mode derivative"):
+        torch.func.jvp(lambda a: call(a, x), (x,), (x,))
+
+
+@pytest.mark.parametrize("call", [wt.matmul, OPS.matmul], ids=str)
+@pytest.mark.parametrize("beta, factor", [({}, 1), ({"beta": 2.0}, 2), ({"beta": 0.0}, 0)])
+def test_c_is_added_unless_beta_is_zero(call, beta, factor):
+    a, c = integers("cpu", 2, 4, 4, dtype=F32)
+    c = (c if factor else c * torch.nan).requires_grad_()
+    result = call(a.requires_grad_(), a, c=c, **beta)
+    assert_exact(result, product(a, a) + factor * c.nan_to_num())
+    (grad,) = torch.autograd.grad(result.sum(), c, materialize_grads=True)
+    assert grad.eq(factor).all()
+    with torch.no_grad():
+        assert_exact(call(a, a, c=c, **beta), result.double())
+
+
+@pytest.mark.parametrize("name", ["matmul", "linear", "dot"])
+def test_a_gradient_of_zeros_with_no_memory_gives_zeros(device, name):
+    x, y = leaves(device, (4, 4), (4, 4))
+    for call in getattr(wt, name), getattr(OPS, name):
+        assert not any(grad.any() for grad in torch.autograd.grad(call(x, y).sgn().sum(), (x, y)))
+
+
+@pytest.mark.parametrize("call", [wt.linear, OPS.linear], ids=str)
+@pytest.mark.parametrize("position", range(3))
+def test_a_tensor_whose_memory_is_not_its_value_is_right_after_a_plain_call(device, call, position):
+    def collective(x):
+        return AsyncCollectiveTensor(torch.cat([x, x]))[len(x) :]
+
+    def zeros(x):
+        return torch._efficientzerotensor(x.shape, device=device)
+
+    plain = [integers(device, *shape, dtype=F32) for shape in [(4, 4), (4, 4), (4,)]]
+    call(*plain)
+    x = plain[position]
+    for odd, value in (torch._neg_view(x), -x), (collective(x), x), (zeros(x), 0 * x):
+        given, meant = ([*plain[:position], each, *plain[position + 1 :]] for each in (odd, value))
+        assert_exact(call(*given) + 0, product(meant[0], meant[1].T) + meant[2])
+
+
+@pytest.mark.parametrize("call", [wt.linear, OPS.linear], ids=str)
+def test_a_freed_storage_is_refused_after_a_plain_call(device, call):
+    x, weight = (torch.ones(8, 4, device=device) for _ in range(2))
+    call(x, weight[4:])
+    freed = weight[4:]
+    weight.untyped_storage().resize_(0)
+    with pytest.raises(wl.Error, match="memory"):
+        call(x, freed)
 
 
 def test_autocast_lowers_the_factors_and_returns_float32_gradients(device):

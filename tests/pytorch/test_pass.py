@@ -18,13 +18,14 @@ X, W, BIAS, RESULT = (2, 3, 8), (16, 8), (16,), (2, 3, 16)
 IMAGE, TAPS, FEATURES = (2, 4, 5, 5), (8, 4, 3, 3), (2, 8, 3, 3)
 
 
-def rewritten(function, *shapes):
+def rewritten(function, *shapes, edit=lambda graph: None):
     """The operations that are left but for views, after checking that the result is the same."""
     inputs = [torch.randn(shape).to(BF16) for shape in shapes]
     module = make_fx(function, select_decomp_table(), tracing_mode="fake")(*inputs)
     remove_noop_ops(module.graph)
     view_to_reshape(module)
     module.graph.eliminate_dead_code()
+    edit(module.graph)
     WarploomPass()(module.graph)
     module.recompile()
     torch.testing.assert_close(module(*inputs), function(*inputs), rtol=0.03, atol=0.2)
@@ -96,15 +97,59 @@ def test_swiglu_over_one_weight_is_one_product(halves, problems):
     assert [p.activation for p in problems] == ["swiglu"]
 
 
-def test_layers_on_one_input_are_stacked():
+def test_layers_on_one_input_are_joined():
     def gated(x, gate, up):
         return F.silu(F.linear(x, gate)) * F.linear(x, up)
 
     def projections(x, query, key, value):
         return torch.cat([F.linear(x, weight) for weight in (query, key, value)], dim=-1)
 
-    assert rewritten(gated, X, W, W) == ["stacked_linear"]
-    assert rewritten(projections, X, W, (8, 8), (8, 8)) == ["stacked_linear", "cat"]
+    assert rewritten(gated, X, W, W) == ["joined_linear"]
+    assert rewritten(projections, X, W, (8, 8), (8, 8)) == ["joined_linear", "cat"]
+
+
+@pytest.mark.parametrize("count, widths", [(5, [64, 16]), (6, [64, 32])])
+def test_more_layers_than_a_kernel_takes_are_joined_in_groups(count, widths, problems):
+    rewritten(lambda x, *ws: torch.cat([F.linear(x, w) for w in ws]), X, *[W] * count)
+    assert [p.n for p in problems] == widths
+
+
+def on_streams(streams):
+    """Puts the products on these streams in turn, and all else on the stream of the first."""
+    graphs = []
+
+    def edit(graph):
+        graphs.append(graph)
+        turns = iter(streams)
+        for node in graph.nodes:
+            is_product = node.target is torch.ops.aten.mm.default
+            node.meta["custom"] = {"stream": next(turns) if is_product else streams[0]}
+
+    def found():
+        ours = [n for n in graphs[0].nodes if getattr(n.target, "namespace", "") == "warploom"]
+        return sorted((node.target._opname, node.meta["custom"]["stream"]) for node in ours)
+
+    return edit, found
+
+
+@pytest.mark.parametrize(
+    "streams, expected",
+    [((1, 1), [("joined_linear", 1)]), ((1, 2), [("matmul", 1), ("matmul", 2)])],
+)
+@pytest.mark.parametrize("combine", [lambda a, b: F.silu(a) * b, lambda a, b: torch.cat([a, b])])
+def test_layers_keep_their_streams_and_are_joined_only_within_one(combine, streams, expected):
+    edit, found = on_streams(streams)
+    rewritten(lambda x, a, b: combine(F.linear(x, a), F.linear(x, b)), X, W, W, edit=edit)
+    assert found() == expected
+
+
+def test_work_on_another_stream_is_not_folded_into_a_product():
+    def block(x, first, second):
+        return F.linear(x, first).sin(), F.linear(x, second).relu()
+
+    edit, found = on_streams((1, 2))
+    assert rewritten(block, X, W, W, edit=edit) == ["matmul", "sin", "matmul", "relu"]
+    assert found() == [("matmul", 1), ("matmul", 2)]
 
 
 def test_a_result_that_the_caller_gets_is_no_slice_of_a_wider_one(monkeypatch, problems):

@@ -24,6 +24,19 @@ def named(op: Any, args: tuple[Any, ...], kwargs: Arguments) -> Arguments:
     return {entry.name: given.get(entry.name, entry.default_value) for entry in entries}
 
 
+def beta_of(c: Any, beta: float | None) -> float:
+    """Left out, it is 1 if there is a `c`, as in `addmm`."""
+    return float(c is not None) if beta is None else beta
+
+
+def with_beta(given: Arguments) -> Arguments:
+    """A call of ours with `beta` as a number, and no `c` if that number is 0."""
+    if "beta" not in given:
+        return given
+    beta = beta_of(given["c"], given["beta"])
+    return given | {"beta": beta, "c": given["c"] if beta else None}
+
+
 def translate(
     op: Any, args: tuple[Any, ...], kwargs: Arguments, tensor: Callable[[Any], Any] = lambda x: x
 ) -> Call | None:

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 
 from warploom.errors import Error
-from warploom.torch.stacks import stack_weights
 
 
 def compile(
@@ -29,8 +28,6 @@ def compile(
     if model is None:  # as a decorator with arguments
         keywords |= {"mode": mode, "options": options, "constant_weights": constant_weights}
         return partial(compile, **keywords)
-    if isinstance(model, torch.nn.Module):
-        stack_weights(model)
     settings = {
         # Padding is decided by timing cuBLAS, which will not run these products.
         "shape_padding": False,

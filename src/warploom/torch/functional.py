@@ -26,14 +26,14 @@ _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 def matmul(a: Tensor, b: Tensor, **options: Any) -> Tensor:
     """`wl.matmul`, with its options but for `out`."""
-    if _is_direct(a, b, options):
+    if _is_direct(a, b, None, options):
         return ops.matmul(a, b, **options)
     return _product(library.MATMUL, a, b, **options)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, **options: Any) -> Tensor:
     """`wl.linear`, with its options but for `out`."""
-    if _is_direct(x, weight, options):
+    if _is_direct(x, weight, bias, options):
         return ops.linear(x, weight, bias, **options)
     return _product(library.LINEAR, x, weight, bias=bias, **options)
 
@@ -49,7 +49,7 @@ def conv2d(
     **options: Any,
 ) -> Tensor:
     """`wl.conv2d`, with its options but for `out`. Its gradients are PyTorch's."""
-    if _is_direct(x, weight, options):
+    if _is_direct(x, weight, bias, options):
         return ops.conv2d(x, weight, bias, stride, padding, dilation, groups, **options)
     geometry = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
     return _convolution(x, weight, bias=bias, **geometry, **options)
@@ -57,7 +57,7 @@ def conv2d(
 
 def dot(x: Tensor, y: Tensor, **options: Any) -> Tensor:
     """`wl.dot`, with its options but for `out`."""
-    if _is_direct(x, y, options):
+    if _is_direct(x, y, None, options):
         return ops.dot(x, y, **options)
     return _dot(x, y, **options)
 
@@ -88,21 +88,27 @@ def perform_tracked(
         return _product(op, first, second, **given, alpha=values[0], beta=values[1])
 
 
-def _is_direct(first: Tensor, second: Tensor, options: dict[str, Any]) -> bool:
+def _is_direct(first: Tensor, second: Tensor, bias: Any, options: dict[str, Any]) -> bool:
     if "out" in options:
         raise Error("the operators of warploom.torch take no `out`. Those of warploom do.")
-    if forward_ad._current_level >= 0:  # PyTorch would take the result's tangent to be zero
-        raise Error("Warploom's operators have no forward-mode derivative. Use PyTorch's here.")
     return (
         not torch.compiler.is_compiling()
-        and type(first) in _PLAIN_TYPES
-        and type(second) in _PLAIN_TYPES
+        and _is_plain(first)
+        and _is_plain(second)
+        and (bias is None or _is_plain(bias))
+        and all(_is_plain(x) for x in options.values() if isinstance(x, Tensor))
         and not first.is_meta
+        and forward_ad._current_level < 0
         and not torch._C._is_any_autocast_enabled()
         and not torch._C._len_torch_dispatch_stack()
         and not torch._C._are_functorch_transforms_active()
         and not torch._C._get_tracing_state()
     )
+
+
+def _is_plain(x: Any) -> bool:
+    """Whether the tensor's memory is its value. The dispatcher makes it so for the others."""
+    return type(x) in _PLAIN_TYPES and not (x.is_neg() or x._is_zerotensor())
 
 
 def _product(

@@ -4,38 +4,79 @@ Each is made of differentiable calls, so gradients of gradients work too.
 """
 
 import math
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from warploom.errors import Error
+from warploom.torch.aten import Arguments, named, with_beta
 
-Arguments = dict[str, Any]
 Gradients = dict[str, Tensor]
 
 aten = torch.ops.aten
 
 
-def save(op: Any, ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    given = dict(zip((entry.name for entry in op._schema.arguments), inputs, strict=True))
+def track(op: Any, keyset: Any, *arguments: Any) -> Tensor:
+    """An operator's kernel for autograd. The one that PyTorch would make drops tangents."""
+    refuse_tangents(arguments)
+    below = partial(_below_autograd, op, keyset)
+    if torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments):
+        return _Tracked.apply(op, below, *arguments)
+    return below(*arguments)
+
+
+def refuse_tangents(arguments: Iterable[Any]) -> None:
+    if forward_ad._current_level >= 0 and any(
+        isinstance(x, Tensor) and forward_ad.unpack_dual(x).tangent is not None for x in arguments
+    ):
+        raise Error("Warploom's operators have no forward-mode derivative. Use PyTorch's here.")
+
+
+def _below_autograd(op: Any, keyset: Any, *arguments: Any) -> Tensor:
+    with torch._C._AutoDispatchBelowAutograd():
+        return op.redispatch(keyset & torch._C._after_autograd_keyset, *arguments)
+
+
+class _Tracked(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, op: Any, compute: Callable[..., Tensor], *arguments: Any) -> Tensor:
+        result = compute(*arguments)
+        ctx.op = op
+        _save(ctx, with_beta(named(op, arguments, {})), result)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *_backward(ctx.op, ctx, ctx.needs_input_grad[2:], grad)
+
+
+def _save(ctx: Any, given: Arguments, result: Tensor) -> None:
     tensors = {name: value for name, value in given.items() if isinstance(value, Tensor)}
     ctx.options = {name: value for name, value in given.items() if name not in tensors}
     ctx.like = {name: (value.shape, value.dtype) for name, value in tensors.items()}
-    if given.get("activation") in (None, "relu"):
+    # ReLU's slope can be read from its result, unless FP8 has rounded small values to zero.
+    if given.get("activation") == "relu" and result.element_size() > 1:
+        tensors["result"] = result
+    if "result" in tensors or not given.get("activation"):
         # Addends are needed only to compute an activation's argument again.
         tensors = {n: x for n, x in tensors.items() if n not in ("bias", "c", "residual")}
-    if given.get("activation") == "relu":
-        tensors["result"] = output
     ctx.names = tuple(tensors)
     ctx.save_for_backward(*tensors.values())
 
 
-def backward(op: Any, ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    names = [entry.name for entry in op._schema.arguments][: len(ctx.needs_input_grad)]
-    wanted = {name for name, needed in zip(names, ctx.needs_input_grad, strict=True) if needed}
+def _backward(op: Any, ctx: Any, needs: Sequence[bool], grad: Tensor) -> tuple[Tensor | None, ...]:
+    names = [entry.name for entry in op._schema.arguments][: len(needs)]
+    wanted = {name for name, needed in zip(names, needs, strict=True) if needed}
     given = ctx.options | dict(zip(ctx.names, ctx.saved_tensors, strict=True))
+    if grad.layout is not torch.strided:
+        grad = grad.to_dense()
+    if grad.element_size() == 1:  # PyTorch has next to no arithmetic on FP8
+        grad, given["out_dtype"] = grad.float(), torch.float32
     # A number that scales `dot` arrives as a tensor with no dimensions.
     numbers = {name for name in ("scale_x", "scale_y") if name in ctx.like and not given[name].ndim}
     _refuse_if_unknown(given, {n: x for n, x in ctx.like.items() if n not in numbers - wanted})
@@ -66,9 +107,11 @@ def _before_activation(op: Any, given: Arguments, grad: Tensor) -> Tensor:
     activation = given.get("activation")
     if activation is None:
         return grad
-    if activation == "relu":
+    if "result" in given:
         return aten.threshold_backward(grad, given["result"], 0)
     x = op(**given | {"activation": None, "constant_weights": False})
+    if activation == "relu":
+        return aten.threshold_backward(grad, x, 0)
     if activation == "silu":
         return _silu_backward(grad, x)
     if activation == "swiglu":

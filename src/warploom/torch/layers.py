@@ -1,6 +1,7 @@
 """Swapping a model's Linear and Conv2d layers for ours, in place."""
 
 import contextlib
+import math
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -10,11 +11,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd import forward_ad
+from torch.fx.experimental.symbolic_shapes import guard_or_true
 from torch.nn.utils import parametrize
 
 from warploom.errors import Error, a_type
-from warploom.torch import aten, functional
-from warploom.torch.stacks import unstack_weights
+from warploom.torch import aten, checking, functional
 from warploom.tuning import timing
 
 _TYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -26,19 +27,20 @@ _Input = tuple[Hashable, Tensor, torch.dtype | None]  # a layer's kind, input an
 
 class WarploomLinear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
-        weight = self.weight
-        if not torch.jit.is_scripting() and _suits(input, weight):
-            return functional.linear(input, weight, self.bias)
-        return F.linear(input, weight, self.bias)
+        weight, bias = self.weight, self.bias
+        if not torch.jit.is_scripting() and _suits(input, weight, bias, []):
+            return functional.linear(input, weight, bias)
+        return F.linear(input, weight, bias)
 
 
 class WarploomConv2d(nn.Conv2d):
     def forward(self, input: Tensor) -> Tensor:
-        weight = self.weight
-        if not torch.jit.is_scripting() and self.padding_mode == "zeros" and _suits(input, weight):
+        weight, bias, margins = self.weight, self.bias, self._reversed_padding_repeated_twice
+        zeros = self.padding_mode == "zeros"
+        if not torch.jit.is_scripting() and zeros and _suits(input, weight, bias, margins):
             geometry = self.stride, self.padding, self.dilation, self.groups
-            return functional.conv2d(input, weight, self.bias, *geometry)
-        return self._conv_forward(input, weight, self.bias)
+            return functional.conv2d(input, weight, bias, *geometry)
+        return self._conv_forward(input, weight, bias)
 
 
 _OURS: dict[Any, Any] = {nn.Linear: WarploomLinear, nn.Conv2d: WarploomConv2d}
@@ -84,7 +86,7 @@ def accelerate(model: nn.Module, /, *example: Any, **keywords: Any) -> Report:
 
 
 def restore(model: nn.Module) -> None:
-    """Undo what `accelerate` and `compile` did to the model."""
+    """Undo what `accelerate` did to the model."""
     if not isinstance(model, nn.Module):
         raise Error(f"restore takes a torch.nn.Module, not {a_type(model)}.")
     for layer in model.modules():
@@ -93,26 +95,47 @@ def restore(model: nn.Module) -> None:
             layer.__class__ = _THEIRS[kind]
         elif parametrize.is_parametrized(layer) and kind.__base__ in _THEIRS:
             kind.__bases__ = (_THEIRS[kind.__base__],)  # PyTorch made this class for the layer
-    unstack_weights(model)
 
 
 @torch.jit.unused
-def _suits(x: Tensor, weight: Tensor) -> bool:
-    """A layer may get what we cannot serve at any time: its model may be cast, or sharded."""
-    plain = type(x) in _PLAIN_TYPES and type(weight) in _PLAIN_TYPES
-    # Dynamo shows a tensor's own type, and torch.export runs the model on stand-ins.
-    exporting = torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling()
+def _suits(x: Tensor, weight: Tensor, bias: Tensor | None, margins: list[int]) -> bool:
+    """A layer may get what we cannot serve at any time: its model may be cast, or sharded.
+
+    `margins` is a convolution's padding on each of its four sides, and empty for a linear layer.
+    """
     return (
-        (plain or exporting)
-        and weight.dtype in _TYPES
-        and x.dtype in _TYPES
-        and (x.is_cuda or x.is_cpu)
-        and x.layout is torch.strided
-        and weight.layout is torch.strided
-        and not x.is_nested
+        _is_served(x)
+        and _is_served(weight)
+        and weight.ndim == (4 if margins else 2)
+        and weight.numel() > 0
+        and (bias is None or (_is_served(bias) and _is_one_for_each_row(bias, weight)))
+        and (x.is_cuda or (x.is_cpu and _fits_simulator(x, weight, margins)))
         and forward_ad._current_level < 0
         and not torch._C._are_functorch_transforms_active()
     )
+
+
+def _is_served(x: Tensor) -> bool:
+    # Dynamo shows a tensor's own type, and torch.export runs the model on stand-ins.
+    plain = type(x) in _PLAIN_TYPES or (
+        torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling()
+    )
+    return plain and x.dtype in _TYPES and x.layout is torch.strided and not x.is_nested
+
+
+def _is_one_for_each_row(bias: Tensor, weight: Tensor) -> bool:
+    return bias.ndim == 1 and bias.shape[0] == weight.shape[0]
+
+
+def _fits_simulator(x: Tensor, weight: Tensor, margins: list[int]) -> bool:
+    if torch.compiler.is_exporting():  # a guard on the sizes would bind the exported program
+        return True
+    rows = x.numel() // weight.shape[1]
+    if margins and x.ndim > 2:  # a convolution has at most one result for each padded pixel
+        images = math.prod(x.shape[:-3])
+        rows = images * (x.shape[-1] + sum(margins[:2])) * (x.shape[-2] + sum(margins[2:]))
+    elements = x.numel() + weight.numel() + rows * weight.shape[0]
+    return guard_or_true(checking.fits_simulator(rows * weight.numel(), elements, x.dtype))
 
 
 def _why_not(layer: nn.Module) -> str | None:
@@ -142,7 +165,8 @@ def _inputs(
 
     def note(name: str, layer: nn.Module, args: Any, kwargs: Any) -> None:
         x, weight = (args[0] if args else kwargs["input"]), layer.weight
-        if name not in found and _suits(x, weight):
+        margins = getattr(layer, "_reversed_padding_repeated_twice", [])
+        if name not in found and _suits(x, weight, layer.bias, margins):
             where = x.device.type
             cast = torch.get_autocast_dtype(where) if torch.is_autocast_enabled(where) else None
             facts = ((each.shape, each.stride(), each.dtype, each.device) for each in (x, weight))

@@ -12,8 +12,7 @@ from torch.utils.flop_counter import register_flop_formula
 from warploom import ops
 from warploom.ops.convolutions import is_channels_last, pair
 from warploom.ops.epilogues import Formula
-from warploom.torch import gradients
-from warploom.torch.stacks import stacked_linear
+from warploom.torch import aten, checking, gradients
 
 _ENDING = (
     "str? activation=None, str? epilogue=None, bool constant_weights=False, "
@@ -21,7 +20,7 @@ _ENDING = (
 )
 _TERMS = (
     "Tensor? bias=None, Tensor? c=None, Tensor? scale_a=None, Tensor? scale_b=None, "
-    f"float alpha=1.0, float beta=0.0, bool fast_accumulate=False, {_ENDING}"
+    f"float alpha=1.0, float? beta=None, bool fast_accumulate=False, {_ENDING}"
 )
 _TRAINING_TERMS = "Tensor a, Tensor b, Tensor? bias, float alpha, str activation"
 _SCHEMAS = {
@@ -34,9 +33,10 @@ _SCHEMAS = {
     "dot": (
         "Tensor x, Tensor y, Tensor? scale_x=None, Tensor? scale_y=None, ScalarType? out_dtype=None"
     ),
-    "stacked_linear": (
-        "Tensor x, Tensor[] weights, Tensor[] biases, bool swiglu, bool constant_weights"
+    "joined_linear": (
+        "Tensor x, Tensor[] weights, Tensor[] biases, str? activation, bool constant_weights"
     ),
+    "resolve_neg": "Tensor x",
     "matmul_forward": _TRAINING_TERMS,
     "matmul_backward": f"Tensor z, {_TRAINING_TERMS}",
 }
@@ -56,7 +56,7 @@ def _product(
     scale_a: Tensor | None = None,
     scale_b: Tensor | None = None,
     alpha: float = 1.0,
-    beta: float = 0.0,
+    beta: float | None = None,
     fast_accumulate: bool = False,
     activation: str | None = None,
     epilogue: str | None = None,
@@ -64,8 +64,8 @@ def _product(
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
     return function(
-        a, b, bias=bias, c=c, scale_a=scale_a, scale_b=scale_b, alpha=alpha, beta=beta,
-        fast_accumulate=fast_accumulate, activation=activation,
+        a, b, bias=bias, c=c, scale_a=scale_a, scale_b=scale_b, alpha=alpha,
+        beta=aten.beta_of(c, beta), fast_accumulate=fast_accumulate, activation=activation,
         epilogue=epilogue and Formula(epilogue), constant_weights=constant_weights,
         out_dtype=out_dtype,
     )  # fmt: skip
@@ -102,6 +102,15 @@ def _dot(
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
     return function(x, y, scale_x=scale_x, scale_y=scale_y, out_dtype=out_dtype)
+
+
+def _joined_linear(
+    x: Tensor, weights: list[Tensor], biases: list[Tensor], activation: str | None, constant: bool
+) -> Tensor:
+    with torch.no_grad():
+        return ops.joined_linear(
+            x, weights, biases, activation=activation, constant_weights=constant
+        )
 
 
 def _matmul_forward(a: Tensor, b: Tensor, *terms: Any) -> tuple[Tensor, Tensor]:
@@ -159,11 +168,11 @@ def _fake_dot(x: Tensor, y: Tensor, *, out_dtype: Any, **_: Any) -> Tensor:
     return x.new_empty(rows, dtype=out_dtype or torch.float32)
 
 
-def _fake_stacked_linear(
-    x: Tensor, weights: list[Tensor], biases: list[Tensor], swiglu: bool, constant_weights: bool
+def _fake_joined_linear(
+    x: Tensor, weights: list[Tensor], biases: list[Tensor], activation: str | None, constant: bool
 ) -> Tensor:
-    columns = weights[0].shape[0] if swiglu else sum(weight.shape[0] for weight in weights)
-    return x.new_empty((*x.shape[:-1], columns))
+    widths = [weight.shape[0] for weight in weights]
+    return x.new_empty((*x.shape[:-1], widths[0] if activation == "swiglu" else sum(widths)))
 
 
 def _flops(name: str, first: Any, second: Any, *rest: Any, out_shape: Any, **_: Any) -> int:
@@ -216,10 +225,12 @@ def _register_public(name: str, adapter: Callable[..., Tensor], fake: Callable[.
         with torch.no_grad():
             return adapter(function, *arguments)
 
-    op = _register(name, kernel, partial(adapter, fake))
-    torch.library.register_autograd(
-        op, partial(gradients.backward, op), setup_context=partial(gradients.save, op), lib=_library
-    )
+    def checked_fake(*arguments: Any) -> Tensor:
+        checking.request_of(name, aten.with_beta(aten.named(op, arguments, {})))
+        return adapter(fake, *arguments)
+
+    op = _register(name, kernel, checked_fake)
+    _library.impl(name, partial(gradients.track, op), "Autograd", with_keyset=True)
     register_flop_formula(op.overloadpacket)(partial(_flops, name))
     for device_type, key in _AUTOCAST_KEYS.items():
         _library.impl(name, partial(_autocast, op, device_type), key)
@@ -231,7 +242,8 @@ LINEAR = _register_public("linear", _product, _fake_linear)
 CONV2D = _register_public("conv2d", _conv2d, _fake_conv2d)
 DOT = _register_public("dot", _dot, _fake_dot)
 # Only the Inductor pass calls these, after autograd and autocast have had their turn.
-STACKED_LINEAR = _register("stacked_linear", stacked_linear, _fake_stacked_linear)
+JOINED_LINEAR = _register("joined_linear", _joined_linear, _fake_joined_linear)
+RESOLVE_NEG = _register("resolve_neg", torch.clone, torch.empty_like)
 MATMUL_FORWARD = _register(
     "matmul_forward",
     _matmul_forward,

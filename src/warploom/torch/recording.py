@@ -1,29 +1,26 @@
 """Capturing the problems of a running model, as a workload for `warploom tune`."""
 
 import contextlib
-import inspect
 import os
 import threading
+import warnings
 from collections import Counter
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from warploom import dispatch, ops, workloads
 from warploom.errors import Error
-from warploom.ir.dtypes import as_dtype
-from warploom.ops import operators
+from warploom.files import check_writable
 from warploom.problems import Problem
-from warploom.runtime import Array
-from warploom.torch import aten
+from warploom.torch import aten, checking
 
-_OPERATORS = {
-    each.name: each
-    for each in (operators.MATMUL, operators.LINEAR, operators.CONV2D, operators.DOT)
-}
+_OPERATORS = ("matmul", "linear", "conv2d", "dot")
 _PRODUCTS = {
     "mm", "bmm", "mv", "addmm", "baddbmm", "addmv", "dot", "convolution", "_scaled_mm",
     # These hold products too, and are always skipped.
@@ -32,6 +29,7 @@ _PRODUCTS = {
     "_cudnn_rnn", "mkldnn_rnn_layer",
 }  # fmt: skip
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_ATTENTION = torch.ops.aten.scaled_dot_product_attention.default
 
 
 class Recording:
@@ -48,7 +46,13 @@ class Recording:
         return "\n".join(lines) or "no products were recorded"
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the problems as a CSV file that `warploom tune` reads."""
+        """Write the problems as a CSV file that `warploom tune` reads.
+
+        With no problems, a file that is already there is kept.
+        """
+        if not self.counts and os.path.exists(path):
+            warnings.warn(f"no products were recorded, so {path} is left as it was.", stacklevel=2)
+            return
         workloads.write_csv(path, (workloads.Entry(*item) for item in self.counts.items()))
 
     def _add(self, problem: Problem, times: int) -> None:
@@ -65,18 +69,27 @@ class Recording:
 def record(path: str | os.PathLike[str] | None = None) -> Iterator[Recording]:
     """Count the products inside the block, PyTorch's and ours, forward and backward.
 
-    With a `path`, they are saved there when the block ends. A model on the "meta" device is
+    With a `path`, they are saved there however the block ends. A model on the "meta" device is
     recorded without any memory or GPU. The replay of a CUDA graph makes no calls, and is not seen.
     """
+    target = None if path is None else Path(path).absolute()  # the block may change directory
+    if target:
+        check_writable(target)
     recording = Recording()
     ops.watchers.append(recording._add)
     try:
-        with _Watcher(recording):
+        with _fused_attention_on_meta, _Watcher(recording):
             yield recording
+    except Exception as error:
+        # Unlike Ctrl-C, a crash was not meant, and the earlier recording may be the better one.
+        if target and recording.counts and target.exists():
+            target = target.with_suffix(f".partial{target.suffix}")
+            error.add_note(f"What was recorded until then is in {target}.")
+        raise
     finally:
         ops.watchers.remove(recording._add)
-    if path is not None:
-        recording.save(path)
+        if target:
+            recording.save(target)
 
 
 class _Watcher(TorchDispatchMode):
@@ -97,13 +110,16 @@ class _Watcher(TorchDispatchMode):
         if any(hasattr(kind, "__tensor_flatten__") for kind in types):
             return NotImplemented  # the wrapper goes first, and we see what it does to its parts
         # Under inference_mode, operators such as linear arrive whole.
+        if op is _ATTENTION and args[0].is_meta:
+            with self:
+                return _attention_on_meta(*args, **kwargs)
         if not types and _is_made_of_others(op, args):
             with self:
                 return op._op_dk(_COMPOSITE, *args, **kwargs)
         result = op(*args, **kwargs)
         try:
-            if call := _call_of(op, args, kwargs):
-                self._recording._add(*_problem_of(*call))
+            if (call := _call_of(op, args, kwargs)) and (request := checking.request_of(*call)):
+                self._recording._add(request.problem, request.repeats)
         except Error as error:
             self._recording._skip(f"{op.overloadpacket}: {error}")
         return result
@@ -115,19 +131,15 @@ def _is_made_of_others(op: Any, args: Any) -> bool:
         op.namespace == "aten"
         and torch._C._dispatch_has_kernel(op.name())
         and torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), _COMPOSITE)
-        and all(_is_dense(x) for x in tree_leaves(args) if isinstance(x, torch.Tensor))
+        and all(checking.is_dense(x) for x in tree_leaves(args) if isinstance(x, Tensor))
     )
-
-
-def _is_dense(tensor: torch.Tensor) -> bool:
-    return tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
 
 
 def _call_of(op: Any, args: Any, kwargs: Any) -> aten.Call | None:
     name = op._opname.removesuffix("_")
     if op.namespace == "warploom" and name in _OPERATORS and args[0].is_meta:
-        given = aten.named(op, args, kwargs)  # on any other device, the call reports itself
-        return name, given if given.get("beta") else given | {"c": None}
+        # On any other device, the call reports itself.
+        return name, aten.with_beta(aten.named(op, args, kwargs))
     if op.namespace != "aten" or name not in _PRODUCTS:
         return None
     if op._overloadname in ("default", "out"):  # Inductor calls the forms that take `out`
@@ -137,26 +149,41 @@ def _call_of(op: Any, args: Any, kwargs: Any) -> aten.Call | None:
     raise Error("none of our operators does this.")
 
 
-def _problem_of(name: str, keywords: dict[str, Any]) -> tuple[Problem, int]:
-    operator = _OPERATORS[name]
-    parameters = inspect.signature(getattr(ops, name)).parameters
-    arrays = {
-        role: _facts(keyword, keywords[keyword])
-        for role, keyword in operator.keywords.items()
-        if keywords.get(keyword) is not None
-    }
-    options = [
-        keywords.get(option, parameters[option].default if option in parameters else False)
-        for option in operator.options
-    ]
-    request = operator.request(arrays, *options)
-    return request.problem, request.repeats
+def _attention_on_meta(*args: Any, **kwargs: Any) -> Tensor:
+    """Attention as a GPU runs it. PyTorch's own choice for "meta" is plain float32 products."""
+    given = aten.named(_ATTENTION, args, kwargs)
+    query, key, value, mask = (given[name] for name in ("query", "key", "value", "attn_mask"))
+    cuda = torch.backends.cuda
+    allowed = cuda.flash_sdp_enabled() or cuda.mem_efficient_sdp_enabled()
+    if not (allowed or cuda.cudnn_sdp_enabled()) or {query.ndim, key.ndim, value.ndim} != {4}:
+        return _ATTENTION._op_dk(_COMPOSITE, *args, **kwargs)
+    key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
+    learned = mask is not None and mask.requires_grad
+    bias = mask.expand(*query.shape[:-1], key.shape[2]) if learned else None
+    return torch.ops.aten._scaled_dot_product_efficient_attention(query, key, value, bias, True)[0]
 
 
-def _facts(name: str, tensor: torch.Tensor) -> Array:
-    """The tensor as it would lie on a GPU, whose allocations are aligned."""
-    if not _is_dense(tensor):
-        raise Error("sparse, nested and quantized tensors are not supported.")
-    dtype, shape = as_dtype(tensor.dtype), tuple(tensor.shape)
-    address = tensor.storage_offset() * dtype.size_bytes
-    return Array(name, dtype, shape, tensor.stride(), address, None, False, None, None)  # type: ignore[arg-type]
+class _FusedAttentionOnMeta:
+    """Installs `_attention_on_meta` for as long as any recording runs.
+
+    Autograd takes attention apart before a dispatch mode can see it, so this must be a kernel.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._users = threading.Lock(), 0
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._library = torch.library.Library("aten", "IMPL")
+                self._library.impl(_ATTENTION, _attention_on_meta, "AutogradMeta")
+            self._users += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._library._destroy()
+
+
+_fused_attention_on_meta = _FusedAttentionOnMeta()

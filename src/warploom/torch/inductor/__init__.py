@@ -13,9 +13,9 @@ from torch._inductor.custom_graph_pass import CustomGraphPass
 from warploom.runtime.cache import SOURCE_HASH
 from warploom.torch.inductor.editing import Editor
 from warploom.torch.inductor.folding import fold
+from warploom.torch.inductor.joining import fold_gated_pairs, join_siblings
 from warploom.torch.inductor.padding import pad
-from warploom.torch.inductor.routing import route
-from warploom.torch.inductor.stacking import fold_gated_pairs, stack_siblings
+from warploom.torch.inductor.routing import resolve_negations, route
 from warploom.torch.inductor.training import fold_for_training
 
 
@@ -33,11 +33,12 @@ class WarploomPass(CustomGraphPass):
         for each in self.earlier:
             each(graph)
         editor = Editor(graph)
+        resolve_negations(editor)
         route(editor, self.constant_weights)
         fold_gated_pairs(editor)
         fold(editor)
         fold_for_training(editor)
-        stack_siblings(editor)
+        join_siblings(editor)
         pad(editor)
         graph.lint()
 

@@ -1,13 +1,14 @@
 """Reading and changing a graph whose nodes each carry a fake tensor."""
 
+import copy
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
-from torch._ops import HigherOrderOperator
+from torch._ops import HigherOrderOperator, OpOverload
 from torch.fx import Graph, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import is_concrete_int, statically_known_true
 from torch.utils._pytree import tree_leaves
@@ -22,6 +23,7 @@ CONVERSIONS = (torch.ops.prims.convert_element_type.default,)
 PRODUCTS = (library.MATMUL, library.CONV2D)
 _BY_STRIDES = (aten.as_strided.default, aten.as_strided_scatter.default, aten.as_strided_.default)
 _CONTROL_FLOW = ("cond", "while_loop", "while_loop_stack_output", "scan", "map_impl")
+_INHERITED = ("stack_trace", "custom")  # Inductor reads a node's stream from its annotations
 
 
 class Editor:
@@ -35,6 +37,7 @@ class Editor:
                 graph.erase_node(node)
         by_strides = any(node.target in _BY_STRIDES for node in graph.nodes)
         self.free_layouts = not (by_strides or _must_keep_strides(graph))
+        self._regions = _regions(graph)
         self._mode = detect_fake_mode([node.meta.get("val") for node in graph.nodes])
         # A symbolic size can stand in a shape only as a node. Inputs come before every use.
         self._sizes = {
@@ -45,6 +48,23 @@ class Editor:
 
     def products(self) -> list[Node]:
         return [node for node in self.graph.nodes if node.target in PRODUCTS]
+
+    def region(self, node: Node) -> Hashable:
+        """Equal for nodes on one stream, with no wait or write in place between them."""
+        return self._regions[node]
+
+    def may_fuse(self, end: Node, operands: Any) -> bool:
+        """Whether all the work that makes `end` from the nodes among `operands` is in one region."""
+        seen, waiting = {x for x in tree_leaves(operands) if isinstance(x, Node)}, [end]
+        while waiting:
+            node = waiting.pop()
+            if node in seen or node.op != "call_function" or isinstance(value(node), torch.SymInt):
+                continue
+            if self.region(node) != self.region(end):
+                return False
+            seen.add(node)
+            waiting += node.all_input_nodes
+        return True
 
     def may_be_sliced(self, node: Node) -> bool:
         """Whether part of a wider array can stand for the node.
@@ -63,7 +83,8 @@ class Editor:
             node.meta["val"] = op(*fakes[0], **fakes[1])
         if op is library.CONV2D:  # Inductor then lays the operands out with just these strides
             node.meta["eager_input_vals"] = fakes
-        node.meta |= {key: before.meta[key] for key in ("stack_trace",) if key in before.meta}
+        node.meta |= {key: copy.copy(before.meta[key]) for key in _INHERITED if key in before.meta}
+        self._regions[node] = self.region(before)
         return node
 
     def spell(self, shape: Sequence[Any]) -> list[Any] | None:
@@ -134,6 +155,23 @@ def source(node: Node) -> Node:
     while keeps_values(node) and len(node.args[0].users) == 1:
         node = node.args[0]
     return node
+
+
+def writes(node: Node) -> bool:
+    return isinstance(node.target, OpOverload) and node.target._schema.is_mutable
+
+
+def _regions(graph: Graph) -> dict[Node, Hashable]:
+    regions: dict[Node, Hashable] = {}
+    barriers = 0
+    for node in graph.nodes:
+        op = node.target
+        waits = getattr(op, "namespace", None) == "streams" or (
+            isinstance(op, HigherOrderOperator) and op.name() == "control_deps"
+        )
+        barriers += waits or writes(node)
+        regions[node] = node.meta.get("custom", {}).get("stream"), barriers
+    return regions
 
 
 def _must_keep_strides(graph: Graph) -> bool:

@@ -61,11 +61,12 @@ def gating(gate: Node) -> tuple[Node, Node] | None:
     return source(other), user
 
 
-def can_replace(editor: Editor, old: Node) -> bool:
-    """Whether a product's result, reshaped, can stand for `old`."""
+def can_replace(editor: Editor, old: Node, operands: Any) -> bool:
+    """Whether one product of these operands, reshaped, can stand for `old`."""
     fake = value(old)
     laid_out = editor.free_layouts or (fake.ndim != 4 and fake.is_contiguous())
-    return laid_out and fake.dtype in OUTPUT_TYPES and editor.spell(fake.shape) is not None
+    fits = laid_out and fake.dtype in OUTPUT_TYPES and editor.spell(fake.shape) is not None
+    return fits and editor.may_fuse(old, operands)
 
 
 def narrowed(end: Node) -> Node:
@@ -77,9 +78,9 @@ def narrowed(end: Node) -> Node:
 def _refit(editor: Editor, product: Node, end: Node, changes: Arguments) -> Node | None:
     """The product with these changes, in place of `end` and any narrowing that follows it."""
     end = narrowed(end)
-    if not can_replace(editor, end):
-        return None
     given = arguments(product) | changes | {"out_dtype": value(end).dtype}
+    if not can_replace(editor, end, given):
+        return None
     if residual := changes.get("c"):
         given["c"] = editor.reshaped(end, residual, value(product).shape)
     node = editor.add(end, product.target, **given)
@@ -132,6 +133,8 @@ def _widen(editor: Editor, product: Node) -> Node | None:
     if not turned:
         return _refit(editor, product, last, {})
     if last.target not in CONVERSIONS or not is_transpose(last.args[0]):
+        return None
+    if not editor.may_fuse(last, product.args):
         return None
     wide = editor.add(last, product.target, **arguments(product) | {"out_dtype": torch.float32})
     editor.replace(last, editor.add(last, aten.permute.default, wide, [1, 0]))

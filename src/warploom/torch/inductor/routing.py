@@ -1,11 +1,15 @@
 """Turning PyTorch's products into ours."""
 
+import math
+
 import torch
 from torch._inductor import inductor_prims
-from torch.fx import Node
+from torch.fx import Node, map_arg
+from torch.fx.experimental.symbolic_shapes import guard_or_true
 
-from warploom.torch import library
-from warploom.torch.aten import Arguments, translate, why_not
+from warploom.errors import Error
+from warploom.torch import checking, library
+from warploom.torch.aten import Arguments, translate, why_not, with_beta
 from warploom.torch.inductor.editing import (
     CONVERSIONS,
     RESHAPES,
@@ -14,10 +18,25 @@ from warploom.torch.inductor.editing import (
     aten,
     keeps_values,
     value,
+    writes,
 )
 
 _OPS = {"matmul": library.MATMUL, "conv2d": library.CONV2D, "dot": library.DOT}
+_FACTORS = {"matmul": ("a", "b"), "conv2d": ("x", "weight"), "dot": ("x", "y")}
 _WEIGHTS = {"matmul": ("b", 2), "conv2d": ("weight", 4)}  # the argument, and its rank
+
+
+def resolve_negations(editor: Editor) -> None:
+    """Copy each input that is negated lazily, as `z.conj().imag` is.
+
+    Inductor's kernels and views would read its memory, and so lose the sign.
+    """
+    for node in editor.graph.find_nodes(op="placeholder"):
+        if isinstance(fake := node.meta.get("val"), torch.Tensor) and fake.is_neg():
+            readers = [user for user in node.users if user.op != "output" and not writes(user)]
+            if readers:
+                resolved = editor.add(min(readers), library.RESOLVE_NEG, node)
+                node.replace_all_uses_with(resolved, readers.__contains__)
 
 
 def route(editor: Editor, constant_weights: bool) -> None:
@@ -26,17 +45,18 @@ def route(editor: Editor, constant_weights: bool) -> None:
     on_gpu = any(isinstance(x, torch.Tensor) and x.is_cuda for x in tensors)
     for node in list(editor.graph.nodes):
         if node.target in (library.MATMUL, library.CONV2D):
-            name, given = node.target._opname, arguments(node)
+            name, given = node.target._opname, with_beta(arguments(node))
         elif node.target is library.LINEAR and value(node.args[1]).ndim == 2:
             name, given = "matmul", _as_matmul(editor, node)
         elif node.op == "call_function" and (
             call := translate(node.target, node.args, node.kwargs, value)
         ):
             name, given = call
-            first = value(given["a" if name == "matmul" else "x"])
-            if why_not(first, name == "conv2d") or first.is_cuda != on_gpu or first.is_meta:
+            if _why_left(name, dict(map_arg(given, value)), value(node), on_gpu):
                 continue
-            if (bias := given.get("bias")) and bias.target in CONVERSIONS and keeps_values(bias):
+            bias = given.get("bias")
+            converted = bias and bias.target in CONVERSIONS and keeps_values(bias)
+            if converted and editor.region(bias) == editor.region(node):
                 given["bias"] = bias.args[0]  # we read any type, which saves autocast's kernel
         else:
             continue
@@ -56,8 +76,29 @@ def route(editor: Editor, constant_weights: bool) -> None:
         editor.replace(node, editor.add(node, _OPS[name], **given))
 
 
+def _why_left(name: str, given: Arguments, result: torch.Tensor, on_gpu: bool) -> str | None:
+    """Why PyTorch keeps this product of its own, if it does. `given` holds fake tensors."""
+    first, second = (given[role] for role in _FACTORS[name])
+    if reason := why_not(first, name == "conv2d"):
+        return reason
+    if first.is_cuda != on_gpu or first.is_meta:
+        return f"it is on {first.device}"
+    try:
+        checking.request_of(name, given)
+    except Error as error:
+        return str(error)
+    if first.is_cpu:
+        depth = math.prod(second.shape[1:]) if name == "conv2d" else first.shape[-1]
+        elements = first.numel() + second.numel() + result.numel()
+        if not guard_or_true(
+            checking.fits_simulator(result.numel() * depth, elements, first.dtype)
+        ):
+            return "it is too large for the simulator"
+    return None
+
+
 def _as_matmul(editor: Editor, node: Node) -> Arguments:
-    given = arguments(node)
+    given = with_beta(arguments(node))
     given["a"] = given.pop("x")
     given["b"] = editor.add(node, aten.permute.default, given.pop("weight"), [1, 0])
     scale, one_row = given["scale_b"], (1, value(given["b"]).shape[1])
@@ -103,8 +144,4 @@ def _is_constant(weight: Node, rank: int, promised: bool) -> bool:
         return False  # a graph with gradients, whose inputs are numbered differently
     is_parameter = inputs.index(weight) in context.fw_metadata.static_input_indices
     is_weight = is_parameter and value(weight).ndim == rank  # a cache of keys is no weight
-    return is_weight and not any(map(_writes, weight.users))
-
-
-def _writes(node: Node) -> bool:
-    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+    return is_weight and not any(map(writes, weight.users))

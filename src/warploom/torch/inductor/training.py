@@ -5,6 +5,7 @@ product that makes the activation's gradient reads that argument, and multiplies
 """
 
 import operator
+from typing import Any
 
 from torch.fx import Node
 
@@ -41,7 +42,7 @@ def _plain_terms(product: Node) -> Arguments | None:
 
 
 def _fold_forward(editor: Editor, product: Node, terms: Arguments, end: Node) -> None:
-    if terms["activation"] in SMOOTH_ACTIVATIONS and _repays(editor, product, end):
+    if terms["activation"] in SMOOTH_ACTIVATIONS and _repays(editor, product, end, terms):
         both = editor.add(product, library.MATMUL_FORWARD, **terms)
         activated, z = (editor.add(product, operator.getitem, both, index) for index in (0, 1))
         editor.replace(end, activated)
@@ -50,15 +51,16 @@ def _fold_forward(editor: Editor, product: Node, terms: Arguments, end: Node) ->
 
 def _fold_backward(editor: Editor, product: Node, terms: Arguments, z: Node, end: Node) -> None:
     shape = value(product).shape
-    if value(z).dtype in OUTPUT_TYPES and editor.spell(shape) and _repays(editor, product, end):
+    fits = value(z).dtype in OUTPUT_TYPES and editor.spell(shape)
+    if fits and _repays(editor, product, end, [terms, z]):
         z = editor.reshaped(end, z, shape)
         editor.replace(end, editor.add(end, library.MATMUL_BACKWARD, z=z, **terms))
 
 
-def _repays(editor: Editor, product: Node, end: Node) -> bool:
+def _repays(editor: Editor, product: Node, end: Node, operands: Any) -> bool:
     """If only arithmetic reads `end`, Inductor never writes it, and neither should we."""
     alike = value(end).dtype == value(product).dtype
-    return alike and can_replace(editor, end) and _is_written(end)
+    return alike and can_replace(editor, end, operands) and _is_written(end)
 
 
 def _is_written(node: Node) -> bool:

@@ -17,39 +17,48 @@ from warploom.torch.inductor.editing import (
     value,
 )
 from warploom.torch.inductor.folding import can_replace, gating
-from warploom.torch.stacks import MOST_LAYERS
+
+_MOST_LAYERS = 4  # the kernels take this many weights
 
 
 def fold_gated_pairs(editor: Editor) -> None:
     for gate in editor.products():
-        if gate._erased or not (kind := _kind(gate)) or not (found := gating(gate)):
+        if gate._erased or not (kind := _kind(editor, gate)) or not (found := gating(gate)):
             continue
         other, end = found
-        alike = _kind(other) == kind and same_shape(value(other).shape, value(gate).shape)
-        if alike and value(end).dtype == value(gate).dtype and can_replace(editor, end):
-            editor.replace(end, _stacked(editor, end, [gate, other], swiglu=True))
+        if _kind(editor, other) != kind or not same_shape(value(other).shape, value(gate).shape):
+            continue
+        operands = gate.args, other.args
+        if value(end).dtype == value(gate).dtype and can_replace(editor, end, operands):
+            editor.replace(end, _joined(editor, end, [gate, other], "swiglu"))
 
 
-def stack_siblings(editor: Editor) -> None:
+def join_siblings(editor: Editor) -> None:
     groups = defaultdict(list)
     for product in editor.products():
-        if kind := _kind(product):
+        if kind := _kind(editor, product):
             groups[kind].append(product)
-    for layers in groups.values():
-        if not (1 < len(layers) <= MOST_LAYERS and all(map(editor.may_be_sliced, layers))):
-            continue
-        first, start = layers[0], 0
-        # A part that started off a 16-byte boundary would slow whatever reads it.
-        if any(value(x).shape[-1] * value(x).element_size() % TMA_ALIGNMENT_BYTES for x in layers):
-            continue
-        whole = _stacked(editor, first, layers, swiglu=False)
-        for layer in layers:
-            stop = start + value(layer).shape[-1]
-            editor.replace(layer, editor.add(layer, aten.slice.Tensor, whole, -1, start, stop))
-            start = stop
+    for group in groups.values():
+        layers = [layer for layer in group if _may_be_a_part(editor, layer)]
+        for start in range(0, len(layers) - 1, _MOST_LAYERS):
+            _join(editor, layers[start : start + _MOST_LAYERS])
 
 
-def _kind(product: Node) -> Hashable | None:
+def _may_be_a_part(editor: Editor, layer: Node) -> bool:
+    # A part that started off a 16-byte boundary would slow whatever reads it.
+    row_bytes = value(layer).shape[-1] * value(layer).element_size()
+    return row_bytes % TMA_ALIGNMENT_BYTES == 0 and editor.may_be_sliced(layer)
+
+
+def _join(editor: Editor, layers: Sequence[Node]) -> None:
+    whole, start = _joined(editor, layers[0], layers, None), 0
+    for layer in layers:
+        stop = start + value(layer).shape[-1]
+        editor.replace(layer, editor.add(layer, aten.slice.Tensor, whole, -1, start, stop))
+        start = stop
+
+
+def _kind(editor: Editor, product: Node) -> Hashable | None:
     """Equal for plain linear layers on one input, whose parameters are inputs of the graph."""
     if product.target is not library.MATMUL:
         return None
@@ -70,12 +79,12 @@ def _kind(product: Node) -> Hashable | None:
     shape = str(value(x).shape)
     while x.target in RESHAPES:  # each layer flattens the input for itself
         x = x.args[0]
-    return x, shape, bias is None, given["constant_weights"]
+    return x, shape, bias and value(bias).dtype, given["constant_weights"], editor.region(product)
 
 
-def _stacked(editor: Editor, before: Node, layers: Sequence[Node], swiglu: bool) -> Node:
+def _joined(editor: Editor, before: Node, layers: Sequence[Node], activation: str | None) -> Node:
     given = [arguments(layer) for layer in layers]
     weights = [each["b"].args[0] for each in given]
     biases = [each["bias"] for each in given if each["bias"] is not None]
     x, constant = given[0]["a"], given[0]["constant_weights"]
-    return editor.add(before, library.STACKED_LINEAR, x, weights, biases, swiglu, constant)
+    return editor.add(before, library.JOINED_LINEAR, x, weights, biases, activation, constant)
