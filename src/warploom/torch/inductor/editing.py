@@ -54,7 +54,7 @@ class Editor:
         return self._regions[node]
 
     def may_fuse(self, end: Node, operands: Any) -> bool:
-        """Whether all the work that makes `end` from the nodes among `operands` is in one region."""
+        """Whether all the work from the nodes among `operands` to `end` is in one region."""
         seen, waiting = {x for x in tree_leaves(operands) if isinstance(x, Node)}, [end]
         while waiting:
             node = waiting.pop()
