@@ -11,9 +11,9 @@ import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from warploom import dispatch, kernels, ops, workloads
+from warploom import dispatch, ops, workloads
 from warploom.errors import Error
-from warploom.problems import Config, Gpu, Problem
+from warploom.library import Config, Gpu, Problem, families
 from warploom.tuning import timing
 from warploom.tuning.arena import ProblemArena
 from warploom.tuning.compilers import usable_cores
@@ -26,7 +26,7 @@ def compile_all(work: dict[Problem, list[Config]], gpu: Gpu) -> None:
     distinct = {}
     for problem, configs in work.items():
         for config in configs:
-            plan = kernels.plan(problem, config, kernels.packed_operands(problem), gpu)
+            plan = families.plan(problem, config, families.packed_operands(problem), gpu)
             distinct[frozenset(step.recipe.key for step in plan.steps)] = problem, config
     with ProcessPoolExecutor(usable_cores(), multiprocessing.get_context("spawn")) as pool:
         for problem, config in distinct.values():
@@ -34,7 +34,7 @@ def compile_all(work: dict[Problem, list[Config]], gpu: Gpu) -> None:
 
 
 def report(problem: Problem, configs: list[Config], gpu: Gpu, rounds: int) -> None:
-    estimate = functools.partial(kernels.estimate, problem, gpu=gpu)
+    estimate = functools.partial(families.estimate, problem, gpu=gpu)
     arena = ProblemArena(problem, gpu, Method(), estimate(configs[0]))
     laps: dict[Config | str, timing.Lap] = {**arena.vendors()}
     print(f"\n{dispatch.spell(problem)}")
@@ -66,8 +66,8 @@ def main() -> None:
     for entry in (entry for file in options.files for entry in workloads.read(file).entries):
         configs = [
             config
-            for config in kernels.candidates(entry.problem, gpu)
-            if config.family in (options.families or kernels.FAMILIES)
+            for config in families.candidates(entry.problem, gpu)
+            if config.family in (options.families or families.FAMILIES)
         ]
         if configs and (not options.groups or entry.group in options.groups):
             work[entry.problem] = configs[: options.most]

@@ -8,11 +8,12 @@ import sys
 from pathlib import Path
 
 from verdicts import at_least, finish
+from warploom.operators.conv.problem import Conv2d
+from warploom.operators.matmul.problem import Matmul
 
 from warploom import dispatch
 from warploom.cli.bench import run_and_print
 from warploom.ir.dtypes import e4m3
-from warploom.problems import Conv2d, Matmul
 from warploom.tuning.bench import Settings
 from warploom.tuning.scores import Row
 

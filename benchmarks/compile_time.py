@@ -18,10 +18,11 @@ import time
 from functools import partial
 
 from verdicts import at_most, finish
+from warploom.operators.matmul.problem import Matmul
 
 from warploom import runtime
 from warploom.ir.dtypes import f16
-from warploom.problems import H100, Matmul
+from warploom.library import H100
 from warploom.tuning.calls import precompile, public_call
 from warploom.tuning.compilers import usable_cores
 from warploom.tuning.operands import rotating_operands

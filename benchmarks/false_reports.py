@@ -14,7 +14,7 @@ from verdicts import at_most, finish
 
 from warploom import dispatch, workloads
 from warploom.errors import Error
-from warploom.problems import H100, Config, Problem
+from warploom.library import H100, Config, Problem
 from warploom.tuning.library import Library
 
 

@@ -25,9 +25,9 @@ from ship_tables import shippable
 from warploom import dispatch
 from warploom.dispatch.tables import Card
 from warploom.errors import Error
-from warploom.kernels import thin, wgmma
-from warploom.kernels.wgmma import cost
-from warploom.problems import GPUS, Config, Gpu, Problem
+from warploom.library import GPUS, Config, Gpu, Problem
+from warploom.operators.matmul.kernels import thin, wgmma
+from warploom.operators.matmul.kernels.wgmma import cost
 from warploom.tuning.folder import Folder
 
 # By family: what lists a launch's demands, and the module with `Rates`, `RATES` and `time_us`.

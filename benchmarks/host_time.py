@@ -12,10 +12,10 @@ from functools import partial
 
 import torch
 from verdicts import at_least, at_most, finish
+from warploom.operators.matmul.problem import Matmul
 
 import warploom as wl
 from warploom import dispatch, runtime
-from warploom.problems import Matmul
 from warploom.tuning.bench import usable_gpu
 from warploom.tuning.timing import Call, Lap, host_clock, interleave, prepare
 

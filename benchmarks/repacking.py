@@ -9,11 +9,11 @@ import math
 import torch
 
 from warploom import dispatch
+from warploom.calls.programs import load
 from warploom.ir.dtypes import bf16, e4m3, f32, i32
-from warploom.kernels import Step, Strided, pieces
-from warploom.kernels.repack import repack
-from warploom.ops.programs import load
-from warploom.problems import Gpu
+from warploom.library import Gpu, Step, Strided
+from warploom.library.repack import repack
+from warploom.operators.matmul.kernels import pieces
 from warploom.tuning import timing
 from warploom.tuning.turns import card_turn
 

@@ -23,10 +23,12 @@ from typing import Any
 
 import numpy as np
 from verdicts import at_least, at_most, finish
+from warploom.operators.conv.problem import Conv2d
+from warploom.operators.matmul.problem import Matmul
 
 import warploom as wl
 from warploom import dispatch, ir, ops, runtime
-from warploom.problems import H100, Config, Conv2d, Matmul, Problem
+from warploom.library import H100, Config, Problem
 from warploom.tuning.turns import card_turn
 from warploom.workloads import read
 

@@ -20,7 +20,7 @@ from pathlib import Path
 from verdicts import at_most, finish
 
 from warploom import dispatch
-from warploom.problems import Problem
+from warploom.library import Problem
 from warploom.tuning.bench import usable_gpu
 from warploom.tuning.folder import Folder
 from warploom.tuning.library import Library

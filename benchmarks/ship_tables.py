@@ -17,14 +17,18 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from warploom import kernels, workloads
+from warploom.operators.conv.problem import Conv2d
+from warploom.operators.dot.problem import Dot
+from warploom.operators.matmul.problem import Matmul
+
+from warploom import workloads
 from warploom.cli import main as warploom
 from warploom.dispatch.lookup import SHIPPED
 from warploom.dispatch.tables import EQUALITY_FOLDER, GRID_FOLDER, Card, Entry, render_table
 from warploom.errors import Error
 from warploom.files import write_whole
 from warploom.ir.dtypes import e4m3, f32
-from warploom.problems import GPUS, H100, Conv2d, Dot, Matmul, Problem
+from warploom.library import GPUS, H100, Problem, families
 from warploom.tuning.folder import Folder, table_name
 
 SUITE = sorted((Path(__file__).parent / "suite").glob("*.csv"))
@@ -146,7 +150,7 @@ def pack(folders: list[Path], shipped: Path = SHIPPED) -> int:
         if not (result.measured and result.entry and problem in places):
             continue
         try:
-            kernels.estimate(problem, result.entry.config, gpus.get(card, H100))
+            families.estimate(problem, result.entry.config, gpus.get(card, H100))
         except Error as error:
             print(f"left out, since the family has changed: {error}", file=sys.stderr)
         else:

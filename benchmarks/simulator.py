@@ -14,9 +14,10 @@ import sys
 import time
 
 from verdicts import at_most, finish
+from warploom.operators.matmul.problem import Matmul
 
-from warploom import kernels, ops
-from warploom.problems import H100, Matmul
+from warploom import ops
+from warploom.library import H100, families
 from warploom.tuning.operands import host_operands
 from warploom.tuning.reference import reference
 
@@ -26,7 +27,7 @@ TENFOLD = {"ten times the depth": (512, 512, 5120), "ten times the rows": (5120,
 
 def cost(m: int, n: int, k: int) -> tuple[float, float]:
     """Seconds and megabytes."""
-    problem, config = Matmul(m, n, k), kernels.candidates(Matmul(*BASE), H100)[0]
+    problem, config = Matmul(m, n, k), families.candidates(Matmul(*BASE), H100)[0]
     operands = host_operands(problem)
     start = time.process_time()
     ops.run(problem, config, operands, H100)

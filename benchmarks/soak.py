@@ -18,10 +18,13 @@ from pathlib import Path
 import pynvml
 import torch
 from verdicts import at_most, finish
+from warploom.operators.conv.problem import Conv2d
+from warploom.operators.dot.problem import Dot
+from warploom.operators.matmul.problem import Matmul
 
 from warploom import dispatch
 from warploom.ir.dtypes import e4m3, f16, f32
-from warploom.problems import Conv2d, Dot, Gpu, Matmul, Problem
+from warploom.library import Gpu, Problem
 from warploom.tuning.bench import usable_gpu
 from warploom.tuning.calls import public_call
 from warploom.tuning.compilers import Compilers, usable_cores

@@ -11,8 +11,9 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
+from warploom.operators.dot.problem import Dot
+
 from warploom.ir.dtypes import f16
-from warploom.problems import Dot
 from warploom.tuning.scores import Group, Recording, Row, Score, read_recording, summarise
 
 # The peer's time over ours, tuned: the mean, and the worst row.

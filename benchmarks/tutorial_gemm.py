@@ -9,10 +9,10 @@ import sys
 from pathlib import Path
 
 from verdicts import at_least, finish
+from warploom.operators.matmul.problem import Matmul
 
 import warploom as wl
 from warploom import runtime
-from warploom.problems import Matmul
 from warploom.tuning.operands import rotating_operands
 from warploom.tuning.peers import find_peers
 from warploom.tuning.reference import reference

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import torch
 
-from warploom import dispatch, kernels, ops
-from warploom.kernels import Plan, Recipe, Scalar, Step
-from warploom.ops import programs
-from warploom.problems import H100, Matmul
+from warploom import dispatch, ops
+from warploom.calls import programs
+from warploom.library import H100, Plan, Recipe, Scalar, Step, families
+from warploom.operators.matmul.problem import Matmul
 from warploom.runtime.arrays import host_view
 from warploom.tuning.reference import reference
 
@@ -70,7 +70,7 @@ def reference_for_kernels():
         return launch
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(kernels, "plan", plan)
+        patch.setattr(families, "plan", plan)
         patch.setattr(programs, "_simulated", simulated)
         ops.forget()
         yield

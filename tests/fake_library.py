@@ -14,9 +14,10 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+from warploom.operators.matmul.problem import Matmul
 
 from warploom.errors import Error
-from warploom.problems import H100, Config, Gpu, Matmul
+from warploom.library import H100, Config, Gpu
 from warploom.tuning import compilers, stopwatch
 from warploom.tuning.library import Library
 from warploom.tuning.operands import host_operands

@@ -6,10 +6,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from warploom import kernels, sim
-from warploom.kernels import Scalar, Strided
-from warploom.ops.programs import load
-from warploom.problems import H100
+from warploom import sim
+from warploom.calls.programs import load
+from warploom.library import H100, Scalar, Strided, families
 from warploom.tuning.operands import depth_of
 from warploom.tuning.reference import reference
 
@@ -109,9 +108,9 @@ def check(problem, config, place, gpu=H100, epilogue=None, **changes):
 
     Each keyword names an operand, and is a function that changes its packed storage.
     """
-    operands = kernels.packed_operands(problem)
+    operands = families.packed_operands(problem)
     operands |= {name: change(operands[name]) for name, change in changes.items()}
-    plan = kernels.plan(problem, config, operands, gpu)
+    plan = families.plan(problem, config, operands, gpu)
     memory = filled(problem, operands, plan)
     scalars = {"alpha": 0.75, "beta": -1.5} if problem.op == "matmul" else {}
     arrays = {name: memory[array] for name, array in operands.items()}

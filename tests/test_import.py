@@ -14,7 +14,7 @@ def test_importing_loads_no_other_package_and_so_neither_pytorch_nor_the_driver(
 
 
 def test_the_readers_do_not_load_the_kernel_families():
-    script = "import sys, warploom.workloads; print('warploom.kernels' in sys.modules)"
+    script = "import sys, warploom.workloads; print(any('.kernels' in m for m in sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "False\n"
 
 

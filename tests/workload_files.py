@@ -1,6 +1,6 @@
 """One small file of each format. All but `MIOPEN` state `LINEAR`, once."""
 
-from warploom.problems import Matmul
+from warploom.operators.matmul.problem import Matmul
 
 # Column-major, this is TN with M=768, N=48 and K=320.
 LINEAR = Matmul(m=48, n=768, k=320, bias=True)

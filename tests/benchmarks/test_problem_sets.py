@@ -5,9 +5,11 @@ from pathlib import Path
 from random_cases import draw_batch
 from table import TARGETS
 from untuned import draw_rows
+from warploom.operators.conv.problem import Conv2d
+from warploom.operators.matmul.problem import Matmul
 
 from warploom import workloads
-from warploom.problems import Conv2d, Matmul, to_record
+from warploom.library import to_record
 
 SUITE = workloads.read(sorted((Path(__file__).parents[2] / "benchmarks" / "suite").glob("*.csv")))
 

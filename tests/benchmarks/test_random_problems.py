@@ -3,8 +3,7 @@
 import pytest
 import random_cases
 from random_cases import Case, Checker, draw_batch
-
-from warploom.problems import Matmul
+from warploom.operators.matmul.problem import Matmul
 
 torch = pytest.importorskip("torch")
 

@@ -1,9 +1,10 @@
 from dataclasses import replace
 
 from table import report
+from warploom.operators.dot.problem import Dot
+from warploom.operators.matmul.problem import Matmul
 
 from warploom.ir.dtypes import e4m3, f16
-from warploom.problems import Dot, Matmul
 from warploom.tuning.health import Health
 from warploom.tuning.scores import Recording, Row
 

@@ -13,13 +13,14 @@ import psutil
 import pytest
 import yaml
 from fake_library import FakeLibrary, fake, without_children
+from warploom.operators.matmul.problem import Matmul
 
 from warploom import dispatch
 from warploom.cli import main, tune_run
 from warploom.dispatch import serving
 from warploom.dispatch.tables import GRID_FOLDER, Card, Entry, read_tables
-from warploom.problems import H100, Matmul
-from warploom.problems.gpus import H200
+from warploom.library import H100
+from warploom.library.gpus import H200
 from warploom.tuning.folder import Folder
 from warploom.tuning.results import Method
 from warploom.tuning.workflow import method_of

@@ -9,6 +9,8 @@ import yaml
 from fake_library import FakeLibrary, fake
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from warploom.operators.conv.problem import Conv2d
+from warploom.operators.matmul.problem import Matmul
 
 from warploom import dispatch
 from warploom.dispatch import serving
@@ -16,8 +18,8 @@ from warploom.dispatch.grid import bucket_top, round_rows
 from warploom.dispatch.tables import EQUALITY_FOLDER, GRID_FOLDER, Card, Entry, render_table
 from warploom.errors import Error
 from warploom.ir.dtypes import e4m3, e5m2, f16, f32
-from warploom.problems import H100, Config, Conv2d, Matmul
-from warploom.problems.gpus import A100, H200
+from warploom.library import H100, Config
+from warploom.library.gpus import A100, H200
 
 PROBLEM = Matmul(48, 768, 320, a=e4m3, b=e4m3)
 MODEL, TUNED, OTHER = fake(100), fake(101), fake(102)

@@ -2,12 +2,13 @@ import runpy
 from pathlib import Path
 
 from fake_library import FakeLibrary, fake, without_children
+from warploom.operators.matmul.problem import Matmul
 
-from warploom import dispatch, kernels, workloads
+from warploom import dispatch, workloads
 from warploom.cli import tune_run
 from warploom.dispatch.lookup import SHIPPED
 from warploom.dispatch.tables import EQUALITY_FOLDER, GRID_FOLDER, Card, read_tables
-from warploom.problems import GPUS, H100, Matmul
+from warploom.library import GPUS, H100, families
 
 SCRIPT = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "ship_tables.py"))
 
@@ -43,4 +44,4 @@ def test_shipped_entries_are_measured_current_and_off_the_suite():
         assert SCRIPT["shippable"](problems) == problems
         for entry in table:
             assert entry.measured
-            assert kernels.estimate(entry.problem, entry.config, cards.get(table.card, H100)) > 0
+            assert families.estimate(entry.problem, entry.config, cards.get(table.card, H100)) > 0

@@ -3,9 +3,11 @@
 import random
 
 import pytest
+from warploom.operators.conv.problem import Conv2d
+from warploom.operators.matmul.problem import Matmul
 
 import warploom as wl
-from warploom.problems import H100, Conv2d, Matmul
+from warploom.library import H100
 from warploom.tuning.library import Library
 
 PROBLEMS = [

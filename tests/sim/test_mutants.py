@@ -12,13 +12,12 @@ import numpy as np
 import pytest
 from mutants import mutants
 from plans import filled
+from warploom.operators.matmul.problem import Matmul
 
 import warploom as wl
-from warploom import kernels
 from warploom.isa.targets import parse_target
-from warploom.kernels import Scalar, Strided
+from warploom.library import H100, Config, Scalar, Strided, families
 from warploom.lower import lower
-from warploom.problems import H100, Config, Matmul
 from warploom.sim.launching import run
 from warploom.sim.limits import MAX_STEPS
 
@@ -110,8 +109,8 @@ class Run:
     """One size of a case: its arrays, and what the true kernel leaves in them."""
 
     def __init__(self, problem, settings):
-        operands = kernels.packed_operands(problem)
-        plan = kernels.plan(problem, Config.of("wgmma", **settings), operands, H100)
+        operands = families.packed_operands(problem)
+        plan = families.plan(problem, Config.of("wgmma", **settings), operands, H100)
         memory, (*earlier, step) = filled(problem, operands, plan), plan.steps
         memory.run(earlier, "sim")
         self.fresh = [(buffer, buffer.copy()) for buffer in memory.buffers.values()]

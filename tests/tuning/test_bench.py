@@ -7,11 +7,14 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from warploom.operators.conv.problem import Conv2d
+from warploom.operators.dot.problem import Dot
+from warploom.operators.matmul.problem import Matmul
 
 from warploom import dispatch, ops
 from warploom.errors import Error
 from warploom.ir.dtypes import e4m3, f16
-from warploom.problems import H100, Config, Conv2d, Dot, Matmul
+from warploom.library import H100, Config
 from warploom.tuning import bench
 from warploom.tuning.bench import Settings, measure
 from warploom.tuning.health import Health

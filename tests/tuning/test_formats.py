@@ -9,11 +9,12 @@ from pathlib import Path
 
 import pytest
 
-from warploom import dispatch, kernels, workloads
+from warploom import dispatch, workloads
 from warploom.cli import main
 from warploom.dispatch.tables import EQUALITY_FOLDER, FORMAT, GRID_FOLDER, read_tables
 from warploom.errors import Error
-from warploom.problems.gpus import H200
+from warploom.library import families
+from warploom.library.gpus import H200
 from warploom.tuning.folder import BENCH_FOLDER, Folder
 from warploom.tuning.report import render_report
 
@@ -30,13 +31,13 @@ def folder(request):
 
 
 def test_every_winner_still_serves_its_problem(folder):
-    lookup = dispatch.Lookup([folder.path], kernels)
+    lookup = dispatch.Lookup([folder.path], families)
 
     for result in folder.results.values():
         problem = result.problem
         choice = dispatch.first_built(lookup, problem, H200, lambda choice: choice)
         assert (choice.config, choice.source, choice.predicted) == (result.winner, "user", False)
-        assert kernels.plan(problem, choice.config, kernels.packed_operands(problem), H200).steps
+        assert families.plan(problem, choice.config, families.packed_operands(problem), H200).steps
     (grid,) = read_tables(folder.path / GRID_FOLDER)
     assert {point.config for point in grid} == {one.winner for one in folder.results.values()}
 

@@ -5,9 +5,11 @@ import itertools
 
 import numpy as np
 import pytest
+from warploom.operators.conv.problem import Conv2d
+from warploom.operators.dot.problem import Dot
+from warploom.operators.matmul.problem import Matmul
 
 from warploom.ir.dtypes import bf16, e4m3, e5m2, f16, f32
-from warploom.problems import Conv2d, Dot, Matmul
 from warploom.tuning import cublaslt, peers
 from warploom.tuning.operands import rotating_operands
 from warploom.tuning.peers import find_peers

@@ -4,11 +4,12 @@ import fake_driver
 import pytest
 from fake_driver import array
 from fake_library import without_children
+from warploom.operators.matmul.problem import Matmul
 
 import warploom as wl
 from warploom import dispatch, ops
 from warploom.dispatch.grid import round_rows
-from warploom.problems import H100, Matmul
+from warploom.library import H100
 from warploom.runtime import cache, compiling
 from warploom.tuning.library import Library
 from warploom.tuning.precompile import _reachable, precompile

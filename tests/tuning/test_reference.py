@@ -2,10 +2,12 @@
 
 import numpy as np
 import pytest
+from warploom.operators.conv.problem import Conv2d
+from warploom.operators.dot.problem import Dot
+from warploom.operators.matmul.problem import Matmul
 
 from warploom.errors import Error
 from warploom.ir.dtypes import e4m3, e5m2, f16, f32
-from warploom.problems import Conv2d, Dot, Matmul
 from warploom.tuning.operands import host_operands, rotating_operands
 from warploom.tuning.reference import reference
 

@@ -6,11 +6,13 @@ import itertools
 
 import pytest
 from fake_library import VENDOR_US, FakeLibrary, fake, without_children
+from warploom.operators.conv.problem import Conv2d
+from warploom.operators.dot.problem import Dot
+from warploom.operators.matmul.problem import Matmul
 
-from warploom import kernels
 from warploom.errors import Error
-from warploom.problems import Config, Conv2d, Dot, Matmul
-from warploom.problems.gpus import H200
+from warploom.library import Config, families
+from warploom.library.gpus import H200
 from warploom.tuning import arena, picking
 from warploom.tuning.budget import LEAST_CANDIDATES, prioritise
 from warploom.tuning.contest import Contest
@@ -83,7 +85,7 @@ def test_policies_are_offered_only_where_the_operands_crowd_l2():
 
 
 def kernel_keys(problem, config):
-    plan = kernels.plan(problem, config, kernels.packed_operands(problem), H200)
+    plan = families.plan(problem, config, families.packed_operands(problem), H200)
     return tuple(step.recipe.key for step in plan.steps)
 
 

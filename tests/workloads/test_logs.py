@@ -4,6 +4,8 @@ from dataclasses import replace
 
 import pytest
 import yaml
+from warploom.operators.conv.problem import Conv2d
+from warploom.operators.matmul.problem import Matmul
 from workload_files import (
     COMMAND,
     CUBLASLT,
@@ -18,7 +20,6 @@ from workload_files import (
 
 from warploom.errors import Error
 from warploom.ir.dtypes import bf16, e4m3, e5m2, f16, f32
-from warploom.problems import Conv2d, Matmul
 from warploom.workloads import Settings, parse_bench_flags
 
 BENCH = "hipblaslt-bench -m 64 -n 32 -k 16 "

@@ -4,7 +4,7 @@ import pytest
 from workload_files import COMMAND, LINEAR, MIOPEN
 
 from warploom.cli import main
-from warploom.problems import from_record, to_record
+from warploom.library import from_record, to_record
 
 
 @pytest.fixture

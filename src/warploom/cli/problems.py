@@ -32,7 +32,7 @@ def problems(
 
 
 def _as_json(entry: "Entry") -> str:
-    from warploom.problems import to_record
+    from warploom.library import to_record
 
     labels = {"count": entry.count, "name": entry.name, "group": entry.group}
     return json.dumps(to_record(entry.problem) | labels | {"spelled": entry.spelled})

@@ -8,7 +8,7 @@ import typer
 from rich.console import Console
 
 from warploom.errors import Error
-from warploom.problems import GPUS, Gpu
+from warploom.library import GPUS, Gpu
 
 if TYPE_CHECKING:
     from warploom.workloads import Entry

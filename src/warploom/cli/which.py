@@ -7,7 +7,8 @@ import typer
 
 from warploom.cli.terminal import default_gpu, err, out
 from warploom.errors import Error
-from warploom.problems import Gpu, Matmul, Problem, to_record
+from warploom.library import Gpu, Problem, to_record
+from warploom.operators.matmul.problem import Matmul
 
 if TYPE_CHECKING:
     from warploom.dispatch import Lookup

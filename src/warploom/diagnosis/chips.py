@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from warploom.errors import TargetError
-from warploom.problems import GPUS, Gpu
+from warploom.library import GPUS, Gpu
 
 WARP_THREADS = 32
 _SCHEDULERS = 4

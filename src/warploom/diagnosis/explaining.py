@@ -16,7 +16,7 @@ from warploom.diagnosis.subject import Subject
 from warploom.errors import Error, TargetError, a_type
 from warploom.isa.targets import parse_target
 from warploom.lang import KernelFunction
-from warploom.problems import GPUS, H100, Gpu, Problem
+from warploom.library import GPUS, H100, Gpu, Problem
 from warploom.runtime import Kernel, driver
 
 _OPERATORS = (ops.matmul, ops.linear, ops.conv2d, ops.dot)

@@ -21,7 +21,7 @@ from warploom.diagnosis.chips import Limits
 from warploom.diagnosis.subject import Memory, Subject
 from warploom.diagnosis.work import Region
 from warploom.errors import Error
-from warploom.problems import Matmul
+from warploom.operators.matmul.problem import Matmul
 from warploom.runtime import driver
 
 _ROUNDS = 5

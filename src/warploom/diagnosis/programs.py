@@ -8,17 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from warploom import dispatch, ir, kernels, lang, ops
+from warploom import dispatch, ir, lang, ops
+from warploom.calls.programs import load
 from warploom.diagnosis import chips, sass
 from warploom.diagnosis.cubin import read_entries
 from warploom.diagnosis.subject import Argument, Launcher, Memory, Subject, as_memory
 from warploom.errors import Error, a_type
 from warploom.ir.walk import statements
-from warploom.kernels import Scalar, Strided
+from warploom.library import Config, Gpu, Problem, Scalar, Strided, families
 from warploom.lower import Lowered
 from warploom.lower.launch import bind, evaluate
-from warploom.ops.programs import load
-from warploom.problems import Config, Gpu, Problem
 from warploom.runtime import Kernel, arrays, toolchain
 
 _ALIGNMENT_BYTES = 16
@@ -70,7 +69,7 @@ def problem_subjects(
     """A subject for each launch of the configuration that would serve the problem."""
 
     def build(config: Config) -> list[Subject]:
-        plan = kernels.plan(problem, config, operands or kernels.packed_operands(problem), gpu)
+        plan = families.plan(problem, config, operands or families.packed_operands(problem), gpu)
         subjects = []
         for step in plan.steps:
             kernel = load(step.recipe, gpu)

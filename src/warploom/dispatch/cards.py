@@ -3,7 +3,7 @@
 import functools
 
 from warploom import runtime
-from warploom.problems import GPUS, H100, Gpu
+from warploom.library import GPUS, H100, Gpu
 
 
 @functools.cache

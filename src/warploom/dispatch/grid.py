@@ -6,7 +6,10 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 from warploom.dispatch.tables import Card, Entry, Table
-from warploom.problems import Conv2d, Dot, Matmul, Problem, to_record
+from warploom.library import Problem, to_record
+from warploom.operators.conv.problem import Conv2d
+from warploom.operators.dot.problem import Dot
+from warploom.operators.matmul.problem import Matmul
 
 # Distances are in doublings, summed over the sizes. Past this one a point says too little.
 MAX_DISTANCE = 3.0

@@ -10,7 +10,7 @@ from warploom.dispatch.grid import Grid, distance, round_rows
 from warploom.dispatch.spelling import spell
 from warploom.dispatch.tables import EQUALITY_FOLDER, GRID_FOLDER, Card, Entry, Table, read_tables
 from warploom.errors import Error
-from warploom.problems import Config, Gpu, Problem
+from warploom.library import Config, Gpu, Problem
 
 SHIPPED = Path(__file__).parent / "shipped"
 

@@ -8,11 +8,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
-from warploom import kernels
 from warploom.dispatch.lookup import Choice, Lookup
 from warploom.dispatch.spelling import spell
 from warploom.errors import Error
-from warploom.problems import Config, Gpu, Problem
+from warploom.library import Config, Gpu, Problem, families
 from warploom.runtime import cache
 
 T = TypeVar("T")
@@ -91,17 +90,17 @@ def on_reload(forget: Callable[[], object]) -> None:
 
 @functools.lru_cache(4)
 def _load(folders: tuple[Path, ...]) -> Lookup:
-    return Lookup(folders, kernels, ranked=_stored_ranking)
+    return Lookup(folders, families, ranked=_stored_ranking)
 
 
 def _stored_ranking(problem: Problem, gpu: Gpu) -> list[Config]:
     """Ranking the candidates takes longer than loading a kernel, so it too is kept on disk."""
 
     def ranking() -> bytes:
-        configs = kernels.candidates(problem, gpu)
+        configs = families.candidates(problem, gpu)
         return json.dumps([(config.family, config.as_dict()) for config in configs]).encode()
 
-    stored = cache.fetch(("ranking", cache.SOURCE_HASH, repr((kernels, problem, gpu))), ranking)
+    stored = cache.fetch(("ranking", cache.SOURCE_HASH, repr((families, problem, gpu))), ranking)
     return [Config.of(family, **parameters) for family, parameters in json.loads(stored)]
 
 

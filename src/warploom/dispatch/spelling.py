@@ -1,7 +1,10 @@
 """A problem in a few words, for messages and tables."""
 
-from warploom.problems import Conv2d, Dot, Matmul, Problem
-from warploom.problems.values import spell_pair
+from warploom.library import Problem
+from warploom.library.problem import spell_pair
+from warploom.operators.conv.problem import Conv2d
+from warploom.operators.dot.problem import Dot
+from warploom.operators.matmul.problem import Matmul
 
 
 def spell(problem: Problem) -> str:

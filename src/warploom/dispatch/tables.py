@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from warploom.errors import Error
-from warploom.problems import Config, Gpu, Problem, from_record, to_record
+from warploom.library import Config, Gpu, Problem, from_record, to_record
 
 FORMAT = 1
 EQUALITY_FOLDER = "1_LogicYaml"

@@ -1,7 +1,7 @@
 """The public operators, and the tuner's way to run a configuration of its own choosing."""
 
-from warploom.ops.calls import forget, request_of, watchers
-from warploom.ops.configured import precompile, run
+from warploom.calls.configured import precompile, run
+from warploom.calls.performing import forget, request_of, watchers
 from warploom.ops.joined import joined_linear
 from warploom.ops.operators import conv2d, dot, linear, matmul, matmul_in_training
 

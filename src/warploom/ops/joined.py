@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from warploom.calls.performing import perform
 from warploom.errors import Error
-from warploom.kernels.joined import BIASES, WEIGHTS, parts
-from warploom.ops.calls import perform
-from warploom.ops.products import product_request
-from warploom.ops.request import Operator, Request
-from warploom.problems import Matmul
+from warploom.library.request import Operator, Request
+from warploom.operators.matmul.kernels.joined import BIASES, WEIGHTS, parts
+from warploom.operators.matmul.problem import Matmul
+from warploom.operators.matmul.request import product_request
 from warploom.runtime import Array
 
 _MOST = len(WEIGHTS)

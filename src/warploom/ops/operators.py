@@ -6,12 +6,12 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from warploom.calls.epilogues import formula_of
+from warploom.calls.performing import perform
 from warploom.errors import Error, a_type
-from warploom.ops.calls import perform
-from warploom.ops.convolutions import conv_request
-from warploom.ops.epilogues import formula_of
-from warploom.ops.products import NUMBER_BASES, dot_request, product_request
-from warploom.ops.request import Operator
+from warploom.library.request import Operator
+from warploom.operators.conv.request import conv_request
+from warploom.operators.matmul.request import NUMBER_BASES, dot_request, product_request
 
 Epilogue = Callable[[Any], Any]
 

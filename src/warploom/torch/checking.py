@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from warploom import ops
+from warploom.calls.epilogues import Formula
+from warploom.calls.programs import MOST_SIMULATED_BYTES, MOST_SIMULATED_PRODUCTS
 from warploom.errors import Error
 from warploom.ir.dtypes import as_dtype
-from warploom.ops.epilogues import Formula
-from warploom.ops.programs import MOST_SIMULATED_BYTES, MOST_SIMULATED_PRODUCTS
-from warploom.ops.request import Request
+from warploom.library.request import Request
 from warploom.runtime import Array
 
 

@@ -14,11 +14,11 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from warploom import ops
+from warploom.calls.epilogues import formula_of, is_self_contained
 from warploom.errors import Error
 from warploom.ir.dtypes import as_dtype
-from warploom.ops.convolutions import paddings, pair
-from warploom.ops.epilogues import formula_of, is_self_contained
-from warploom.ops.request import Operator
+from warploom.library.request import Operator
+from warploom.operators.conv.request import paddings, pair
 from warploom.torch import library
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)

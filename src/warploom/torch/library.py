@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from warploom import ops
-from warploom.ops.convolutions import is_channels_last, pair
-from warploom.ops.epilogues import Formula
+from warploom.calls.epilogues import Formula
+from warploom.operators.conv.request import is_channels_last, pair
 from warploom.torch import aten, checking, gradients
 
 _ENDING = (

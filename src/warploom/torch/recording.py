@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves
 from warploom import dispatch, ops, workloads
 from warploom.errors import Error
 from warploom.files import check_writable
-from warploom.problems import Problem
+from warploom.library import Problem
 from warploom.torch import aten, checking
 
 _OPERATORS = ("matmul", "linear", "conv2d", "dot")

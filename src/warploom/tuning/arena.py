@@ -9,7 +9,7 @@ from typing import Protocol
 
 from warploom import ops
 from warploom.errors import Error
-from warploom.problems import Config, Gpu, Problem
+from warploom.library import Config, Gpu, Problem
 from warploom.tuning import timing
 from warploom.tuning.health import measure_health
 from warploom.tuning.operands import rotating_operands

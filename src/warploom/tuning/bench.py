@@ -12,7 +12,8 @@ from typing import Any
 
 from warploom import dispatch, runtime
 from warploom.errors import Error
-from warploom.problems import Config, Gpu, Matmul, Problem
+from warploom.library import Config, Gpu, Problem
+from warploom.operators.matmul.problem import Matmul
 from warploom.tuning.calls import precompile, public_call, tuned_by
 from warploom.tuning.child import Child
 from warploom.tuning.compilers import Compilers, usable_cores

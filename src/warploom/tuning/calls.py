@@ -10,7 +10,10 @@ from typing import Any
 import numpy as np
 
 from warploom import dispatch, ops
-from warploom.problems import Config, Conv2d, Dot, Gpu, Matmul, Problem
+from warploom.library import Config, Gpu, Problem
+from warploom.operators.conv.problem import Conv2d
+from warploom.operators.dot.problem import Dot
+from warploom.operators.matmul.problem import Matmul
 from warploom.tuning.operands import Array, Operands
 from warploom.tuning.timing import Call
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from warploom.errors import Error
-from warploom.problems import Gpu
+from warploom.library import Gpu
 from warploom.tuning.library import Library
 from warploom.tuning.local import Local, Seat
 from warploom.tuning.results import Result, Task

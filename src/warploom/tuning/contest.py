@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from warploom.errors import Error
-from warploom.problems import Config
+from warploom.library import Config
 from warploom.tuning import timing
 from warploom.tuning.child import Lost
 from warploom.tuning.results import Score

@@ -11,7 +11,7 @@ from typing import Any
 
 from warploom.errors import Error
 from warploom.ir.dtypes import DType, bf16, e4m3, e5m2, f16, f32
-from warploom.problems import Matmul
+from warploom.operators.matmul.problem import Matmul
 from warploom.tuning.operands import Array, Operands
 
 WORKSPACE_BYTES = 64 << 20

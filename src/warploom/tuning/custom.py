@@ -14,7 +14,7 @@ import numpy as np
 from warploom import runtime, sim
 from warploom.errors import Error, a_type
 from warploom.ir import Proc
-from warploom.problems import H100, Config
+from warploom.library import H100, Config
 from warploom.tuning import picking
 from warploom.tuning.compilers import usable_cores
 from warploom.tuning.contest import HEAT_SIZE, Contest

@@ -14,8 +14,8 @@ import numpy as np
 from warploom import runtime
 from warploom.errors import Error
 from warploom.ir import DType
+from warploom.library import Config, Gpu
 from warploom.lower.launch import Launch, Parameter, bind
-from warploom.problems import Config, Gpu
 from warploom.tuning import timing
 from warploom.tuning.arena import MOST_SETS, SPAN_US
 from warploom.tuning.library import Library

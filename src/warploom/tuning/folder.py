@@ -22,7 +22,7 @@ from warploom.dispatch.tables import (
 )
 from warploom.errors import Error
 from warploom.files import write_whole
-from warploom.problems import Problem
+from warploom.library import Problem
 from warploom.tuning.records import read_result, render_result
 from warploom.tuning.results import Result
 

@@ -6,7 +6,8 @@ from functools import partial
 from typing import Any
 
 from warploom.ir.dtypes import f32
-from warploom.problems import Matmul, Problem
+from warploom.library import Problem
+from warploom.operators.matmul.problem import Matmul
 from warploom.tuning.operands import input_dtype, rotating_operands
 from warploom.tuning.timing import Call, prepare, race
 

@@ -7,9 +7,11 @@ from collections.abc import Hashable, Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
 
-from warploom import dispatch, kernels, ops, runtime
+from warploom import dispatch, ops, runtime
 from warploom.errors import Error
-from warploom.problems import Config, Conv2d, Gpu, Matmul, Problem
+from warploom.library import Config, Gpu, Problem, families
+from warploom.operators.conv.problem import Conv2d
+from warploom.operators.matmul.problem import Matmul
 from warploom.tuning import arena
 from warploom.tuning.arena import Arena
 from warploom.tuning.operands import host_operands
@@ -18,22 +20,22 @@ from warploom.tuning.results import Limits, Method
 from warploom.tuning.turns import card_turn
 
 # The packages whose code decides a kernel's speed.
-_STAMPED = ("ir", "lang", "isa", "schedule", "lower", "codegen", "kernels")
+_STAMPED = ("ir", "lang", "isa", "schedule", "lower", "codegen", "library", "operators")
 
 
 class Library:
     def candidates(self, problem: Problem, gpu: Gpu, split_k: int = 0) -> list[Config]:
-        return kernels.candidates(problem, gpu, split_k)
+        return families.candidates(problem, gpu, split_k)
 
     def twins(self, problem: Problem, config: Config, gpu: Gpu) -> list[Config]:
-        return kernels.twins(problem, config, gpu)
+        return families.twins(problem, config, gpu)
 
     def estimate(self, problem: Problem, config: Config, gpu: Gpu) -> float:
-        return kernels.estimate(problem, config, gpu)
+        return families.estimate(problem, config, gpu)
 
     def kernel_keys(self, problem: Problem, config: Config, gpu: Gpu) -> Hashable:
         """Equal for any two pairs of a problem and a configuration that run the same kernels."""
-        plan = kernels.plan(problem, config, kernels.packed_operands(problem), gpu)
+        plan = families.plan(problem, config, families.packed_operands(problem), gpu)
         return gpu.target, frozenset(step.recipe.key for step in plan.steps)
 
     def compile(

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from warploom import dispatch
-from warploom.problems import H100, Gpu
+from warploom.library import H100, Gpu
 from warploom.tuning.compilers import Compilers, usable_cores
 from warploom.tuning.library import Library
 from warploom.tuning.results import Result, Task

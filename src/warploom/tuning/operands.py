@@ -12,9 +12,10 @@ from typing import Any
 import numpy as np
 
 from warploom.ir.dtypes import DType
-from warploom.kernels import packed_operands
-from warploom.problems import Conv2d, Problem
-from warploom.problems.values import TMA_ALIGNMENT_BYTES
+from warploom.library import Problem
+from warploom.library.problem import TMA_ALIGNMENT_BYTES
+from warploom.operators.conv.problem import Conv2d
+from warploom.operators.matmul.operands import packed_operands
 
 Array = Any  # a NumPy array or a PyTorch tensor
 Operands = dict[str, Array]

@@ -12,7 +12,10 @@ from functools import partial
 
 from warploom.errors import Error
 from warploom.ir.dtypes import f32
-from warploom.problems import Conv2d, Dot, Matmul, Problem
+from warploom.library import Problem
+from warploom.operators.conv.problem import Conv2d
+from warploom.operators.dot.problem import Dot
+from warploom.operators.matmul.problem import Matmul
 from warploom.tuning import cublaslt
 from warploom.tuning.operands import Array, Operands, input_dtype, torch_dtype
 from warploom.tuning.reference import Reference, poison, reference

@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Mapping
 
-from warploom.problems import Config
+from warploom.library import Config
 
 # Both are in natural logarithms of time, so 0.08 is about 8%.
 _CROWDING = 0.08

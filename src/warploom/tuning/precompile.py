@@ -9,7 +9,10 @@ from typing import Any
 
 from warploom import dispatch
 from warploom.dispatch.grid import LINE_ROWS, bucket_top
-from warploom.problems import Conv2d, Dot, Gpu, Matmul, Problem
+from warploom.library import Gpu, Problem
+from warploom.operators.conv.problem import Conv2d
+from warploom.operators.dot.problem import Dot
+from warploom.operators.matmul.problem import Matmul
 from warploom.tuning.compilers import Compilers, fault_of
 from warploom.tuning.library import Library
 

@@ -9,7 +9,7 @@ import msgspec
 
 from warploom.dispatch import tables
 from warploom.errors import Error
-from warploom.problems import Config, from_record
+from warploom.library import Config, from_record
 from warploom.tuning.results import Limits, Result, Score, Trial
 
 _Time = Annotated[float, msgspec.Meta(gt=0, le=1e15)]

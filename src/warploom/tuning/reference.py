@@ -15,8 +15,11 @@ import numpy as np
 
 from warploom.errors import Error
 from warploom.ir.dtypes import DType, f32
-from warploom.kernels.operands import SCALE_BLOCK
-from warploom.problems import Conv2d, Dot, Matmul, Problem
+from warploom.library import Problem
+from warploom.operators.conv.problem import Conv2d
+from warploom.operators.dot.problem import Dot
+from warploom.operators.matmul.operands import SCALE_BLOCK
+from warploom.operators.matmul.problem import Matmul
 from warploom.tuning.operands import Array, depth_of, input_dtype
 
 # No activation is steeper than this anywhere; GELU's slope peaks at 1.13.

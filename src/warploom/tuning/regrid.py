@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from warploom import dispatch
 from warploom.dispatch.tables import Entry
-from warploom.problems import Config, Gpu, Problem
+from warploom.library import Config, Gpu, Problem
 from warploom.tuning.results import Method, Result, Task
 
 

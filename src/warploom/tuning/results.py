@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from warploom.dispatch.tables import Card, Entry
-from warploom.problems import Config, Problem
+from warploom.library import Config, Problem
 
 # A difference under this is never called a gain or a loss, however steady the timings were.
 LEAST_DIFFERENCE = 0.03

@@ -12,7 +12,7 @@ from typing import Any, Self, TextIO
 
 from warploom.errors import Error
 from warploom.files import check_writable
-from warploom.problems import Problem, from_record, to_record
+from warploom.library import Problem, from_record, to_record
 from warploom.tuning.health import Health
 
 FORMAT = 1

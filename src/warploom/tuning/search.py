@@ -16,7 +16,7 @@ from typing import Any
 from warploom import dispatch
 from warploom.dispatch.tables import Card
 from warploom.errors import Error
-from warploom.problems import Config, Gpu
+from warploom.library import Config, Gpu
 from warploom.tuning import picking
 from warploom.tuning.compilers import Compilers, fault_of
 from warploom.tuning.contest import HEAT_SIZE, Contest, Outcome

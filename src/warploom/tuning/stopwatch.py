@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from warploom.errors import Error
-from warploom.problems import Config, Gpu
+from warploom.library import Config, Gpu
 from warploom.tuning.arena import Arena
 from warploom.tuning.child import Child, Lost
 from warploom.tuning.library import Library

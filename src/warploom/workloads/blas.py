@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 
 from warploom.errors import Error
 from warploom.ir.dtypes import DType, f16
-from warploom.problems import Matmul
-from warploom.problems.values import TMA_ALIGNMENT_BYTES
+from warploom.library.problem import TMA_ALIGNMENT_BYTES
+from warploom.operators.matmul.problem import Matmul
 from warploom.workloads import fields
 from warploom.workloads.fields import Element, Unsupported
 from warploom.workloads.workload import Entry, Finding, Skipped

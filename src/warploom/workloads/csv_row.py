@@ -8,8 +8,11 @@ from typing import Any
 
 from warploom.errors import Error
 from warploom.ir.dtypes import DType, bf16, f32
-from warploom.problems import ACTIVATIONS, Conv2d, Dot, Matmul, Problem
-from warploom.problems.values import SCALE_MODES, TRAINING_PASSES, spell_pair, usual_output
+from warploom.library import ACTIVATIONS, Problem
+from warploom.library.problem import SCALE_MODES, TRAINING_PASSES, spell_pair, usual_output
+from warploom.operators.conv.problem import Conv2d
+from warploom.operators.dot.problem import Dot
+from warploom.operators.matmul.problem import Matmul
 from warploom.workloads import fields
 from warploom.workloads.fields import Unsupported, quote
 from warploom.workloads.workload import Entry, Finding, Skipped, spell_sizes

@@ -13,7 +13,7 @@ from typing import TypeVar
 
 from warploom.errors import Error
 from warploom.ir.dtypes import DType, bf16, e4m3, e5m2, f16, f32
-from warploom.problems.values import MAX_SIZE
+from warploom.library.problem import MAX_SIZE
 
 T = TypeVar("T")
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from warploom.errors import Error
-from warploom.problems import from_record
+from warploom.library import from_record
 from warploom.workloads import fields
 from warploom.workloads.fields import LocatedError, located
 from warploom.workloads.text import Lines

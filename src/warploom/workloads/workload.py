@@ -6,7 +6,10 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from warploom.errors import Error
-from warploom.problems import Conv2d, Dot, Matmul, Problem
+from warploom.library import Problem
+from warploom.operators.conv.problem import Conv2d
+from warploom.operators.dot.problem import Dot
+from warploom.operators.matmul.problem import Matmul
 
 MAX_DISTINCT = 250_000
 

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 
 from torch.fx import Node
 
-from warploom.problems.values import TMA_ALIGNMENT_BYTES
+from warploom.library.problem import TMA_ALIGNMENT_BYTES
 from warploom.torch import library
 from warploom.torch.inductor.editing import (
     RESHAPES,

@@ -5,7 +5,7 @@ Operands need nothing from us: Inductor pads the rows of what it computes.
 
 from torch.fx import Node
 
-from warploom.problems.values import TMA_ALIGNMENT_BYTES
+from warploom.library.problem import TMA_ALIGNMENT_BYTES
 from warploom.torch import library
 from warploom.torch.inductor.editing import Editor, arguments, aten, is_transpose, value
 

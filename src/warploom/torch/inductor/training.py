@@ -9,7 +9,7 @@ from typing import Any
 
 from torch.fx import Node
 
-from warploom.problems.values import SMOOTH_ACTIVATIONS
+from warploom.library.problem import SMOOTH_ACTIVATIONS
 from warploom.torch import library
 from warploom.torch.aten import Arguments
 from warploom.torch.inductor.activations import activation_of, slope_of

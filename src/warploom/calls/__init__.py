@@ -1,0 +1,1 @@
+"""The call path of every operator."""

@@ -1,0 +1,150 @@
+"""How long a launch takes: the slowest of the tensor cores, the loads and memory, plus its ends.
+
+benchmarks/fit_costs.py fits the rates, by calling `time_us` on arrays: so it has no branches.
+"""
+
+from dataclasses import dataclass
+
+from warploom.operators.matmul.kernels.wgmma.demands import Demands
+
+
+@dataclass(frozen=True, slots=True)
+class Rates:
+    """Times are microseconds, for one of what the name says. The rest are factors."""
+
+    launch: float = 1.75
+    wide_cluster_start: float = 0.0848
+    early_start: float = 0.134
+    lead: float = 0.268
+    prefetched_kb: float = 0.00442
+    # A step.
+    cycles_per_us: float = 1860.0
+    shared_cycle: float = 1.14
+    promotion: float = 0.784
+    promoted_step: float = 0.0378
+    scaled_step: float = 0.123
+    step: float = 0.0396
+    l2_latency: float = 0.2
+    memory_latency: float = 0.567
+    multicast_latency: float = 0.0109
+    received_kb: float = 0.0067
+    card_kb: float = 0.000809
+    card_straddle: float = 4.14e-05
+    card_split_sector: float = 0.00382
+    card_hot: float = 0.0005
+    line: float = 0.000832
+    straddle: float = 0.000705
+    pixel: float = 0.000106
+    blank: float = 0.000449
+    cut: float = 0.000891
+    padding: float = 0.000296
+    paired: float = 0.000383
+    crowding: float = 0.139
+    step_sharpness: float = 4.61
+    # A tile's ending.
+    tile: float = 0.0194
+    slot_wait: float = 0.0313
+    split_sector: float = 0.000779
+    written_kb: float = 0.0208
+    staged_kb: float = 0.0804
+    direct_kb: float = 0.0537
+    instruction: float = 0.005
+    hidden: float = 0.685
+    sharing: float = 0.131
+    exchanged_kb: float = 0.0354
+    stream: float = 7.48
+    streamed_kb: float = 0.00407
+    finish: float = 1.24
+    partials: float = 0.801
+    # Memory.
+    read: float = 0.938
+    written: float = 0.907
+    reread: float = 2.39
+    unshared: float = 0.2
+    short_runs: float = 0.0354
+    ragged_read: float = 0.0293
+    ragged_written: float = 0.0331
+    passing: float = 0.000346
+    memory_drag: float = 0.0147
+    crossed: float = 0.43
+    echoed: float = 0.0234
+    memory_sharpness: float = 2.53
+    # At the power cap, time is energy.
+    tensor_energy: float = 0.575
+    shared_energy: float = 0.104
+    received_energy: float = 0.000796
+    straddle_energy: float = 2.13e-05
+    memory_energy: float = 0.06
+    shallow_energy: float = 0.0022
+    idle_energy: float = 0.325
+
+
+RATES = Rates()
+
+
+def time_us(d: Demands, r: Rates = RATES) -> float:
+    x, m = d.ending, d.traffic
+    memory = r.read * m.read + r.written * m.written + r.reread * m.reread + r.unshared * m.unshared
+    memory += r.short_runs * m.short_runs + r.ragged_read * m.ragged_read
+    memory += r.ragged_written * m.ragged_written - r.passing * m.passing
+    memory += r.crossed * m.crossed + r.echoed * m.echoed
+
+    main, ending = d.steps * _step_us(d, r), _ending_us(d, r)
+    beside = _slowest(8, main, (main + ending) / 2) + r.hidden * ending
+    beside += r.sharing * main * (d.together - 1)
+    each = d.overlapped * beside + (1 - d.overlapped) * (main + ending)
+    working = (d.rounds - 1) * each + main
+    working = _slowest(r.memory_sharpness, working + r.memory_drag * memory, memory)
+
+    step = (r.tensor_energy * d.tensor_cycles + r.shared_energy * d.shared_cycles) / d.full_rate
+    step += r.received_energy * d.loads.received_kb
+    step += r.straddle_energy * d.loads.straddles
+    energy = (d.work * step + r.memory_energy * memory) * (1 + r.idle_energy * (1 - d.busy))
+    energy *= 1 + r.shallow_energy * (d.loads.stages < 4)
+    energy += 0.2 * working  # what the card draws at rest
+    working = _slowest(24, working, energy)
+
+    start = r.launch - r.early_start * d.early
+    start += r.wide_cluster_start * d.wide_cluster - r.lead * d.lead
+    start -= r.prefetched_kb * d.prefetched_kb
+    adding = r.exchanged_kb * x.exchanged_kb * d.rounds
+    adding += r.stream * (d.streamed_kb > 0) + r.streamed_kb * d.streamed_kb
+    adding += r.finish * d.unfused + r.partials * m.partials
+    return start + working + ending + adding + d.copies_us
+
+
+def _step_us(d: Demands, r: Rates) -> float:
+    x = d.loads
+    multiply = _slowest(12, d.tensor_cycles, r.shared_cycle * d.shared_cycles) / r.cycles_per_us
+    multiply *= 1 + r.promotion * d.promoted / d.warpgroups
+    multiply += r.promoted_step * d.promoted + r.scaled_step * d.scaled
+    # A stage is empty from its release until its load lands, and one more is still being read.
+    from_memory = d.traffic.read / (d.traffic.read + d.work * x.fetched_kb * 0.002)
+    latency = r.l2_latency + r.memory_latency * from_memory
+    latency += r.multicast_latency * d.multicast**0.5 + multiply
+    issue = r.line * x.lines + r.straddle * x.straddles + r.pixel * x.pixels + r.blank * x.blanks
+    issue += r.cut * x.cut + r.padding * x.padding
+    on_the_sm = _slowest(r.step_sharpness, multiply, issue, r.received_kb * x.received_kb)
+    on_the_card = r.card_kb * x.fetched_kb + r.card_straddle * x.straddles
+    on_the_card += r.card_split_sector * x.split_sectors + r.card_hot * x.hot
+    on_the_card += r.paired * d.paired * x.fetched_kb
+    return _slowest(
+        r.step_sharpness,
+        on_the_sm * (1 + r.crowding * d.crowded),
+        r.step / d.together,
+        latency / ((x.stages - 0.9) * d.together),
+        on_the_card * d.busy,
+    )
+
+
+def _ending_us(d: Demands, r: Rates) -> float:
+    x = d.ending
+    stores = r.written_kb * x.written_kb + r.staged_kb * x.staged_kb + r.direct_kb * x.direct_kb
+    stores += r.slot_wait * x.waits + r.split_sector * x.split_sectors
+    return r.tile + stores + r.instruction * x.instructions
+
+
+def _slowest(sharpness: float, *times: float) -> float:
+    """A little more than the largest, since parts that are nearly full delay each other."""
+    total = sum(times)
+    return total * sum((time / total) ** sharpness for time in times) ** (1 / sharpness)

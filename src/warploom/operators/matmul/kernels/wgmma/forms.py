@@ -1,0 +1,340 @@
+"""Brings any product to the one form that the kernel takes, copying what TMA cannot follow."""
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from warploom.errors import Error
+from warploom.ir.dtypes import DType, bf16, f32
+from warploom.isa.policies import LINE_BYTES
+from warploom.library.plan import Strided
+from warploom.library.problem import MAX_SIZE, TMA_ALIGNMENT_BYTES
+from warploom.library.repack import Copy
+from warploom.operators.conv.problem import Conv2d
+from warploom.operators.matmul.kernels import joined
+from warploom.operators.matmul.kernels.wgmma.feed import GEOMETRY
+from warploom.operators.matmul.kernels.wgmma.spec import PIECES, Source
+from warploom.operators.matmul.problem import Matmul
+
+_MAX_STRIDE, _MAX_CORNER, _MAX_TAP_OFFSET = 8, 127, 255  # of im2col
+# A convolution's copies may take this much, or this many times its operands if that is more.
+_FREE_SCRATCH_BYTES, _MAX_GROWTH = 1 << 30, 64
+
+
+@dataclass
+class Form:
+    """`a` and `b` are as `Feed` takes them. `outputs` has d, c, z, the bias and the scales, as a
+    Matmul has them, with groups as batches. `later_weights` are those that are joined to `b`.
+
+    Each list in `before` is one launch of copies, and so is `after`. `splits` pairs float32
+    arrays with their pieces. `depths` lists the steps of K that keep groups apart, if that matters.
+    """
+
+    a: Strided = field(init=False)
+    b: Strided = field(init=False)
+    sources: tuple[Source, Source] = field(init=False)
+    later_weights: dict[str, Strided] = field(default_factory=dict)
+    outputs: dict[str, Strided] = field(default_factory=dict)
+    geometry: dict[str, int] = field(default_factory=dict)
+    depths: tuple[int, ...] = ()
+    before: tuple[list[Copy], ...] = field(default_factory=lambda: ([], [], [], []))
+    after: list[Copy] = field(default_factory=list)
+    splits: list[tuple[Strided, Strided]] = field(default_factory=list)
+    scratch_bytes: dict[str, int] = field(default_factory=dict)
+
+    def scratch(self, name: str, dtype: DType, *shape: int) -> Strided:
+        self.scratch_bytes[name] = math.prod(shape) * dtype.size_bytes
+        return Strided.packed(name, dtype, *shape)
+
+    def copied(
+        self, array: Strided, shape: Sequence[int] = (), offset: Sequence[int] = ()
+    ) -> Strided:
+        """A dense copy of `shape`, with `array` at `offset` and zeros around it."""
+        launch = 1 + max(
+            (n for n, copies in enumerate(self.before) for c in copies if c.dst.base == array.base),
+            default=-1,
+        )
+        copy = self.scratch(f"{array.base} copy", array.dtype, *(shape or array.shape))
+        self.before[launch].append(Copy(array, copy, tuple(offset)))
+        return copy
+
+    def for_tma(self, array: Strided, minor: int = -1, copies: bool = False) -> Strided:
+        """The array, or a copy of it, contiguous along `minor` and with aligned rows."""
+        if follows(array, minor) and not copies:
+            return array
+        order = _minor_last(len(array.shape), minor)
+        *outer, length = array.permuted(*order).shape
+        # Rows that start on a line of L2 take the fewest requests.
+        padded = _padded(
+            length, array.dtype, LINE_BYTES if length >= 256 or copies else TMA_ALIGNMENT_BYTES
+        )
+        copy = self.copied(array.permuted(*order), (*outer, padded))
+        return replace(copy.permuted(*order), shape=array.shape)
+
+    def merged(self, array: Strided, *counts: int) -> Strided:
+        """The array, or a copy of it, with each run of so many axes made one."""
+        view = _merged(array, counts) or _merged(self.copied(array), counts)
+        assert view is not None
+        return view
+
+    @property
+    def pitches(self) -> list[int]:
+        """The bytes from one of A's contiguous runs to the next, and of B's."""
+        pairs = zip((self.a, self.b), self.sources, strict=True)
+        return [x.strides[3 if each.transposed else 2] * x.dtype.size_bytes for x, each in pairs]
+
+    def steps(self, tile_k: int) -> int:
+        return -(-self.b.shape[3] // tile_k) * (self.b.shape[1] if self.geometry else 1)
+
+
+def follows(array: Strided, minor: int) -> bool:
+    """Whether TMA can follow the array, reading along `minor`."""
+    steps = [stride for stride, n in zip(array.strides, array.shape, strict=True) if n > 1]
+    reach = 2**40 // array.dtype.size_bytes
+    return array.vector_bytes(minor) == TMA_ALIGNMENT_BYTES and all(
+        0 < step < reach for step in steps
+    )
+
+
+def form_of(problem: Matmul | Conv2d, operands: Mapping[str, Strided], realign: str = "") -> Form:
+    """`realign` names a GEMM's operands that are copied even if TMA could follow them."""
+    form = Form()
+    if isinstance(problem, Matmul):
+        factors = ("a", *joined.WEIGHTS)
+        form.outputs = {name: array for name, array in operands.items() if name not in factors}
+        for name, bias in joined.parts(operands, joined.BIASES).items():
+            form.outputs[name] = _with_axis(bias, 0, problem.batch, 0)
+        a, b = operands["a"], operands["b"].permuted(0, 2, 1)
+        # TMA must be able to follow a transposed gate and value apart.
+        halves_apart = problem.activation != "swiglu" or problem.n % 16 == 0
+        _set_matrices(form, a, b, (problem.trans_a, not problem.trans_b and halves_apart), realign)
+        for name, weight in joined.parts(operands, joined.WEIGHTS[1:]).items():
+            form.later_weights[name], _ = _factor(
+                form, weight.permuted(0, 2, 1), False, "b" in realign
+            )
+        form.sources = form.sources[0], replace(form.sources[1], widths=joined.widths(operands))
+        return form
+    if problem.dtype == f32:
+        raise Error("a float32 convolution does not run on tensor cores.")
+    if _set_planes(form, problem, operands):
+        return form
+    set_conv_outputs(form, problem, operands)
+    x, w = operands["x"], operands["w"]
+    room_bytes = max(_FREE_SCRATCH_BYTES, _MAX_GROWTH * problem.bytes_moved)
+    if _is_narrow(problem):
+        problem, x, w = _folded(form, problem, x, w)
+    if _suits_im2col(problem):
+        _set_image(form, problem, x, w)
+    else:
+        _set_windows(form, problem, x, w)
+    _check_copies(form, room_bytes)
+    return form
+
+
+def _check_copies(form: Form, room_bytes: int) -> None:
+    """Padding and windows can make a copy any size, however small the operands are."""
+    arrays = (form.a, form.b, *(copy.dst for copies in form.before for copy in copies))
+    if (longest := max(max(array.shape) for array in arrays)) > MAX_SIZE:
+        raise Error(f"a copy for TMA would be {longest} long, and the limit is {MAX_SIZE}.")
+    if (size := sum(form.scratch_bytes.values())) > room_bytes:
+        raise Error(
+            f"copies for TMA would take {size} bytes, over {_MAX_GROWTH} times the operands."
+        )
+
+
+def _set_matrices(
+    form: Form, a: Strided, b: Strided, transposed: tuple[bool, bool], realign: str = ""
+) -> None:
+    """Both are [batch, line, k]."""
+    form.a, source_a = _factor(form, a, transposed[0], "a" in realign)
+    form.b, source_b = _factor(form, b, transposed[1], "b" in realign)
+    form.sources = source_a, source_b
+
+
+def _factor(form: Form, array: Strided, flipped: bool, copies: bool) -> tuple[Strided, Source]:
+    if array.strides[0] == 0:
+        array = replace(array, shape=(1, *array.shape[1:]))
+    flipped &= not array.dtype.is_fp8  # wgmma reads FP8 only along K
+    if array.dtype == f32:
+        array = _pieces(form, array, flipped)
+    else:
+        array = _with_axis(form.for_tma(array, 1 if flipped else 2, copies), 1, 1, 0)
+    return array, Source(array.dtype, flipped, constant=array.constant)
+
+
+def _pieces(form: Form, array: Strided, flipped: bool) -> Strided:
+    stored = array.permuted(0, 2, 1) if flipped else array
+    *outer, length = stored.shape
+    padded = _padded(length, bf16, LINE_BYTES if length >= 256 else TMA_ALIGNMENT_BYTES)
+    pieces = form.scratch(f"{array.base} pieces", bf16, PIECES, *outer, padded)
+    form.splits.append((stored, pieces))
+    return replace(pieces, shape=(PIECES, *stored.shape)).permuted(
+        1, 0, *(2, 3)[:: 1 - 2 * flipped]
+    )
+
+
+def halve(form: Form) -> None:
+    """B's parts become its gate and its value."""
+    batches, _, lines, depth = form.b.shape
+    strides = (form.b.strides[0], form.b.strides[2] * lines // 2, *form.b.strides[2:])
+    form.b = replace(form.b, shape=(batches, 2, lines // 2, depth), strides=strides)
+
+
+def set_conv_outputs(form: Form, problem: Conv2d, operands: Mapping[str, Strided]) -> None:
+    d = operands["d"]
+    if _merged(d, (3, 1)) is None:
+        d = form.scratch("d copy", d.dtype, *d.shape)
+        form.after.append(Copy(d, operands["d"]))
+    for name, array in (("d", d), ("c", operands.get("c"))):
+        if array:
+            form.outputs[name] = cut(form.merged(array, 3, 1), 1, problem.groups).permuted(1, 0, 2)
+    if "bias" in operands:
+        form.outputs["bias"] = cut(operands["bias"], 0, problem.groups)
+
+
+def _set_planes(form: Form, problem: Conv2d, operands: Mapping[str, Strided]) -> bool:
+    """A 1x1 convolution on channels-first images is a batch of products, and needs no copies."""
+    plain = problem.filter == problem.stride == (1, 1) and problem.out_size == problem.size
+    if problem.channels_last or not plain or problem.groups > 1 or problem.dtype.is_fp8:
+        return False
+    images = {name: operands[name] for name in ("x", "d", "c") if name in operands}
+    planes = {name: view for name, x in images.items() if (view := _merged(x, (1, 2, 1)))}
+    if len(planes) < len(images) or not follows(planes["x"], 1):
+        return False
+    form.outputs = {name: view for name, view in planes.items() if name != "x"}
+    if "bias" in operands:
+        form.outputs["bias"] = _with_axis(operands["bias"], 0, problem.batch, 0)
+    filters = _with_axis(form.merged(operands["w"], 1, 3), 0, 1, 0)
+    _set_matrices(form, planes["x"], filters, (True, False))
+    return True
+
+
+def _is_narrow(problem: Conv2d) -> bool:
+    """Whether a pixel is too small to be a step of K."""
+    single = problem.groups == problem.dilation[1] == 1
+    return single and problem.filter[1] > 1 and problem.in_channels * problem.dtype.size_bytes < 32
+
+
+def _folded(form: Form, problem: Conv2d, x: Strided, w: Strided) -> tuple[Conv2d, Strided, Strided]:
+    """Takes each row of a window as one wide pixel. Those pixels overlap, which TMA allows."""
+    vector = TMA_ALIGNMENT_BYTES // problem.dtype.size_bytes
+    (height, width), across, taps = problem.size, problem.stride[1], problem.filter[1]
+    pixel = _rounded(problem.in_channels, vector // math.gcd(vector, across))
+    run, columns = vector // math.gcd(vector, pixel), problem.out_size[1]
+    width = _rounded(max(width + problem.padding[1], (columns - 1) * across + taps), run)
+    x = form.copied(x, (problem.batch, height, width, pixel), (0, 0, problem.padding[1], 0))
+    w = form.copied(w, (*w.shape[:2], _rounded(taps, run), pixel))
+    wide = taps * pixel
+    x = replace(x, shape=(*x.shape[:2], columns, wide), strides=(*x.strides[:2], across * pixel, 1))
+    folded = replace(
+        problem,
+        size=(height, columns),
+        in_channels=wide,
+        filter=(problem.filter[0], 1),
+        stride=(problem.stride[0], 1),
+        padding=(problem.padding[0], 0),
+        extra_padding=(problem.extra_padding[0], 0),
+    )
+    return folded, x, replace(w, shape=(*w.shape[:2], 1, wide))
+
+
+def _suits_im2col(problem: Conv2d) -> bool:
+    if problem.filter == problem.stride == (1, 1) and problem.out_size == problem.size:
+        return False  # it is a matrix already
+
+    def fits(axis: int) -> bool:
+        last = (problem.out_size[axis] - 1) * problem.stride[axis] - problem.padding[axis]
+        corners = (problem.padding[axis], last - (problem.size[axis] - 1))
+        reach = (problem.filter[axis] - 1) * problem.dilation[axis]
+        near = max(map(abs, corners)) <= _MAX_CORNER and reach <= _MAX_TAP_OFFSET
+        return near and problem.stride[axis] <= _MAX_STRIDE
+
+    return fits(0) and fits(1)
+
+
+def _set_image(form: Form, problem: Conv2d, x: Strided, w: Strided) -> None:
+    if problem.groups > 1:
+        # A step may not reach into the next group, whose infinities would spoil our sums.
+        channels = _padded(w.shape[3], w.dtype, 32)
+        if channels != w.shape[3]:
+            groups = form.copied(
+                cut(x, 3, problem.groups), (*x.shape[:3], problem.groups, channels)
+            )
+            x, w = form.merged(groups, 1, 1, 1, 2), form.copied(w, (*w.shape[:3], channels))
+        depths = (size // w.dtype.size_bytes for size in (32, 64, 128, 256))
+        form.depths = tuple(depth for depth in depths if channels % depth == 0)
+    form.a = form.for_tma(x)
+    form.b = cut(form.for_tma(form.merged(w, 1, 2, 1)), 0, problem.groups).permuted(0, 2, 1, 3)
+    form.sources = Source(x.dtype, image=True), Source(w.dtype, constant=form.b.constant)
+    pairs = (*problem.out_size, *problem.stride, *problem.padding, *problem.dilation)
+    form.geometry = dict(zip(GEOMETRY, (problem.filter[1], *pairs), strict=True))
+
+
+def _set_windows(form: Form, problem: Conv2d, x: Strided, w: Strided) -> None:
+    """Each window becomes a row of a matrix, by a copy unless it is one pixel."""
+    if any((*problem.padding, *problem.extra_padding)):
+        sizes = [
+            problem.size[i] + 2 * problem.padding[i] + problem.extra_padding[i] for i in (0, 1)
+        ]
+        x = form.copied(x, (x.shape[0], *sizes, x.shape[3]), (0, *problem.padding, 0))
+    image, *pixel, channel = x.strides
+    steps = [
+        n * s
+        for pair in (problem.stride, problem.dilation)
+        for n, s in zip(pair, pixel, strict=True)
+    ]
+    windows = replace(
+        x,
+        shape=(problem.groups, problem.batch, *problem.out_size, *w.shape[1:]),
+        strides=(w.shape[3] * channel, image, *steps, channel),
+    )
+    filters = form.merged(cut(w, 0, problem.groups), 1, 1, 3)
+    _set_matrices(form, form.merged(windows, 1, 3, 3), filters, (False, False))
+
+
+def _merged(array: Strided, counts: Sequence[int]) -> Strided | None:
+    shape, strides = [], []
+    axes = iter(zip(array.shape, array.strides, strict=True))
+    for count in counts:
+        run = [axis for axis in (next(axes) for _ in range(count)) if axis[0] != 1] or [(1, 1)]
+        if any(outer[1] != n * stride for outer, (n, stride) in itertools.pairwise(run)):
+            return None
+        shape.append(math.prod(n for n, _ in run))
+        strides.append(run[-1][1])
+    return replace(array, shape=tuple(shape), strides=tuple(strides))
+
+
+def cut(array: Strided, axis: int, parts: int) -> Strided:
+    """`axis` becomes two: so many parts, and the index within one."""
+    inner = array.shape[axis] // parts
+    shape = (*array.shape[:axis], inner, *array.shape[axis + 1 :])
+    return _with_axis(replace(array, shape=shape), axis, parts, inner * array.strides[axis])
+
+
+def _with_axis(array: Strided, axis: int, size: int, stride: int) -> Strided:
+    return replace(
+        array,
+        shape=(*array.shape[:axis], size, *array.shape[axis:]),
+        strides=(*array.strides[:axis], stride, *array.strides[axis:]),
+    )
+
+
+def vector(array: Strided, halves: int) -> Strided:
+    """A [batch, n] array as the kernel takes a bias or a scale: [batch, half, index]."""
+    return cut(array, 1, halves)
+
+
+def _minor_last(rank: int, minor: int) -> list[int]:
+    """An order of the axes that is its own inverse."""
+    order = list(range(rank))
+    order[minor], order[-1] = order[-1], order[minor]
+    return order
+
+
+def _padded(length: int, dtype: DType, multiple_bytes: int) -> int:
+    return _rounded(length, multiple_bytes // dtype.size_bytes)
+
+
+def _rounded(count: int, multiple: int) -> int:
+    return count + -count % multiple
