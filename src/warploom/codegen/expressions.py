@@ -3,7 +3,7 @@
 A thread's buffers are arrays of whole registers, so elements narrower than 32 bits are packed.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from warploom import ir
 from warploom.codegen.helpers import Helpers
@@ -43,6 +43,7 @@ class Expressions:
         self.names, self.helpers, self.target = names, helpers, lowered.target
         self.facts = ir.Facts.of(lowered.proc)
         self.positions: set[str] = set()  # those that the kernel has to define
+        self.raw: Collection[str] = ()  # fragments whose wgmma results this statement may read
         allocs = (s.buffer for s in walk.statements(lowered.proc.body) if isinstance(s, ir.Alloc))
         self._buffers: Mapping[str, ir.Buffer] = {buffer.name: buffer for buffer in allocs}
 
@@ -184,7 +185,7 @@ class Expressions:
         if source.is_float and source != f32:
             return f"{self.helpers.library(f'from_{source}')}({text})"
         if dtype.is_float and dtype != f32:
-            if isinstance(value, ir.Load) and value.buffer.space == "fragment":
+            if isinstance(value, ir.Load) and value.buffer.name in self.raw:
                 # ptxas moves a bare conversion up to the wgmma, and then serialises it (C7514).
                 text = f"{self.helpers.library('unchanged')}({text})"
             text = f"{self.helpers.library(f'to_{dtype}')}({text})"

@@ -6,6 +6,7 @@ import string
 from collections.abc import Iterator, Sequence
 
 from warploom import ir
+from warploom.codegen.accumulators import raw_reads
 from warploom.codegen.expressions import Expressions
 from warploom.codegen.helpers import Helpers, Slot
 from warploom.codegen.hoisting import hoist_divisions
@@ -42,6 +43,7 @@ class _Printer:
         self.maps = {m: self.names.fresh(f"{m.buffer.name}_map") for m in tensor_maps(self.proc)}
         self.registers = dict.fromkeys(range(32), launch_registers(self.grid))  # by warp
         self.asynchronous = _wgmma_fragments(self.proc)
+        self.raw_reads = raw_reads(self.proc)
         self.lines: list[Line] = []
 
     def module(self) -> str:
@@ -92,6 +94,7 @@ class _Printer:
             def say(text: str, stmt: ir.Stmt = stmt) -> None:
                 self.lines.append((depth, text, stmt.source))
 
+            self.exprs.raw = self.raw_reads.get(id(stmt), ())
             if not isinstance(stmt, ir.Role):
                 busy = set()
             match stmt:
