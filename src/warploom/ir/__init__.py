@@ -24,6 +24,7 @@ from warploom.ir.simplify import Facts
 from warploom.ir.stmts import (
     Alloc,
     Block,
+    Bound,
     Call,
     Elements,
     For,
@@ -42,7 +43,7 @@ from warploom.ir.stmts import (
 from warploom.ir.verify import verify
 
 __all__ = [
-    "Address", "Alloc", "Assembly", "Block", "Buffer", "Call", "Const", "DType", "Digit",
+    "Address", "Alloc", "Assembly", "Block", "Bound", "Buffer", "Call", "Const", "DType", "Digit",
     "Elements", "Expr", "Facts", "For", "Grid", "If", "Im2col", "Instr", "Layout", "Let", "Load",
     "LoopKind", "Needs", "Op", "Port", "Proc", "Registers", "Role", "Site", "Source", "Space",
     "Stmt", "Store", "TensorMap", "Var", "View", "as_expr", "cast", "ceil_div", "const",

@@ -10,6 +10,7 @@ from warploom.ir.exprs import Buffer, Expr, Load, Var, as_expr, const, op
 from warploom.ir.stmts import (
     Alloc,
     Block,
+    Bound,
     Call,
     Elements,
     For,
@@ -21,6 +22,7 @@ from warploom.ir.stmts import (
     Store,
     View,
 )
+from warploom.ir.views import subview
 
 
 def in_bounds(buffer: Buffer, indices: Sequence[Expr]) -> list[Expr]:
@@ -64,7 +66,12 @@ def instantiated(
         outer = views[inner.buffer.name]
         dims = tuple(outer.dims[dim] for dim in inner.dims)
         rank = outer.rank if inner.rank is None else inner.rank
-        return View(outer.buffer, outer.indices(inner.origin), inner.shape, dims, rank)
+        view = subview(outer, inner.origin, inner.shape, dims)
+        bounds = list(view.bounds)
+        for own_dim, start, stop in inner.bounds:
+            dim = outer.dims[own_dim]
+            bounds.append(Bound(dim, outer.origin[dim] + start, outer.origin[dim] + stop))
+        return replace(view, rank=rank, bounds=tuple(bounds))
 
     def node(expr: Expr) -> Expr:
         if isinstance(expr, Load):

@@ -120,6 +120,8 @@ def print_view(view: View) -> str:
     order = [sorted(view.dims).index(dim) for dim in view.dims]
     if order != sorted(order):
         text += ".T" if order == sorted(order)[::-1] else f".permute{tuple(order)}"
+    for dim, start, stop in view.bounds:
+        text += f".within({dim}, {print_expr(start)}, {print_expr(stop)})"
     return text if view.rank is None else f"{text}.at({print_expr(view.rank)})"
 
 

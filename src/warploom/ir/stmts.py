@@ -7,7 +7,7 @@ import linecache
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, get_args
+from typing import TYPE_CHECKING, Literal, NamedTuple, get_args
 
 from warploom.ir.dtypes import DType
 from warploom.ir.exprs import Buffer, Const, Expr, Operand, Var, fixed
@@ -37,12 +37,21 @@ class Source:
         return f"  {self}   {linecache.getline(self.file, self.line).strip()}".rstrip()
 
 
+class Bound(NamedTuple):
+    """The indices from `start` up to `stop`, along one dimension of a buffer."""
+
+    dim: int
+    start: Expr
+    stop: Expr
+
+
 @dataclass(frozen=True, slots=True)
 class View:
     """A box of a buffer, whose dimension `i` runs along the buffer's `dims[i]` from `origin`.
 
     Where a view of global memory passes the buffer's edge, TMA reads zero and drops writes.
-    `rank` names the block of the cluster whose shared memory is meant.
+    `rank` names the block of the cluster whose shared memory is meant. `bounds` are the edges of
+    the views that this one was sliced from, where it might cross them.
     """
 
     buffer: Buffer
@@ -50,6 +59,7 @@ class View:
     shape: tuple[Expr, ...]
     dims: tuple[int, ...]
     rank: Expr | None = None
+    bounds: tuple[Bound, ...] = ()
 
     @staticmethod
     def whole(buffer: Buffer) -> View:

@@ -7,6 +7,7 @@ from warploom.ir.exprs import Buffer, Expr, Load, Op, Var, with_args
 from warploom.ir.stmts import (
     Alloc,
     Block,
+    Bound,
     Call,
     Elements,
     For,
@@ -73,6 +74,8 @@ def own_exprs(stmt: Stmt) -> Iterator[Expr]:
         yield from (*view.origin, *view.shape)
         if view.rank is not None:
             yield view.rank
+        for bound in view.bounds:
+            yield from (bound.start, bound.stop)
 
 
 def written(block: Block) -> set[Buffer]:
@@ -110,7 +113,8 @@ def map_own_exprs(stmt: Stmt, change: Callable[[Expr], Expr]) -> Stmt:
 
     def view(old: View) -> View:
         origin, shape = tuple(map(change, old.origin)), tuple(map(change, old.shape))
-        return View(old.buffer, origin, shape, old.dims, old.rank and change(old.rank))
+        bounds = tuple(Bound(dim, change(start), change(stop)) for dim, start, stop in old.bounds)
+        return View(old.buffer, origin, shape, old.dims, old.rank and change(old.rank), bounds)
 
     match stmt:
         case For():

@@ -24,6 +24,8 @@ from warploom.ir import (
     print_view,
 )
 from warploom.ir.dtypes import i32, i64
+from warploom.ir.stmts import Bound
+from warploom.ir.views import subview
 from warploom.lang.builder import current, here
 
 # An expression is a tree, so a value that is used twice is written out twice.
@@ -212,6 +214,11 @@ class Array:
         shape, dims = (tuple(field[i] for i in order) for field in (view.shape, view.dims))
         return Array(dataclasses.replace(view, shape=shape, dims=dims))  # type: ignore[arg-type]
 
+    def within(self, dim: int, start: Any, stop: Any) -> Array:
+        """As if sliced from `start:stop` of the buffer's `dim`. A printed program says it so."""
+        bounds = (*self.view.bounds, Bound(dim, index_expr(start), index_expr(stop)))
+        return Array(dataclasses.replace(self.view, bounds=bounds))
+
     def at(self, rank: Any) -> Array:
         """The same place in the shared memory of block `rank` of the cluster."""
         if self.view.buffer.space != "shared":
@@ -283,8 +290,7 @@ class Array:
             starts.append(start)
             shape.append(length)
             dims.append(dim)
-        selected = View(view.buffer, view.indices(starts), tuple(shape), tuple(dims), view.rank)
-        return selected, not dims and ellipsis is None
+        return subview(view, starts, shape, dims), not dims and ellipsis is None
 
     def _position(self, entry: Any, extent: Expr | None = None) -> Expr:
         name = self.view.buffer.name

@@ -7,6 +7,7 @@ from warploom.ir import Proc, verify
 from warploom.isa.targets import Target
 from warploom.lower.binding import bind_loops
 from warploom.lower.binding.overflow import largest_indices
+from warploom.lower.bounds import check_bounds
 from warploom.lower.calls import describe_launch, encode_calls
 from warploom.lower.fragments import check_ownership, expand_elements
 from warploom.lower.inline import inline_calls
@@ -46,6 +47,6 @@ def lower(proc: Proc, target: Target) -> Lowered:
     check_target(proc, target, shared_bytes)
     proc = expand_elements(proc)
     check_ownership(proc)
-    proc = encode_calls(proc)
+    proc = encode_calls(check_bounds(proc))
     launch = replace(describe_launch(proc, shared_bytes), indices=indices)
     return Lowered(proc, launch, target, offsets)

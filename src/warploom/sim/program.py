@@ -17,6 +17,7 @@ from warploom import ir
 from warploom.ir import walk
 from warploom.ir.dtypes import i32
 from warploom.ir.exprs import COLLECTIVES
+from warploom.ir.views import crossings
 from warploom.lower import Lowered
 from warploom.sim import limits
 from warploom.sim.effects import handler_of
@@ -159,6 +160,12 @@ class _KernelWriter(Writer):
     def instruction(self, call: ir.Call) -> None:
         assert isinstance(call.callee, ir.Instr)
         site = Site(call.callee.name, call.source, self.role, call.callee)
+        for view in walk.views(call):
+            for bound in view.bounds:
+                before, after = crossings(view, bound, ir.Facts())
+                edges = self.tuple_of((bound.start, bound.stop))
+                where = self.refer(site), "B", self.lanes, self.refer(view.buffer.name)
+                self.line(self.call(_stay_within, *where, self.expr(before | after), edges))
         if handler := handler_of(site, call, self.plan):
             numbers = map(self.expr, numbers_of(call))
             self.line(
@@ -314,6 +321,19 @@ def _nonzero(site: Site, block: Block, lanes: Lanes, divisor: Any) -> Any:
     if zero := lanes.where(divisor == 0):
         raise fault("division by zero.", party(site, block, zero))
     return divisor
+
+
+def _stay_within(
+    site: Site, block: Block, lanes: Lanes, name: str, crosses: Any, edges: tuple[Any, Any]
+) -> None:
+    if outside := lanes.where(crosses):
+        first = lanes.of(1 << outside.first)
+        start, stop = lanes.pick(first, *edges)
+        raise fault(
+            f"out of bounds: a slice of `{name}` passes the edge of the view that it was sliced "
+            f"from, which is {start}:{stop}.",
+            party(site, block, first),
+        )
 
 
 def _elect(site: Site, block: Block, lanes: Lanes) -> Any:
