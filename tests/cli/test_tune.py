@@ -1,5 +1,6 @@
 """The tuning commands from a workload file to a folder, on scripted families."""
 
+import dataclasses
 import json
 import os
 import shutil
@@ -13,7 +14,7 @@ import psutil
 import pytest
 import yaml
 from fake_library import FakeLibrary, fake, without_children
-from warploom.operators.matmul.problem import Matmul
+from workload_files import LOGIC
 
 from warploom import dispatch
 from warploom.cli import main, tune_run
@@ -21,7 +22,9 @@ from warploom.dispatch import serving
 from warploom.dispatch.tables import GRID_FOLDER, Card, Entry, read_tables
 from warploom.library import H100
 from warploom.library.gpus import H200
+from warploom.operators.matmul.problem import Matmul
 from warploom.tuning.folder import Folder
+from warploom.tuning.report import write_report
 from warploom.tuning.results import Method
 from warploom.tuning.workflow import method_of
 from warploom.workloads import read
@@ -237,6 +240,85 @@ def test_damaged_files_are_reported_and_made_again(library, capsys):
     assert dispatch.choose(PROBLEM, H100).config == fake(110, 100)
 
 
+@pytest.mark.parametrize("options", [(), ("--no-grid",), ("--gpu", "H100")])
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("._NVIDIA_H100_sm90_132sms.yaml", "\0\5\26\7 Mac OS X"),
+        ("gfx942_Cijk.yaml", LOGIC + "- &a []\n- *a\n"),
+        ("Another_card_sm80_108sms.yaml", '{"format": 1, "ca'),
+    ],
+    ids=["macOS", "AMD", "another card's, damaged"],
+)
+@pytest.mark.filterwarnings("ignore:.*was not written by")
+def test_whenever_tune_succeeds_its_folder_serves(library, name, content, options):
+    for folder in ("1_LogicYaml", GRID_FOLDER):
+        Path("out", folder).mkdir(parents=True)
+        Path("out", folder, name).write_text(content)
+
+    assert tune(*options) == 0
+
+    assert dispatch.choose(PROBLEM, H100).source == "user"
+    assert sum(path.read_text() == content for path in Path("out").glob("[12]_*/*")) == 2
+
+
+@pytest.mark.parametrize("locked", ["1_LogicYaml/*.yaml", "0_Bench/*.json", "2_GridYaml"])
+def test_what_cannot_be_read_for_lack_of_rights_is_an_error_and_stays(library, capsys, locked):
+    tune()
+    before = {path: path.read_bytes() for path in Path("out").glob("[012]_*/*")}
+    (path,) = Path("out").glob(locked)
+
+    # Permissions would not stop root, as whom CI runs.
+    def refusing(method):
+        def call(self, *arguments, **keywords):
+            if self == path:
+                raise PermissionError(13, "Permission denied")
+            return method(self, *arguments, **keywords)
+
+        return call
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Path, "open", refusing(Path.open))
+        patch.setattr(Path, "iterdir", refusing(Path.iterdir))
+        assert tune("--again") == 2
+
+    assert f"cannot read {path}: Permission denied" in capsys.readouterr().err
+    assert {path: path.read_bytes() for path in Path("out").glob("[012]_*/*")} == before
+
+
+def test_a_second_damaged_table_does_not_replace_the_first(library):
+    tune()
+    (table,) = Path("out/1_LogicYaml").iterdir()
+    for text in ("first", "second"):
+        table.write_text(text)
+        assert tune() == 0
+
+    assert sorted(p.read_text() for p in table.parent.glob("*.damaged*")) == ["first", "second"]
+
+
+def test_other_files_in_the_folder_are_left_alone(library, capsys):
+    for name in ("report.html", ".lock"):
+        Path(name).write_text("mine")
+
+    for _ in range(2):
+        assert main(["tune", "work.csv", "-o", ".", "-j1"]) == 0
+
+    assert Path("report.html").read_text() == Path(".lock").read_text() == "mine"
+    assert capsys.readouterr().out.count("Report: report-2.html") == 2
+
+
+def test_two_tuners_on_one_folder_keep_each_others_measurements(library):
+    other = Folder(Path("out"))
+    Path("work.csv").write_text("m,n,k\n40,72,264\n8,72,264\n")
+    tune()
+    measured = Folder(Path("out")).results[Card.of(H100), PROBLEM]
+
+    assert other.save(dataclasses.replace(measured, measured=False)) == measured
+
+    assert all(result.measured for result in Folder(Path("out")).results.values())
+    assert write_report(other).read_text().count("<circle") == 2
+
+
 def test_a_folder_of_a_later_format_is_left_alone(library, capsys):
     tune()
     (path,) = Path("out/0_Bench").iterdir()
@@ -253,6 +335,7 @@ def test_a_folder_of_a_later_format_is_left_alone(library, capsys):
     [
         ("tune work.csv -o work.csv", "cannot write a tuning folder"),
         ("tune work.csv -o out --gpu V100", "not a known card"),
+        ("tune work.csv -o 12:00", "separates its folders"),
         ("tune missing.csv -o out", "missing.csv"),
         ("tune work.csv -o out --budget nan", "--budget"),
         ("compare out out", "has no results"),

@@ -11,11 +11,11 @@ import pytest
 
 from warploom import dispatch, workloads
 from warploom.cli import main
-from warploom.dispatch.tables import EQUALITY_FOLDER, FORMAT, GRID_FOLDER, read_tables
+from warploom.dispatch.tables import BENCH_FOLDER, EQUALITY_FOLDER, FORMAT, GRID_FOLDER, read_tables
 from warploom.errors import Error
 from warploom.library import families
 from warploom.library.gpus import H200
-from warploom.tuning.folder import BENCH_FOLDER, Folder
+from warploom.tuning.folder import Folder
 from warploom.tuning.report import render_report
 
 PROBLEMS = 8

@@ -4,8 +4,6 @@ from dataclasses import replace
 
 import pytest
 import yaml
-from warploom.operators.conv.problem import Conv2d
-from warploom.operators.matmul.problem import Matmul
 from workload_files import (
     COMMAND,
     CUBLASLT,
@@ -20,6 +18,8 @@ from workload_files import (
 
 from warploom.errors import Error
 from warploom.ir.dtypes import bf16, e4m3, e5m2, f16, f32
+from warploom.operators.conv.problem import Conv2d
+from warploom.operators.matmul.problem import Matmul
 from warploom.workloads import Settings, parse_bench_flags
 
 BENCH = "hipblaslt-bench -m 64 -n 32 -k 16 "
@@ -81,7 +81,6 @@ def test_a_command_that_we_cannot_run_is_skipped(flags, cause, reason):
         (BENCH + "--tranA T", "Did you mean --transa?"),
         (BENCH + "--compute_type xf32_r", "TF32 is never used"),
         (BENCH + "--scaleD", "scales on C and D are left out"),
-        ("hipblaslt-bench --api_method c -m 64 -n 32 -k 16", "seems cut short"),
         ("transA,transB,m,n,k\nN,N,64,32,16", "has no a_type or b_type or d_type"),
         ("transA,transB,m,n,k,a_type,c_type\nN,N,64,32,16,h,h", "has no b_type:"),
     ],

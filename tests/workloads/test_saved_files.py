@@ -18,6 +18,7 @@ SAVED = {
     "utf-16 big-endian": lambda s: s.encode("utf-16-be"),
     "utf-32": lambda s: s.encode("utf-32"),
     "windows-1252": lambda s: f"# gr\xf6\xdfe\n{s}".encode("cp1252"),
+    "rotated, with zeros in front": lambda s: bytes(5001) + s.encode(),
     "crlf": lambda s: s.replace("\n", "\r\n"),
     "cr": lambda s: s.replace("\n", "\r"),
     "no last newline": lambda s: s.rstrip(),
@@ -87,7 +88,9 @@ def test_a_pipe_can_be_read():
         os.close(reading)
 
 
-def test_memory_follows_the_problems_and_not_the_lines(tmp_path):
+def test_memory_follows_the_problems_and_not_the_lines(tmp_path, monkeypatch):
+    monkeypatch.setattr(text, "SAMPLE_BYTES", 4096)
+
     def peak_bytes(calls):
         # The stride makes every line new, though the problem is the same.
         lines = (f"hipblaslt-bench -m 64 --stride_a {8 * call}\n" for call in range(calls))

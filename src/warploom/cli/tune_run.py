@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import os
 import shlex
 import signal
 import threading
@@ -12,11 +13,12 @@ from pathlib import Path
 
 from warploom import dispatch, workloads
 from warploom.cli.terminal import err, gpu_named, in_groups, out, print_columns
+from warploom.dispatch.tables import BENCH_FOLDER
 from warploom.errors import Error
 from warploom.tuning import summary, workflow
 from warploom.tuning.cluster import Cluster
 from warploom.tuning.compilers import usable_cores
-from warploom.tuning.folder import BENCH_FOLDER, Folder
+from warploom.tuning.folder import Folder
 from warploom.tuning.library import Library
 from warploom.tuning.local import Local, Runner
 from warploom.tuning.precompile import precompile
@@ -62,6 +64,11 @@ def run(
     tasks = workflow.tasks_of(in_groups(workload.entries, options.groups), method)
     create_logic = settings is None or settings.create_logic
     update_grid = options.grid and (settings is None or settings.update_grid)
+    if os.pathsep in str(output):
+        raise Error(
+            f"WARPLOOM_TUNING could not name {output}, since {os.pathsep!r} separates its folders. "
+            "Choose another name."
+        )
     folder = Folder(output)
     if settings and not settings.bench and not tasks and not folder.results:
         raise Error(
@@ -99,12 +106,12 @@ def run(
                 err.print("UpdateGrid changed nothing: a prediction never replaces a measurement.")
     if options.precompile_rows and not status:
         _precompile(tasks, folder, runner, library, options)
+    dispatch.Lookup([output], library)  # raises if the operators would refuse the folder
     _summarise(results if tasks else list(folder.results.values()), len(tasks))
     out.print(f"Report: {report}")
     if create_logic:
-        out.print(
-            f"To use the winners: export WARPLOOM_TUNING={shlex.quote(str(output.resolve()))}"
-        )
+        named = output if os.pathsep in str(output.resolve()) else output.resolve()
+        out.print(f"To use the winners: export WARPLOOM_TUNING={shlex.quote(str(named))}")
     return status or (FAILED if any(result.winner is None for result in results) else 0)
 
 

@@ -1,14 +1,25 @@
 """Look-up: the user's equality entries, the shipped ones, the grid, then the cost model."""
 
 import functools
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Protocol
 
+from warploom.dispatch import tables
 from warploom.dispatch.grid import Grid, distance, round_rows
 from warploom.dispatch.spelling import spell
-from warploom.dispatch.tables import EQUALITY_FOLDER, GRID_FOLDER, Card, Entry, Table, read_tables
+from warploom.dispatch.tables import (
+    BENCH_FOLDER,
+    EQUALITY_FOLDER,
+    GRID_FOLDER,
+    RESULT_FILES,
+    Card,
+    Entry,
+    Table,
+    read_tables,
+)
 from warploom.errors import Error
 from warploom.library import Config, Gpu, Problem
 
@@ -57,11 +68,7 @@ class Lookup:
         self._equality: list[tuple[Source, Table]] = []
         self._grid_tables: list[Table] = []
         for folder in folders:
-            if not (folder / EQUALITY_FOLDER).is_dir() and not (folder / GRID_FOLDER).is_dir():
-                raise Error(
-                    f"{folder} is not a tuning folder: it has no {EQUALITY_FOLDER}. Name the "
-                    "folder that was given to `warploom tune -o`, or unset WARPLOOM_TUNING."
-                )
+            _check_folder(folder)
             self._equality += [("user", table) for table in _whole(folder / EQUALITY_FOLDER)]
             self._grid_tables += _whole(folder / GRID_FOLDER)
         self._equality += [("shipped", table) for table in read_tables(shipped / EQUALITY_FOLDER)]
@@ -144,12 +151,28 @@ class Lookup:
             return False
 
 
+def _check_folder(folder: Path) -> None:
+    """Refuse a folder that `tune` never wrote to, and name other programs' files in one it did."""
+    parts = [folder / EQUALITY_FOLDER, folder / GRID_FOLDER]
+    paths = [path for part in parts for path in tables.list_files(part, "*.yaml")]
+    if not any(part.is_dir() for part in parts):
+        raise Error(
+            f"{folder} is not a tuning folder: it has no {EQUALITY_FOLDER}. Name the "
+            "folder that was given to `warploom tune -o`, or unset WARPLOOM_TUNING."
+        )
+    if foreign := list(filter(tables.is_foreign, paths)):
+        if foreign == paths and not tables.list_files(folder / BENCH_FOLDER, RESULT_FILES):
+            Table(foreign[0])  # raises, with the reason why it is no table
+        note = f"{tables.foreign_note(foreign[0])} It is left out."
+        warnings.warn(note, RuntimeWarning, stacklevel=2)
+
+
 def _whole(folder: Path) -> list[Table]:
     """A user's tables with every entry decoded, so that damage shows at once."""
-    tables = read_tables(folder)
-    for table in tables:
+    found = read_tables(folder)
+    for table in found:
         list(table)
-    return tables
+    return found
 
 
 def _equal(entry: Entry, source: Source, table: Table) -> Choice:

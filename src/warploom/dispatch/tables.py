@@ -7,6 +7,7 @@ loads a hundred times faster. A file that someone has saved again as block YAML 
 import dataclasses
 import json
 import math
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,12 +19,21 @@ from warploom.library import Config, Gpu, Problem, from_record, to_record
 FORMAT = 1
 EQUALITY_FOLDER = "1_LogicYaml"
 GRID_FOLDER = "2_GridYaml"
+BENCH_FOLDER = "0_Bench"
+RESULT_FILES = "result_*.json"
 MAX_FILE_BYTES = 64 << 20
 MAX_YAML_DEPTH = 16
+
+_TABLE_NAME = re.compile(r".*_sm\d+_\d+sms\.yaml")
+_FORMAT_KEY = re.compile(rb"""\bformat["']?\s*:""")
 
 
 class LaterFormat(Error):
     """A later version of Warploom wrote the file, so it must be neither read nor replaced."""
+
+
+class Unreadable(Error):
+    """The system refused to read the file. It may be whole, so it must not be replaced."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,7 +109,33 @@ class Table:
 
 def read_tables(folder: Path) -> list[Table]:
     """The tables in one of a tuning folder's two table folders; none if it is missing."""
-    return [Table(path) for path in sorted(folder.glob("*.yaml"))]
+    return [Table(path) for path in list_files(folder, "*.yaml") if not is_foreign(path)]
+
+
+def list_files(folder: Path, pattern: str) -> list[Path]:
+    """The matching files but hidden ones, such as macOS's `._NAME`; none if there is no folder."""
+    try:
+        paths = sorted(folder.iterdir())  # `glob` would take a locked folder for an empty one
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    except OSError as error:
+        raise Unreadable(f"cannot read {folder}: {error.strerror}.") from None
+    return [path for path in paths if path.match(pattern) and not path.name.startswith(".")]
+
+
+def is_foreign(path: Path) -> bool:
+    """Whether the file has neither a table's name nor a format version, as AMD's logic files."""
+    if _TABLE_NAME.fullmatch(path.name):
+        return False
+    # Dropping zeros lets the search see through UTF-16.
+    return _FORMAT_KEY.search(_read_bytes(path).replace(b"\0", b"")) is None
+
+
+def foreign_note(path: Path) -> str:
+    return (
+        f"{path} was not written by `warploom tune`: it has no format version. "
+        "To tune the problems in a hipBLASLt logic file, pass it to `warploom tune`."
+    )
 
 
 def render_table(card: Card, entries: Iterable[Entry]) -> str:
@@ -144,10 +180,7 @@ def check_format(path: Path, document: object) -> None:
     """Refuse a document that is not one of a tuning folder's, or is of a later version."""
     version = document.get("format") if isinstance(document, dict) else None
     if type(version) is not int or version < 1:
-        raise Error(
-            f"{path} was not written by `warploom tune`: it has no format version. "
-            "To tune the problems in a hipBLASLt logic file, pass it to `warploom tune`."
-        )
+        raise Error(foreign_note(path))
     if version > FORMAT:
         raise LaterFormat(
             f"{path} has format {version}, and this version of Warploom reads up to {FORMAT}. "
@@ -178,21 +211,33 @@ def damaged(path: Path, error: Exception, where: str = "") -> Error:
 
 def read_document(path: Path) -> Any:
     """The plain data in one of a tuning folder's files."""
-    try:
-        if path.stat().st_size > MAX_FILE_BYTES:
-            raise Error(f"{path} is larger than a tuning file may be, {MAX_FILE_BYTES >> 20} MiB.")
-        data = path.read_bytes()
-    except OSError as error:
-        raise Error(f"cannot read {path}: {error.strerror}.") from None
+    data = _read_bytes(path)
+    if len(data) > MAX_FILE_BYTES:
+        raise Error(f"{path} is larger than a tuning file may be, {MAX_FILE_BYTES >> 20} MiB.")
+    return parse_document(path, data)
+
+
+def parse_document(path: Path, data: bytes) -> Any:
     try:
         return json.loads(data)
     except (RecursionError, ValueError):
         return _parse_yaml(path, data)
 
 
+def _read_bytes(path: Path) -> bytes:
+    """The file, or enough of it to show that it is too large."""
+    try:
+        with path.open("rb") as file:
+            return file.read(min(path.stat().st_size, MAX_FILE_BYTES) + 1)
+    except OSError as error:
+        raise Unreadable(f"cannot read {path}: {error.strerror}.") from None
+
+
 def _parse_yaml(path: Path, data: bytes) -> Any:
     import yaml
 
+    if b"MinimumRequiredVersion" in data[:1024]:  # how AMD's files start; they are slow to parse
+        raise Error(foreign_note(path))
     try:
         depth = 0
         for event in yaml.parse(data, yaml.SafeLoader):

@@ -4,8 +4,9 @@ import statistics
 from dataclasses import dataclass
 from pathlib import Path
 
+from warploom.dispatch.tables import BENCH_FOLDER
 from warploom.errors import Error
-from warploom.tuning.folder import BENCH_FOLDER, Folder, Key
+from warploom.tuning.folder import Folder, Key
 from warploom.tuning.results import LEAST_DIFFERENCE, Result
 
 

@@ -1,6 +1,8 @@
 """`report.html`: one page that needs no script, no other file and no network."""
 
+import itertools
 import math
+import os
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -12,9 +14,11 @@ from warploom import dispatch
 from warploom.files import write_whole
 from warploom.ir.dtypes import f32
 from warploom.tuning import summary
-from warploom.tuning.folder import REPORT, Folder
+from warploom.tuning.folder import Folder
 from warploom.tuning.operands import input_dtype
 from warploom.tuning.results import Limits, Result, split_of
+
+_TITLE = b"<title>Warploom tuning report</title>"
 
 # The roofline's plot, in the units of its SVG.
 _LEFT, _RIGHT, _TOP, _BOTTOM = 64, 900, 16, 330
@@ -52,9 +56,20 @@ class _Splits:
 
 
 def write_report(folder: Folder) -> Path:
-    path = folder.path / REPORT
-    write_whole(path, render_report(folder.results.values()))
+    """Writes `report.html`, or `report-2.html` and so on where that is someone else's file."""
+    names = itertools.chain(["report.html"], (f"report-{n}.html" for n in itertools.count(2)))
+    with folder.current_results() as results:
+        path = next(folder.path / name for name in names if _may_replace(folder.path / name))
+        write_whole(path, render_report(results))
     return path
+
+
+def _may_replace(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            return _TITLE in file.read(1024)
+    except OSError:
+        return not os.path.lexists(path)
 
 
 def render_report(results: Iterable[Result]) -> str:

@@ -49,6 +49,7 @@ def split_finished(
 ) -> tuple[list[Result], list[Task]]:
     """The earlier results that still stand, given today's counts and names, and the other tasks."""
     finished, unfinished = [], []
+    folder.refresh()
     for task in tasks:
         standing = [
             old
@@ -82,10 +83,11 @@ def bench(
 def create_logic(folder: Folder) -> list[Path]:
     """Turns every winner in `0_Bench`, from earlier runs too, into an equality entry."""
     winners: dict[Card, list[Entry]] = defaultdict(list)
-    for result in folder.results.values():
-        if result.entry:
-            winners[result.card].append(result.entry)
-    return [folder.merge(EQUALITY_FOLDER, card, entries) for card, entries in winners.items()]
+    with folder.current_results() as results:
+        for result in results:
+            if result.entry:
+                winners[result.card].append(result.entry)
+        return [folder.merge(EQUALITY_FOLDER, card, entries) for card, entries in winners.items()]
 
 
 def update_grid(
@@ -95,8 +97,6 @@ def update_grid(
     changed = 0
     for gpu in dict.fromkeys(seat.gpu for seat in runner.seats if seat.measures):
         card = Card.of(gpu)
-        for table_folder in (EQUALITY_FOLDER, GRID_FOLDER):
-            folder.set_aside_if_damaged(table_folder, card)
         lookup = dispatch.Lookup([folder.path], library)
         own = [result for result in folder.results.values() if result.card == card]
         own.sort(key=lambda result: -result.count * (result.score.time_us if result.score else 0))

@@ -36,7 +36,7 @@ _OTHER_SWITCHES = frozenset(
 _SWITCHES = PROBLEM_SWITCHES | SCALES | _OTHER_SWITCHES
 _SWITCH_FLAGS = frozenset(("-v", "-h", *(f"--{name}" for name in _SWITCHES)))
 _PROBLEM = PROBLEM_VALUES | PROBLEM_SWITCHES | SCALES
-_KNOWN = _PROBLEM | _SETTINGS | _OTHER_VALUES | _OTHER_SWITCHES
+KNOWN = _PROBLEM | _SETTINGS | _OTHER_VALUES | _OTHER_SWITCHES
 
 _COMMAND = re.compile(r"hipblaslt-bench(?:\.exe)?[\"']?\s+(?=[-\u2010-\u2014])", re.IGNORECASE)
 # These differ between calls of one problem, and would only make the log slow to read.
@@ -73,12 +73,18 @@ def parse(text: str) -> list[Finding]:
         for name in sorted(command.options.keys() & {"yaml", "data"}):
             path = quote(command.options[name])
             command.notes.append(f"the problems of --{name} {path} are not read. Pass that file.")
-        # The library starts each line with --api_method, and always gets as far as the types.
-        is_logged = arguments[:1] == ["--api_method"]
-        if is_logged and "compute_type" not in command.options and not text.endswith("\n"):
-            command.notes.append("the last line seems cut short; what it lacks takes the defaults.")
         findings += command.findings()
     return findings
+
+
+def is_cut(line: str, earlier: str) -> bool:
+    """Whether a line with no end lacks flags, given the whole command before it, if any."""
+    own = shell.flag_names(line)
+    # The library starts each line with --api_method, and always gets as far as the types.
+    if "--api_method" not in own[:1]:
+        return shell.stops_early(line, earlier)
+    needed = {"--compute_type", *{"--activation_type"}.intersection(shell.flag_names(earlier))}
+    return not needed.issubset(own) or shell.ends_inside_type(line)
 
 
 def parse_bench_flags(arguments: Sequence[str]) -> tuple[Workload, list[str]]:
@@ -106,8 +112,8 @@ def _split(arguments: Sequence[str]) -> _Command:
             continue
         name = bench_options.option_name(flag.lstrip("-").replace("-", "_"))
         name = _SHORT.get(name, name)
-        if name not in _KNOWN:
-            hint = fields.suggestion(flag, (f"--{known}" for known in _KNOWN))
+        if name not in KNOWN:
+            hint = fields.suggestion(flag, (f"--{known}" for known in KNOWN))
             its_value = "" if value is None else " with its value"
             command.notes.append(f"the unknown flag {quote(flag)} is ignored{its_value}.{hint}")
             continue

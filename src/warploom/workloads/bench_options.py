@@ -4,7 +4,7 @@
 from collections.abc import Mapping
 
 from warploom.workloads import fields
-from warploom.workloads.blas import Gemm, Matrix, split_counts
+from warploom.workloads.blas import CONVERTED, Gemm, Matrix, split_counts
 from warploom.workloads.workload import Finding
 
 # Names are lower case here, as they are after reading.
@@ -28,6 +28,8 @@ PROBLEM_SWITCHES = frozenset(("bias_vector", "scalealpha_vector", *_UNSUPPORTED_
 _ALIASES = {
     "swizzle_a": "swizzlea",
     "swizzle_b": "swizzleb",
+    "transposea": "transa",
+    "transposeb": "transb",
     "sizem": "m",
     "sizen": "n",
     "sizek": "k",
@@ -47,6 +49,15 @@ OUTPUT_SCALES = "scales on C and D are left out; the product is tuned without th
 def option_name(spelling: str) -> str:
     name = spelling.strip().lower()
     return _ALIASES.get(name, name)
+
+
+def untyped_note(options: Mapping[str, str], owner: str) -> list[str]:
+    """A note if a row or a profile's call leaves types to the default. Logs never do."""
+    stated = options.keys() | (["d_type"] if "c_type" in options else [])
+    missing = [name for name in ("a_type", "b_type", "d_type") if name not in stated]
+    if not missing or "precision" in options:
+        return []
+    return [f"{owner} has no {' or '.join(missing)}: hipblaslt-bench's f16 applies."]
 
 
 def describe(options: Mapping[str, str]) -> list[Finding]:
@@ -90,6 +101,11 @@ def describe(options: Mapping[str, str]) -> list[Finding]:
     )
     gemm.d.transposed = False
     gemm.set_compute_type("compute_type", options.get("compute_type", "f32_r"))
+    for letter, operand in (("a", gemm.a), ("b", gemm.b)):
+        spelling = options.get(f"compute_input_type{letter}", "").lower()
+        multiplied, _ = fields.ELEMENT_SPELLINGS.get(spelling, (operand.element, None))
+        if multiplied != operand.element:
+            notes.append(CONVERTED)
     gemm.obstacles += [reason for name, reason in _UNSUPPORTED_SWITCHES.items() if is_on(name)]
     if (function := options.get("function", "matmul")).lower() != "matmul":
         gemm.obstacles.append(f"the function {fields.quote(function)} is not supported.")

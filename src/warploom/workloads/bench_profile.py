@@ -1,4 +1,4 @@
-"""hipBLASLt's profile, `HIPBLASLT_LOG_MASK=64` or 128: a YAML list of calls with their counts.
+"""A YAML list of calls with their counts: `HIPBLASLT_LOG_MASK=64` or 128, or `ROCBLAS_LAYER=4`.
 
 A line is split by hand, since real profiles hold empty pairs that no YAML parser accepts.
 """
@@ -6,14 +6,15 @@ A line is split by hand, since real profiles hold empty pairs that no YAML parse
 import re
 
 from warploom.errors import Error
-from warploom.workloads import bench_options
+from warploom.workloads import bench_command, bench_options, fields, rocblas
 from warploom.workloads.fields import located
 from warploom.workloads.workload import Finding, Tally, Workload
 from warploom.workloads.yaml_tree import Node
 
 _ITEM = re.compile(r"-\s{0,8}\{")
 _SIZE = re.compile(r"[{,]\s{0,8}[\"']?([MNK])[\"']?\s{0,8}:", re.IGNORECASE)
-_FUNCTION = re.compile(r"function[\"']?:\s*[\"']?matmul", re.IGNORECASE)
+_FUNCTION = re.compile(r"function[\"']?:\s*[\"']?(?:matmul|rocblas_)", re.IGNORECASE)
+_KEYS = bench_command.KNOWN | {"call_count", "solution_name", "kernel_name"}
 
 
 def find(line: str) -> str | None:
@@ -27,7 +28,7 @@ def find(line: str) -> str | None:
 def parse(text: str) -> list[Finding]:
     pairs, closed, _ = text.partition("}")
     if not closed:
-        raise Error("the call has no closing brace. Was the log cut short? Delete the line.")
+        raise Error("the call has no closing brace.")
     options = {}
     for pair in pairs.split(","):
         name, _, value = (part.strip().strip("\"'") for part in pair.partition(":"))
@@ -48,6 +49,13 @@ def read(root: Node) -> Workload:
 
 
 def _describe(options: dict[str, str]) -> list[Finding]:
+    if "rocblas_function" in options:
+        return rocblas.describe_profiled(options)
     if missing := [name.upper() for name in "mnk" if name not in options]:
         raise Error(f"the call has no {missing[0]}.")
-    return bench_options.describe(options)
+    notes = bench_options.untyped_note(options, "the call")
+    for key in options:
+        if key not in _KEYS:
+            hint = fields.suggestion(key, _KEYS)
+            notes.append(f"the unknown key {fields.quote(key)} is ignored.{hint}")
+    return [*bench_options.describe(options), *notes]

@@ -19,17 +19,20 @@ _CLASSIC = """transa transb grouped_gemm batch_count m n k alpha lda stride_a be
 _REQUIRED = frozenset(("transa", "transb", "m", "n", "k"))
 # What people call these columns when they write such a table themselves.
 _ALIASES = {
-    "dtype": "precision",
-    "batch": "batch_count",
-    "count": "call_count",
+    **dict.fromkeys(("dtype", "type", "data_type", "input_type"), "precision"),
+    **dict.fromkeys(("out_dtype", "output_type"), "d_type"),
+    **dict.fromkeys(("batch", "batch_size"), "batch_count"),
+    **dict.fromkeys(("count", "calls"), "call_count"),
+    "activation": "activation_type",
     "bias": "bias_vector",
 }
+_ROCBLAS_COLUMN = "rocblas-gflops"
 # A row's `splitK` is what AMD's winner used, and no request.
 _USED = (
     bench_options.PROBLEM_VALUES
     | bench_options.PROBLEM_SWITCHES
     | bench_options.SCALES
-    | {"call_count"}
+    | {"call_count", _ROCBLAS_COLUMN}
 ) - {"splitk"}
 _ROW = re.compile(r"\b[NTC]\"? ?([,;\t]) ?\"?[NTC]\"? ?\1 ?\"?\d+\"? ?\1", re.IGNORECASE)
 _CANDIDATE = re.compile(r"\[\d+\]:\s*[a-z]", re.IGNORECASE)
@@ -52,7 +55,7 @@ def _column(cell: str) -> str:
     """The option that a header's cell names, also in words, as in "Trans A" or "Batch Count"."""
     name = bench_options.option_name(cell)
     joined = (name.replace(" ", glue) for glue in ("_", ""))
-    return next((word for word in joined if word in _USED), _last_word(name))
+    return next((word for word in joined if word in _USED or word in _ALIASES), _last_word(name))
 
 
 class Table:
@@ -105,7 +108,8 @@ class Table:
         if not match and line.count(self._delimiter) < (1 if self._row_is_due else count // 2):
             return None
         cells = _cells(line, self._delimiter)
-        if not cells or TOTALS.fullmatch(cells[0]):
+        is_units = not match and "-" in cells and not any(map(str.isdecimal, cells))
+        if not cells or is_units or TOTALS.fullmatch(cells[0]):
             return None
         if len(cells) > count or line.count(self._delimiter) < count - 1:
             raise Error(f"the row has {len(cells)} fields, and the header above it has {count}.")
@@ -114,12 +118,10 @@ class Table:
 
 def parse(row: Row) -> list[Finding]:
     options = dict(row)
-    stated = options.keys() | (["d_type"] if "c_type" in options else [])
-    missing = [name for name in ("a_type", "b_type", "d_type") if name not in stated]
-    notes = []
-    if missing and "precision" not in options:
-        notes.append(f"the table has no {' or '.join(missing)}: hipblaslt-bench's f16 applies.")
-    return [*bench_options.describe(options), *notes]
+    untyped = bench_options.untyped_note(options, "the table")
+    if untyped and _ROCBLAS_COLUMN in options:
+        return ["rocblas-bench's tables state no types, so their rows are not read."]
+    return [*bench_options.describe(options), *untyped]
 
 
 def _cells(line: str, delimiter: str) -> list[str]:

@@ -19,6 +19,7 @@ _CALL = re.compile(r"\[Trace\]\s?\[(?:cublasLt[A-Z]{0,9}Matmul|rocblaslt_matmul)
 _POINTER = re.compile(r"=0[xX]0*[1-9a-fA-F][0-9a-fA-F]*")
 _ALPHA = re.compile(r" alpha=\S+")
 _FIELD = re.compile(r"\b(\w+)=(?:\[([^\[\]]*)\]|(\S*))")
+_PAST_BETA = re.compile(r" beta=\S{1,99} | stream=", re.IGNORECASE)
 _NULL = re.compile(r"0|0x0+|\(nil\)|null(?:ptr)?|", re.IGNORECASE)
 
 # Both libraries' GELU is the tanh approximation.
@@ -81,6 +82,11 @@ def parse(text: str) -> list[Finding]:
     return gemm.findings()
 
 
+def is_cut(line: str, earlier: str) -> bool:
+    """Whether a line with no end stops before the last field that matters is over."""
+    return _PAST_BETA.search(line) is None
+
+
 def _fields(text: str) -> dict[str, str]:
     return {name.lower(): inner or plain for name, inner, plain in _FIELD.findall(text)}
 
@@ -88,7 +94,7 @@ def _fields(text: str) -> dict[str, str]:
 def _required(found: dict[str, str], name: str, owner: str) -> str:
     value = found.get(name.lower())
     if not value or value.startswith("["):
-        raise Error(f"{owner} has no whole {name}. Was the log cut short? Delete the line.")
+        raise Error(f"{owner} has no whole {name}.")
     return value
 
 

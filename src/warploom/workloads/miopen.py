@@ -71,6 +71,23 @@ def parse(text: str) -> list[Finding]:
     return [found for words in shell.commands(text, _COMMAND) if words for found in _run(*words)]
 
 
+def is_search(line: str) -> bool:
+    """Whether MIOpen logged the command while it looked for an algorithm, and not for a call."""
+    return "[logcmdfind" in line.lower()
+
+
+def is_cut(line: str, earlier: str) -> bool:
+    """Whether a line with no end lacks flags, given the whole command before it, if any."""
+
+    def names_passes(command: str) -> bool:
+        return not {"-F", "--forw"}.isdisjoint(shell.flag_names(command))
+
+    # MIOpen itself writes the passes last of all that states the problem.
+    if "command [" in line.lower() or names_passes(earlier):
+        return not names_passes(line)
+    return shell.stops_early(line, earlier)
+
+
 def _run(operation: str, *arguments: str) -> list[Finding]:
     if operation.lower() not in _TYPES:
         return [Skipped(f"MIOpenDriver {operation}", "only convolutions are read.")]

@@ -13,7 +13,7 @@ from warploom.errors import Error
 from warploom.files import write_whole
 from warploom.workloads import csv_row, fields
 from warploom.workloads.fields import LocatedError, located, quote
-from warploom.workloads.text import TOTALS, Lines, split_line
+from warploom.workloads.text import TOTALS, Lines, cut_note, split_line
 from warploom.workloads.workload import Entry, Finding, Tally, Workload
 
 _DELIMITERS = ",;\t|"
@@ -33,6 +33,7 @@ _ALIASES = {
 # In tables with these columns, m, n and k may be column-major, and we cannot tell.
 _TRANSPOSES = frozenset(("a_t", "b_t", "trans_a", "trans_b", "transa", "transb"))
 _TEXT = ("name", "group", "epilogue")
+_EMPTY_LAST_CELL = "the file ends in an empty cell, which takes its default. Was it cut short?"
 _REMEMBERED_ROWS = 4096
 _WRITTEN_ORDER = """name group op dtype m n k batch size in_channels out_channels filter stride
     padding layout extra epilogue count""".split()
@@ -64,8 +65,9 @@ def header(line: str) -> Header | None:
 
 def _header(cells: list[str], delimiter: str) -> Header | None:
     names = [re.sub(r"[\s-]+", "_", cell.lstrip("#").strip().lower()) for cell in cells]
+    present = set(names)
     columns = tuple(
-        name if _ALIASES.get(name) in names else _ALIASES.get(name, name) for name in names
+        name if _ALIASES.get(name) in present else _ALIASES.get(name, name) for name in names
     )
     if len(csv_row.COLUMNS.intersection(columns)) < 2:
         return None
@@ -78,12 +80,20 @@ def read(path: str, lines: Lines, first: Header, number: int) -> Workload:
     parsed: dict[tuple[str, ...], list[Finding]] = {}
     with located(f"{path}:{number}"):
         tally.add(_check(first), f"{path}:{number}")
-    for source, cells in _rows(path, lines, first.delimiter, number):
+    above: tuple[str, ...] = ()
+    for source, cells, is_ended in _rows(path, lines, first.delimiter):
         with located(source):
+            is_data = not cells[0].startswith("#")
+            if is_data and not is_ended and _is_cut(cells, above):
+                tally.add([cut_note(first.delimiter.join(cells))], source)
+                continue
+            if is_data and not is_ended and not cells[-1] and any(above[len(cells) - 1 :]):
+                tally.add([_EMPTY_LAST_CELL], source)
+            above = cells if is_data else above
             if (findings := parsed.get(cells)) is None:
                 # Tables that were joined end to end each keep their header.
                 if (again := _header(list(cells), first.delimiter)) and not again.missing:
-                    current, parsed = again, {}
+                    current, parsed, above = again, {}, ()
                     tally.add(_check(again), source)
                     continue
                 if len(parsed) > _REMEMBERED_ROWS:
@@ -119,31 +129,32 @@ def _check(found: Header) -> list[Finding]:
     return notes
 
 
-def _rows(
-    path: str, lines: Lines, delimiter: str, before: int
-) -> Iterator[tuple[str, tuple[str, ...]]]:
-    """Each row that holds anything, with the place where it starts."""
-    latest = ""
+def _is_cut(last: tuple[str, ...], above: tuple[str, ...]) -> bool:
+    """Whether a row with no line end stops before the last cell that the row above fills."""
+    return any(above[len(last) :])
 
-    def texts() -> Iterator[str]:
-        nonlocal latest
-        for _, latest in lines:
-            yield latest
-        latest = ""
 
-    # Only a strict reader notices a quote that was never closed, and has swallowed later rows.
-    reader = csv.reader(texts(), delimiter=delimiter, skipinitialspace=True, strict=True)
-    while True:
-        start = reader.line_num + 1
-        source = f"{path}:{before + start}"
+def _rows(path: str, lines: Lines, delimiter: str) -> Iterator[tuple[str, tuple[str, ...], bool]]:
+    """Each row that holds anything: where it starts, its cells, and whether it has a line end."""
+    taken: list[str] = []  # the lines of the present row; a quoted cell may hold several
+
+    def row_lines() -> Iterator[str]:
+        yield taken[0]
+        for _, line in lines:
+            taken.append(line)
+            yield line
+
+    for number, line in lines:
+        source, taken[:] = f"{path}:{number}", [line]
+        # Only a strict reader notices a quote that was never closed, and has swallowed later rows.
+        reader = csv.reader(row_lines(), delimiter=delimiter, skipinitialspace=True, strict=True)
         try:
-            row = next(reader)
-        except StopIteration:
-            return
+            # A quote in a comment opens nothing.
+            row = line.split(delimiter) if line.lstrip().startswith("#") else next(reader, [])
         except csv.Error as error:
-            # But it also refuses text after a closing quote, which within one line is harmless.
-            is_harmless = reader.line_num == start and latest.count('"') % 2 == 0
-            row = split_line(latest, delimiter) if is_harmless else []
+            # It also refuses text after a closing quote, which within one line is harmless.
+            is_harmless = len(taken) == 1 and line.count('"') % 2 == 0
+            row = split_line(line, delimiter) if is_harmless else []
             if not row:
                 raise LocatedError(
                     f"{source}: the row is not valid CSV ({error}). Check its quotes."
@@ -151,7 +162,7 @@ def _rows(
         cells = tuple(cell.strip() for cell in row)
         # A rule, like the one under a Markdown header, is as good as a blank row.
         if any(cell.strip("-=:") for cell in cells):
-            yield source, cells
+            yield source, cells, taken[-1].endswith("\n")
 
 
 def _parse(found: Header, cells: tuple[str, ...]) -> list[Finding]:
@@ -180,7 +191,9 @@ def _parse(found: Header, cells: tuple[str, ...]) -> list[Finding]:
             f"the row {shown} has no sizes. Cells are split at {found.delimiter!r}, as in the "
             "header; start a comment with #."
         )
-    return csv_row.parse(named)
+    is_garbled = any("\ufffd" in named.get(name, "") for name in _TEXT)
+    notes = ["a label has bytes outside the file's encoding. Save it as UTF-8."] * is_garbled
+    return [*csv_row.parse(named), *notes]
 
 
 def _needs_apostrophe(text: str) -> bool:

@@ -28,12 +28,13 @@ _YAML_KEY = re.compile(
 # A profile's call that does not end on the line where it starts.
 _SPREAD_CALL = re.compile(
     r"-\s+\{[^}]*,\s*$|[\s-]*[\"']?function[\"']?:\s+[\"']?matmul[\"']?,?\s*$"
+    r"|[\s-]*[\"']?rocblas_function[\"']?:\s+[\"']?\w+[\"']?,?\s*$"
 )
 _TEST_SUITE = re.compile(r"include:\s+\S+\.yaml|Tests:\s*$")
 
 _FORMATS = (
     "a CSV with a header such as m,n,k; hipBLASLt's template.yaml, logic, log or tuning file; "
-    "a TunableOp file; a cuBLASLt log; or MIOpenDriver commands"
+    "a rocBLAS log; a TunableOp file; a cuBLASLt log; or MIOpenDriver commands"
 )
 
 
@@ -56,7 +57,7 @@ def read(paths: Iterable[str | os.PathLike[str]] | str | os.PathLike[str]) -> Wo
 
 def _read(path: str, lines: Lines) -> Workload:
     head = _head(lines)
-    if tuned.START.match("".join(line for _, line in head[:8])):
+    if tuned.MARK.search("".join(line for _, line in head)):
         return tuned.read(path, itertools.chain(head, lines))
     doubtful = None  # a header that is incomplete, or behind a #
     for number, line in head:
@@ -106,7 +107,9 @@ def _head(lines: Lines) -> list[tuple[int, str]]:
 def _read_yaml(root: yaml_tree.Node) -> Workload:
     if isinstance(root.value, list):
         first = root.value[0] if root.value else root
-        is_call = isinstance(first.value, dict) and "M" in first.section("a call")
+        is_call = isinstance(first.value, dict) and any(
+            key in first.section("a call") for key in ("M", "rocblas_function")
+        )
         return bench_profile.read(root) if is_call else logic.read(root)
     top = root.section("the file")
     if any(key in top for key in (*_LOGIC_KEYS, "Solutions")):

@@ -23,6 +23,23 @@ def commands(text: str, program: re.Pattern[str]) -> Iterator[list[str]]:
         yield [word for word in words if word]
 
 
+def flag_names(line: str) -> list[str]:
+    """The words of a line that are flags, in order."""
+    return [word.partition("=")[0] for word in line.split() if _is_flag(word)]
+
+
+def stops_early(line: str, earlier: str) -> bool:
+    """Whether a command has the first flags of an earlier one, and lacks the rest."""
+    own, others = flag_names(line), flag_names(earlier)
+    return len(own) < len(others) and own == others[: len(own)]
+
+
+def ends_inside_type(line: str) -> bool:
+    """Whether a logged command stops in the value of --compute_type, such as `f32_r`."""
+    words = line.split()
+    return words[-2:-1] == ["--compute_type"] and not words[-1].endswith(("_r", "_c"))
+
+
 def _is_flag(word: str) -> bool:
     """Whether a word is a flag. A negative number is not."""
     return _FLAG.match(word) is not None

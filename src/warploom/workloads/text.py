@@ -1,31 +1,31 @@
 """A file's lines, whatever its encoding and line ends. Pipes work too: nothing is read twice."""
 
-import codecs
 import csv
 import io
+import math
 import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from warploom.workloads.fields import LocatedError
+import charset_normalizer
+
+from warploom.workloads.fields import LocatedError, quote
 
 MAX_FILE_BYTES = 64 << 30
 MAX_LINE_CHARACTERS = 16 << 20
+SAMPLE_BYTES = 1 << 20  # the encoding is found from this much of a file
 
 Lines = Iterator[tuple[int, str]]  # each with its number, and with "\n" if it had an end
 
 # The first cell of a row that a spreadsheet's user adds below a table.
 TOTALS = re.compile(r"(?:grand |sub)?totals?:?", re.IGNORECASE)
 
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_ENCODINGS = ["utf_8", "cp1252", "latin_1"]
+_ENCODINGS += [f"utf_{bits}{order}" for bits in (16, 32) for order in ("", "_le", "_be")]
 # A terminal's colours, and the zeros that pad a fixed-width export or a rotated log.
 _NOISE = re.compile(r"\x1b\[[0-9;]{0,40}[mK]|\x00+")
+_NOT_ASCII = re.compile(r"[^\x01-\x7f]")
 _NOT_TEXT = {
     b"\x1f\x8b": "is compressed with gzip. Unpack it, or pass <(zcat FILE).",
     b"\x28\xb5\x2f\xfd": "is compressed with zstd. Unpack it, or pass <(zstdcat FILE).",
@@ -35,35 +35,32 @@ _NOT_TEXT = {
 }
 
 
-def _as_windows_1252(error: UnicodeError) -> tuple[str, int]:
-    assert isinstance(error, UnicodeDecodeError)
-    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
-
-
-# Bytes that are not UTF-8 can only be in names and comments, most likely written by Excel.
-codecs.register_error("warploom.windows-1252", _as_windows_1252)
-
-
 @contextmanager
 def open_lines(path: str) -> Iterator[Lines]:
     try:
-        with open(path, "rb") as binary:
+        with open(path, "rb", buffering=SAMPLE_BYTES) as binary:
             if os.fstat(binary.fileno()).st_size > MAX_FILE_BYTES:
                 raise LocatedError(
                     f"{path}: the file is larger than the limit of {MAX_FILE_BYTES >> 30} GiB."
                 )
-            start = binary.peek(4096)
+            start = binary.peek(SAMPLE_BYTES)
             for magic, advice in _NOT_TEXT.items():
                 if start.startswith(magic):
                     raise LocatedError(f"{path}: the file {advice}")
-            encoding = _encoding(start)
-            errors = "warploom.windows-1252" if encoding == "utf-8" else "replace"
-            with io.TextIOWrapper(binary, encoding, errors) as text:
+            with io.TextIOWrapper(binary, _encoding(start), "replace") as text:
                 yield _numbered(path, text)
     except IsADirectoryError:
         raise LocatedError(f"{path}: this is a folder. Name the workload files in it.") from None
     except OSError as error:
         raise LocatedError(f"{path}: {error.strerror or error}.") from None
+
+
+def cut_note(line: str, cause: str = "") -> str:
+    """What to tell the user about a last line that is not taken."""
+    return (
+        f"the last line, {quote(line.strip())}, has no line end and seems cut short, so it is "
+        f"left out{f': {cause}' if cause else '.'} If it is whole, end it with a line break."
+    )
 
 
 def split_line(line: str, delimiter: str) -> list[str]:
@@ -78,14 +75,13 @@ def split_line(line: str, delimiter: str) -> list[str]:
 
 
 def _encoding(start: bytes) -> str:
-    for mark, encoding in _BYTE_ORDER_MARKS:
-        if start.startswith(mark):
-            return encoding
-    # With no mark, ASCII in UTF-16 still has a zero in every other byte.
-    even, odd = start[0::2].count(0), start[1::2].count(0)
-    if abs(even - odd) > len(start) // 4:
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return "utf-8"
+    if len(start) == SAMPLE_BYTES:
+        start = start.rstrip(bytes(range(128, 256)))  # half a character would rule UTF-8 out
+    matches = charset_normalizer.from_bytes(
+        start.replace(bytes(8), b""), threshold=math.inf, cp_isolation=_ENCODINGS
+    )
+    # The library ranks its readings as prose. These files are ASCII, but for labels and comments.
+    return min(matches, key=lambda match: len(_NOT_ASCII.findall(str(match)))).encoding
 
 
 def _numbered(path: str, text: io.TextIOWrapper) -> Lines:

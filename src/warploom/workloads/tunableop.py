@@ -19,6 +19,7 @@ _PARAMETERS = re.compile(
 )
 # How many types each operation names.
 _OPERATIONS = {"gemm": 1, "gemmandbias": 1, "gemmstridedbatched": 1, "scaledgemm": 3}
+_BIAS_TYPES = ("none", "float", "half", "bfloat16")
 _TYPE = re.compile(r"float8_[^_]+|float4_[^_]+_x2|[^_]+", re.IGNORECASE)
 
 
@@ -64,6 +65,21 @@ def parse(text: str) -> list[Finding]:
         notes=notes,
     )
     return gemm.findings()
+
+
+def is_cut(line: str, earlier: str) -> bool:
+    """Whether a line with no end stops inside its parameters, given the whole line before it."""
+    own, before = _LINE.search(line), _LINE.search(earlier)
+    if own is None or line[own.end() :].strip():
+        return False
+    parameters = own[2].lower()
+    if before and earlier[before.end() :].strip():
+        return True  # in this file a solution follows the parameters
+    if before and "_ld_" in before[2].lower() and "_ld_" not in parameters:
+        return True
+    if own[1].lower().startswith("scaledgemm") and ("_ld_" in parameters or "_rw_" in parameters):
+        return parameters.partition("_bias_")[2] not in _BIAS_TYPES
+    return False
 
 
 def _elements(types: str, count: int, notes: list[str]) -> list[Element]:

@@ -1,6 +1,5 @@
 """The files of a tuning folder, so that its problems can be tuned again on another card."""
 
-import json
 import re
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,12 @@ from warploom.workloads.fields import LocatedError, located
 from warploom.workloads.text import Lines
 from warploom.workloads.workload import Entry, Tally, Workload, spell_sizes
 
-START = re.compile(r'\s*\{\s*"format"\s*:')
+# As we write it, or as a JSON or YAML tool saves it again, with the keys in any order.
+MARK = re.compile(
+    r"""\A\s*\{\s*"(?:format|trials|entries)"\s*:
+      | ^[ {]{0,9}"?card"?:\s{1,9}\{?\s{0,9}"?(?:name|capability|sms)"?:""",
+    re.MULTILINE | re.VERBOSE,
+)
 
 
 def read(path: str, lines: Lines) -> Workload:
@@ -27,7 +31,7 @@ def read(path: str, lines: Lines) -> Workload:
             raise LocatedError(f"{path}: a tuning folder's file is at most {limit} MiB.")
     tally = Tally()
     try:
-        document = json.loads("".join(parts))
+        document = tables.parse_document(Path(path), "".join(parts).encode())
         tables.check_format(Path(path), document)
         with located(path):
             tally.add(map(_entry, document.get("entries", [document])), path)

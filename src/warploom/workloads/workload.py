@@ -14,6 +14,10 @@ from warploom.operators.matmul.problem import Matmul
 MAX_DISTINCT = 250_000
 
 
+class TooMany(Error):
+    """The workload is past `MAX_DISTINCT`, whatever its last line holds."""
+
+
 @dataclass(frozen=True, slots=True)
 class Entry:
     """A problem that we can run, and how often the workload calls it."""
@@ -105,7 +109,7 @@ class Tally:
                 self._first[key] = _combined(first, finding)
             self._counts[key] += finding.count * times
         if len(self) > MAX_DISTINCT:
-            raise Error(
+            raise TooMany(
                 f"the workload has more than {MAX_DISTINCT:,} distinct problems, which is the "
                 "limit. Split it into parts."
             )
