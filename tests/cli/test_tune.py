@@ -45,7 +45,7 @@ def library(tmp_path, monkeypatch):
     without_children(monkeypatch)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(tune_run, "Library", lambda: library)
-    monkeypatch.setattr(serving, "kernels", library)
+    monkeypatch.setattr(serving, "families", library)
     monkeypatch.setenv("WARPLOOM_TUNING", "out")
     monkeypatch.setenv("WARPLOOM_CACHE", "cache")
     Path("work.csv").write_text("m,n,k,count\n40,72,264,3\n")
