@@ -2,14 +2,13 @@ import collections
 import hashlib
 from pathlib import Path
 
-from random_cases import draw_batch
-from table import TARGETS
-from untuned import draw_rows
-from warploom.operators.conv.problem import Conv2d
-from warploom.operators.matmul.problem import Matmul
-
+from benchmarks.correctness.random_cases import draw_batch
+from benchmarks.speed.table import TARGETS
+from benchmarks.speed.untuned import draw_rows
 from warploom import workloads
 from warploom.library import to_record
+from warploom.operators.conv.problem import Conv2d
+from warploom.operators.matmul.problem import Matmul
 
 SUITE = workloads.read(sorted((Path(__file__).parents[2] / "benchmarks" / "suite").glob("*.csv")))
 

@@ -1,8 +1,9 @@
 """A seeded few of the random problems run in the simulator, and the check can fail."""
 
 import pytest
-import random_cases
-from random_cases import Case, Checker, draw_batch
+
+from benchmarks.correctness import random_cases
+from benchmarks.correctness.random_cases import Case, Checker, draw_batch
 from warploom.operators.matmul.problem import Matmul
 
 torch = pytest.importorskip("torch")

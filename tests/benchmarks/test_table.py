@@ -1,10 +1,9 @@
 from dataclasses import replace
 
-from table import report
+from benchmarks.speed.table import report
+from warploom.ir.dtypes import e4m3, f16
 from warploom.operators.dot.problem import Dot
 from warploom.operators.matmul.problem import Matmul
-
-from warploom.ir.dtypes import e4m3, f16
 from warploom.tuning.health import Health
 from warploom.tuning.scores import Recording, Row
 

@@ -2,15 +2,17 @@ import runpy
 from pathlib import Path
 
 from fake_library import FakeLibrary, fake, without_children
-from warploom.operators.matmul.problem import Matmul
 
 from warploom import dispatch, workloads
 from warploom.cli import tune_run
 from warploom.dispatch.lookup import SHIPPED
 from warploom.dispatch.tables import EQUALITY_FOLDER, GRID_FOLDER, Card, read_tables
 from warploom.library import GPUS, H100, families
+from warploom.operators.matmul.problem import Matmul
 
-SCRIPT = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "ship_tables.py"))
+SCRIPT = runpy.run_path(
+    str(Path(__file__).parents[2] / "benchmarks" / "calibration" / "ship_tables.py")
+)
 
 
 def test_measuring_and_packing_gives_tables_that_serve(tmp_path, monkeypatch):

@@ -188,9 +188,8 @@ def test_packed_copies_are_neighbours_and_keep_their_values_and_axis_order(libra
     assert [copies[n].address - copies[0].address for n in (1, 3)] == [512, 768]
 
 
-def test_the_benchmarks_kernels_are_right_and_stream_their_loads(monkeypatch, capsys):
-    monkeypatch.syspath_prepend(BENCHMARKS)
-    script = runpy.run_path(str(BENCHMARKS / "l2_reread.py"))
+def test_the_benchmarks_kernels_are_right_and_stream_their_loads(capsys):
+    script = runpy.run_path(str(BENCHMARKS / "speed" / "l2_reread.py"))
     script["simulate"]()
     assert capsys.readouterr().out.count("right in the simulator") == len(script["POLICIES"])
     for once in False, True:

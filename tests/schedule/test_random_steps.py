@@ -1,4 +1,4 @@
-"""A short, seeded run of benchmarks/random_schedules.py."""
+"""A short, seeded run of benchmarks/correctness/random_schedules.py."""
 
 import functools
 import runpy
@@ -10,7 +10,9 @@ from contractions import run
 from warploom import analysis
 from warploom.analysis import dependences
 
-RANDOM = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "random_schedules.py"))
+RANDOM = runpy.run_path(
+    str(Path(__file__).parents[2] / "benchmarks" / "correctness" / "random_schedules.py")
+)
 
 
 def test_each_random_step_is_refused_or_keeps_the_result():

@@ -1,13 +1,13 @@
-"""A sample of the tuner's candidates gets no report. benchmarks/false_reports.py runs them all."""
+"""A sample of the tuner's candidates gets no report. benchmarks/correctness/false_reports.py runs them all."""
 
 import random
 
 import pytest
-from warploom.operators.conv.problem import Conv2d
-from warploom.operators.matmul.problem import Matmul
 
 import warploom as wl
 from warploom.library import H100
+from warploom.operators.conv.problem import Conv2d
+from warploom.operators.matmul.problem import Matmul
 from warploom.tuning.library import Library
 
 PROBLEMS = [

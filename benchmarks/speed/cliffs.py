@@ -1,19 +1,18 @@
 """Awkward layouts reach at least half of PyTorch's speed, with their repacking counted.
 
-python benchmarks/cliffs.py [--json FILE]
+python -m benchmarks.speed.cliffs [--json FILE]
 """
 
 import argparse
 import sys
 from pathlib import Path
 
-from verdicts import at_least, finish
-from warploom.operators.conv.problem import Conv2d
-from warploom.operators.matmul.problem import Matmul
-
+from benchmarks.verdicts import at_least, finish
 from warploom import dispatch
 from warploom.cli.bench import run_and_print
 from warploom.ir.dtypes import e4m3
+from warploom.operators.conv.problem import Conv2d
+from warploom.operators.matmul.problem import Matmul
 from warploom.tuning.bench import Settings
 from warploom.tuning.scores import Row
 

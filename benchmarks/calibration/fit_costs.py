@@ -1,6 +1,6 @@
 """Fits the rates of the wgmma and thin families' cost models to the times in tuning folders.
 
-    python benchmarks/fit_costs.py DIR... [--write] [--held-out]
+    python -m benchmarks.calibration.fit_costs DIR... [--write] [--held-out]
 
 It prints the regret: the measured time of the model's favourite among a problem's timed
 candidates, over the best of them. `--held-out` fits to two thirds of the problems and judges on the
@@ -20,8 +20,8 @@ from typing import Any
 
 import numpy as np
 from scipy.optimize import least_squares
-from ship_tables import shippable
 
+from benchmarks.calibration.ship_tables import shippable
 from warploom import dispatch
 from warploom.dispatch.tables import Card
 from warploom.errors import Error

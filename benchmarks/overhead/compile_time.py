@@ -1,6 +1,6 @@
 """From Python to a loaded GEMM kernel: under 2 s cold, and under 50 ms from the disk cache.
 
-    python benchmarks/compile_time.py
+    python -m benchmarks.overhead.compile_time
 
 Each figure is the median of three fresh processes, with the CUDA context made and Warploom's
 modules imported before the clock starts. A process's first kernel also pays for loading NVRTC and
@@ -17,12 +17,11 @@ import tempfile
 import time
 from functools import partial
 
-from verdicts import at_most, finish
-from warploom.operators.matmul.problem import Matmul
-
+from benchmarks.verdicts import at_most, finish
 from warploom import runtime
 from warploom.ir.dtypes import f16
 from warploom.library import H100
+from warploom.operators.matmul.problem import Matmul
 from warploom.tuning.calls import precompile, public_call
 from warploom.tuning.compilers import usable_cores
 from warploom.tuning.operands import rotating_operands
@@ -52,7 +51,7 @@ def first_calls_ms() -> dict[str, float]:
 
 def in_fresh_process(cache: str) -> dict[str, float]:
     environment = os.environ | {"WARPLOOM_CACHE": cache, "CUDA_CACHE_DISABLE": "1"}
-    command = [sys.executable, __file__, "--once"]
+    command = [sys.executable, "-m", __spec__.name, "--once"]
     return json.loads(subprocess.check_output(command, env=environment))
 
 

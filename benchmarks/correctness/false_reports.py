@@ -1,6 +1,6 @@
 """Simulates the kernels that the tuner could choose: none may get a report or a wrong answer.
 
-    python benchmarks/false_reports.py benchmarks/suite/*.csv [--most N] [--seed S]
+    python -m benchmarks.correctness.false_reports benchmarks/suite/*.csv [--most N] [--seed S]
 
 Each distinct kernel among the problems' candidates runs once, with every check on, at a reduced
 size. It needs no GPU. `--most` takes a random sample.
@@ -10,8 +10,7 @@ import argparse
 import random
 from pathlib import Path
 
-from verdicts import at_most, finish
-
+from benchmarks.verdicts import at_most, finish
 from warploom import dispatch, workloads
 from warploom.errors import Error
 from warploom.library import H100, Config, Problem

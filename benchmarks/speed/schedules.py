@@ -1,6 +1,6 @@
 """Scheduled loops against the library's explicit kernel, cuBLASLt and cuDNN.
 
-    python benchmarks/schedules.py [gemm] [auto] [--compile-only]
+    python -m benchmarks.speed.schedules [gemm] [auto] [--compile-only]
 
 `gemm` races examples/scheduled_gemm.py on the suite's large group against the explicit kernel with
 the same tile, and the library's own schedule beside them. `auto` races `auto()` on a matrix product
@@ -22,17 +22,17 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from verdicts import at_least, at_most, finish
-from warploom.operators.conv.problem import Conv2d
-from warploom.operators.matmul.problem import Matmul
 
 import warploom as wl
+from benchmarks.verdicts import at_least, at_most, finish
 from warploom import dispatch, ir, ops, runtime
 from warploom.library import H100, Config, Problem
+from warploom.operators.conv.problem import Conv2d
+from warploom.operators.matmul.problem import Matmul
 from warploom.tuning.turns import card_turn
 from warploom.workloads import read
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 EXAMPLE = runpy.run_path(str(ROOT / "examples" / "scheduled_gemm.py"))
 EXPLICIT = Config.of("wgmma", tile_m=128, tile_n=256, stages=4, cluster_m=2)
 LIBRARY = Config.of("wgmma", **EXPLICIT.as_dict(), scheduled=True)

@@ -1,6 +1,6 @@
 """Turns what `warploom bench --json` wrote into the Markdown of docs/performance.md.
 
-    python benchmarks/table.py FILE... [--rows]
+    python -m benchmarks.speed.table FILE... [--rows]
 
 A later file's row replaces an earlier file's row for the same problem.
 """
@@ -11,9 +11,8 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from warploom.operators.dot.problem import Dot
-
 from warploom.ir.dtypes import f16
+from warploom.operators.dot.problem import Dot
 from warploom.tuning.scores import Group, Recording, Row, Score, read_recording, summarise
 
 # The peer's time over ours, tuned: the mean, and the worst row.

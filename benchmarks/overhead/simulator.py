@@ -1,6 +1,6 @@
 """The simulator's time and memory for the library's 512x512x512 GEMM, and for ten times the work.
 
-    python benchmarks/simulator.py
+    python -m benchmarks.overhead.simulator
 
 Every check is on. Each size runs in a fresh process with one thread, on the configuration that the
 smallest gets. Time is CPU time from the call, tracing included, and memory is the process's peak.
@@ -13,11 +13,10 @@ import subprocess
 import sys
 import time
 
-from verdicts import at_most, finish
-from warploom.operators.matmul.problem import Matmul
-
+from benchmarks.verdicts import at_most, finish
 from warploom import ops
 from warploom.library import H100, families
+from warploom.operators.matmul.problem import Matmul
 from warploom.tuning.operands import host_operands
 from warploom.tuning.reference import reference
 
@@ -40,7 +39,7 @@ def cost(m: int, n: int, k: int) -> tuple[float, float]:
 
 def in_fresh_process(sizes: tuple[int, ...]) -> tuple[float, float]:
     environment = os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-    command = [sys.executable, __file__, *map(str, sizes)]
+    command = [sys.executable, "-m", __spec__.name, *map(str, sizes)]
     seconds, megabytes = json.loads(subprocess.check_output(command, env=environment))
     print(f"{'x'.join(map(str, sizes))}: {seconds:.2f} s, {megabytes:.0f} MB")
     return seconds, megabytes

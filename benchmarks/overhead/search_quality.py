@@ -1,6 +1,6 @@
 """A model's log tunes in under 3 minutes cold, to within 2% of an exhaustive search on the mean.
 
-    python benchmarks/search_quality.py LOG DIR
+    python -m benchmarks.overhead.search_quality LOG DIR
 
 The first run is `warploom tune LOG` with an empty kernel cache, timed from start to exit. The
 second times every candidate. Where their winners differ, a third race sets the two side by side.
@@ -17,8 +17,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from verdicts import at_most, finish
-
+from benchmarks.verdicts import at_most, finish
 from warploom import dispatch
 from warploom.library import Problem
 from warploom.tuning.bench import usable_gpu

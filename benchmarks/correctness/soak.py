@@ -1,6 +1,6 @@
 """100,000 mixed calls stay exact, with flat host and device memory.
 
-    python benchmarks/soak.py [--calls N]
+    python -m benchmarks.correctness.soak [--calls N]
 
 A call takes a random run of rows (or images) out of a larger problem, so shapes and addresses keep
 changing, and its right answer is the same rows of one reference. The data are small integers, so
@@ -17,14 +17,14 @@ from pathlib import Path
 
 import pynvml
 import torch
-from verdicts import at_most, finish
-from warploom.operators.conv.problem import Conv2d
-from warploom.operators.dot.problem import Dot
-from warploom.operators.matmul.problem import Matmul
 
+from benchmarks.verdicts import at_most, finish
 from warploom import dispatch
 from warploom.ir.dtypes import e4m3, f16, f32
 from warploom.library import Gpu, Problem
+from warploom.operators.conv.problem import Conv2d
+from warploom.operators.dot.problem import Dot
+from warploom.operators.matmul.problem import Matmul
 from warploom.tuning.bench import usable_gpu
 from warploom.tuning.calls import public_call
 from warploom.tuning.compilers import Compilers, usable_cores

@@ -1,6 +1,6 @@
 """2,000 random problems agree with a float64 reference, through the public operators.
 
-    python benchmarks/random_problems.py [--count N] [--seed S] [--batch NUMBER] [--simulate]
+    python -m benchmarks.correctness.random_problems [--count N] [--seed S] [--batch NUMBER] [--simulate]
 
 Every core compiles and checks a batch at a time, on a CUDA context of its own, so a trap or a hang
 costs one batch. A failure's line begins with the number that `--batch` takes to run it again.
@@ -12,9 +12,8 @@ import contextlib
 import sys
 import time
 
-from random_cases import BATCH, Checker, draw_batch
-from verdicts import at_least, finish
-
+from benchmarks.correctness.random_cases import BATCH, Checker, draw_batch
+from benchmarks.verdicts import at_least, finish
 from warploom.errors import Error
 from warploom.tuning.bench import usable_gpu
 from warploom.tuning.compilers import Compilers, usable_cores

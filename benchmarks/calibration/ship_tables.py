@@ -1,7 +1,7 @@
 """Remakes the tables that ship in src/warploom/dispatch/shipped.
 
-    python benchmarks/ship_tables.py measure DIR [--budget SECONDS]   # on the card
-    python benchmarks/ship_tables.py pack DIR...                      # anywhere
+    python -m benchmarks.calibration.ship_tables measure DIR [--budget SECONDS]   # on the card
+    python -m benchmarks.calibration.ship_tables pack DIR...                      # anywhere
 
 `measure` is `warploom tune` on the problems below, so it resumes. `pack` writes each card's
 measured winners: the lattice as grid points, and the models' layers as equality entries. No shape
@@ -17,10 +17,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from warploom.operators.conv.problem import Conv2d
-from warploom.operators.dot.problem import Dot
-from warploom.operators.matmul.problem import Matmul
-
 from warploom import workloads
 from warploom.cli import main as warploom
 from warploom.dispatch.lookup import SHIPPED
@@ -29,9 +25,12 @@ from warploom.errors import Error
 from warploom.files import write_whole
 from warploom.ir.dtypes import e4m3, f32
 from warploom.library import GPUS, H100, Problem, families
+from warploom.operators.conv.problem import Conv2d
+from warploom.operators.dot.problem import Dot
+from warploom.operators.matmul.problem import Matmul
 from warploom.tuning.folder import Folder, table_name
 
-SUITE = sorted((Path(__file__).parent / "suite").glob("*.csv"))
+SUITE = sorted((Path(__file__).parents[1] / "suite").glob("*.csv"))
 # Larger products all want the largest tile, and would take most of the measuring time.
 MOST_FLOPS = 3e12
 

@@ -1,6 +1,6 @@
 """The tutorial's last step, examples/hopper_gemm.py, reaches 0.90 of cuBLASLt at 4096 cubed.
 
-python benchmarks/tutorial_gemm.py
+python -m benchmarks.speed.tutorial_gemm
 """
 
 import functools
@@ -8,11 +8,10 @@ import runpy
 import sys
 from pathlib import Path
 
-from verdicts import at_least, finish
-from warploom.operators.matmul.problem import Matmul
-
 import warploom as wl
+from benchmarks.verdicts import at_least, finish
 from warploom import runtime
+from warploom.operators.matmul.problem import Matmul
 from warploom.tuning.operands import rotating_operands
 from warploom.tuning.peers import find_peers
 from warploom.tuning.reference import reference
@@ -26,7 +25,7 @@ ROUNDS = 15
 def main() -> None:
     if not runtime.device_count():
         sys.exit("This benchmark needs a Hopper GPU and PyTorch.")
-    example = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "hopper_gemm.py"))
+    example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "hopper_gemm.py"))
     kernel = wl.compile(example["gemm"].trace())
     problem = Matmul(SIZE, SIZE, SIZE)
     sets = rotating_operands(problem)

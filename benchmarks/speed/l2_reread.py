@@ -1,6 +1,6 @@
 """Rereading a hot buffer beside a stream: 1.4 times as fast with policies, 1.2 with a window.
 
-    python benchmarks/l2_reread.py
+    python -m benchmarks.speed.l2_reread
 
 One kernel reads the hot buffer, then a part of the stream that it never reads again, 16 times over,
 on the default stream. In the last rows it writes the stream back too. Every gain is over the kernel
@@ -13,9 +13,9 @@ import functools
 from typing import NamedTuple
 
 import numpy as np
-from verdicts import at_least, finish
 
 import warploom as wl
+from benchmarks.verdicts import at_least, finish
 from warploom import isa, runtime
 from warploom.tuning.timing import Lap, interleave
 from warploom.tuning.turns import card_turn

@@ -10,15 +10,14 @@ import random
 import warnings
 from dataclasses import dataclass
 
-from warploom.operators.conv.problem import Conv2d
-from warploom.operators.dot.problem import Dot
-from warploom.operators.matmul.problem import Matmul
-
 from warploom import dispatch
 from warploom.errors import Error
 from warploom.ir.dtypes import DType, bf16, e4m3, e5m2, f16, f32
 from warploom.library import ACTIVATIONS, Problem
 from warploom.library.problem import SMOOTH_ACTIVATIONS, TRAINING_PASSES
+from warploom.operators.conv.problem import Conv2d
+from warploom.operators.dot.problem import Dot
+from warploom.operators.matmul.problem import Matmul
 from warploom.tuning.calls import public_call
 from warploom.tuning.operands import rotating_operands
 from warploom.tuning.reference import reference

@@ -1,6 +1,6 @@
 """The bandwidth of repacking and of cutting float32 into pieces, beside a plain copy's.
 
-python benchmarks/repacking.py
+python -m benchmarks.speed.repacking
 """
 
 import functools

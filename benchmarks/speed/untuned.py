@@ -1,6 +1,6 @@
 """Untuned speed on 100 random GEMMs and 30 convolutions that no table or fit has seen.
 
-    python benchmarks/untuned.py [--json FILE] [--list]
+    python -m benchmarks.speed.untuned [--json FILE] [--list]
 
 Never tune these problems, nor fit the cost model to their times. If that happens, change SEED.
 """
@@ -11,13 +11,12 @@ import random
 import sys
 from pathlib import Path
 
-from verdicts import at_least, finish
-from warploom.operators.conv.problem import Conv2d
-from warploom.operators.matmul.problem import Matmul
-
+from benchmarks.verdicts import at_least, finish
 from warploom import dispatch
 from warploom.cli.bench import run_and_print
 from warploom.ir.dtypes import bf16, f16
+from warploom.operators.conv.problem import Conv2d
+from warploom.operators.matmul.problem import Matmul
 from warploom.tuning.bench import Settings
 from warploom.tuning.scores import Row, Score
 

@@ -1,6 +1,6 @@
 """Time the reading of long logs, and measure the memory that it takes.
 
-    python benchmarks/read_log.py [--lines 1000000] [--problems 1000]
+    python -m benchmarks.overhead.read_log [--lines 1000000] [--problems 1000]
 
 The target is a million lines in under 30 s, in memory that follows the distinct problems and not
 the length. Each log is read in a fresh process, at a tenth of its length and then whole. No two

@@ -1,6 +1,6 @@
 """A warm call takes no more host time than PyTorch's, and a new M compiles nothing.
 
-    python benchmarks/host_time.py
+    python -m benchmarks.overhead.host_time
 
 Inputs rotate over 64 addresses and each call allocates its output. The problems are small, so the
 GPU keeps up and the host never waits for it.
@@ -11,11 +11,11 @@ import tempfile
 from functools import partial
 
 import torch
-from verdicts import at_least, at_most, finish
-from warploom.operators.matmul.problem import Matmul
 
 import warploom as wl
+from benchmarks.verdicts import at_least, at_most, finish
 from warploom import dispatch, runtime
+from warploom.operators.matmul.problem import Matmul
 from warploom.tuning.bench import usable_gpu
 from warploom.tuning.timing import Call, Lap, host_clock, interleave, prepare
 

@@ -2,7 +2,7 @@
 
 This is how the families' cost models are checked and fitted.
 
-python benchmarks/candidates.py FILE [--groups G...] [--families F...] [--most N]
+python -m benchmarks.calibration.candidates FILE [--groups G...] [--families F...] [--most N]
 """
 
 import argparse

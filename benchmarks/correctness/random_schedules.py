@@ -1,6 +1,6 @@
 """Random programs under random schedule steps, with the simulator as the judge.
 
-    python benchmarks/random_schedules.py --sequences 10000
+    python -m benchmarks.correctness.random_schedules --sequences 10000
 
 Each step must be refused, or leave every array as the unscheduled program leaves it. Values are
 small integers, so sums are exact in any order. The report counts the accepted steps, since refusing
