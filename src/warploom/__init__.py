@@ -24,6 +24,7 @@ if TYPE_CHECKING:
         u32,
         u64,
     )
+    from warploom.isa.copying import copy
     from warploom.isa.printing import printf
     from warploom.lang import (
         alloc,
@@ -36,12 +37,16 @@ if TYPE_CHECKING:
         exp2,
         floor,
         fma,
+        full,
+        indices,
         kernel,
         let,
         log,
         log2,
         loops,
+        max,
         maximum,
+        min,
         minimum,
         otherwise,
         round,
@@ -49,9 +54,11 @@ if TYPE_CHECKING:
         select,
         sin,
         sqrt,
+        sum,
         tanh,
         tensor,
         when,
+        where,
     )  # fmt: skip
     from warploom.ops import conv2d, dot, linear, matmul
     from warploom.runtime import compile
@@ -67,10 +74,12 @@ _HOMES = {
         "ir": "Proc",
         "ir.dtypes": "bf16 boolean e4m3 e5m2 f16 f32 i8 i32 i64 u8 u16 u32 u64",
         "isa": "isa",
+        "isa.copying": "copy",
         "isa.printing": "printf",
         "l2": "l2",
         "lang": "alloc bitcast cast ceil_div cos erf exp exp2 floor fma kernel let log log2 loops "
-        "maximum minimum otherwise round rsqrt select sin sqrt tanh tensor when",
+        "maximum minimum otherwise round rsqrt select sin sqrt tanh tensor when "
+        "full indices max min sum where",
         "ops": "conv2d dot linear matmul",
         "runtime": "compile",
         "schedule": "Schedule",
@@ -95,6 +104,7 @@ __all__ = [
     "ceil_div",
     "compile",
     "conv2d",
+    "copy",
     "cos",
     "dot",
     "e4m3",
@@ -107,9 +117,11 @@ __all__ = [
     "f32",
     "floor",
     "fma",
+    "full",
     "i8",
     "i32",
     "i64",
+    "indices",
     "isa",
     "kernel",
     "l2",
@@ -119,7 +131,9 @@ __all__ = [
     "log2",
     "loops",
     "matmul",
+    "max",
     "maximum",
+    "min",
     "minimum",
     "otherwise",
     "printf",
@@ -129,6 +143,7 @@ __all__ = [
     "simulate",
     "sin",
     "sqrt",
+    "sum",
     "tanh",
     "tensor",
     "tune",
@@ -137,6 +152,7 @@ __all__ = [
     "u32",
     "u64",
     "when",
+    "where",
 ]  # fmt: skip
 
 

@@ -106,7 +106,7 @@ class Load(_Arithmetic):
 
 @dataclass(frozen=True, slots=True)
 class Address(_Arithmetic):
-    """The first byte of a shared or global buffer. Only instruction encodings hold one."""
+    """The first byte of a shared or global buffer. Only lowered programs hold one."""
 
     buffer: Buffer
 

@@ -30,7 +30,8 @@ class Port:
 
     `dictate` gives the layout that the instruction wants for a view's whole buffer. A port that
     `clips` may pass its buffer's edge, where it reads zero and drops writes. The view starts on a
-    multiple of `alignment_bytes`. A `keyword` port is passed by name.
+    multiple of `alignment_bytes`: the launch demands that, unless the kernel has `tested` it. A
+    `keyword` port is passed by name.
     """
 
     name: str
@@ -44,6 +45,7 @@ class Port:
     clips: bool = False
     remote: bool = False  # may lie in another block of the cluster
     keyword: bool = False
+    tested: bool = False
 
 
 @dataclass(frozen=True, slots=True)

@@ -109,7 +109,7 @@ def _ldmatrix(dtype: ir.DType, shape: tuple[int, ...]) -> ir.Instr:
 
 @Instruction
 def stmatrix(dst: Any, src: Any) -> Selection:
-    """A warp rounds its own rows of a float32 fragment to a shared f16 or bf16 tile.
+    """A warp stores its own rows of a fragment to a shared f16 or bf16 tile, rounding float32.
 
     The rows are a multiple of 16 and the columns of 8. `dst` may be stored either way round.
     """
@@ -118,14 +118,15 @@ def stmatrix(dst: Any, src: Any) -> Selection:
         raise Error(f"stmatrix stores rows in 16s and columns in 8s, not {src.extents}.")
     if dst.dtype not in (f16, bf16):
         raise Error(f"stmatrix stores f16 or bf16, not {dst.dtype}.")
-    return _stmatrix(dst.dtype, src.extents), (dst, src)
+    held = dst.dtype if src.dtype == dst.dtype else f32
+    return _stmatrix(dst.dtype, held, src.extents), (dst, src)
 
 
 @functools.cache
-def _stmatrix(dtype: ir.DType, shape: tuple[int, ...]) -> ir.Instr:
+def _stmatrix(dtype: ir.DType, held: ir.DType, shape: tuple[int, ...]) -> ir.Instr:
     ports = (
         ir.Port("dst", dtype, ("shared",), shape, False, True, fragments.swizzled, _LINE_BYTES),
-        ir.Port("src", f32, ("fragment",), shape),
+        ir.Port("src", held, ("fragment",), shape),
     )
 
     def encode(site: ir.Site) -> list[ir.Assembly]:
@@ -136,6 +137,10 @@ def _stmatrix(dtype: ir.DType, shape: tuple[int, ...]) -> ir.Instr:
             names = ", ".join(f"p{n}" for n in range(len(pairs)))
             lines = [f"{{ .reg .b32 {names};"]
             for n, pair in enumerate(pairs):
+                if held == dtype:
+                    operands[f"pair{n}"] = ir.Registers(src.buffer, (first + pair // 2,))
+                    lines.append(f"mov.b32 p{n}, $pair{n};")
+                    continue
                 operands[f"low{n}"] = ir.Registers(src.buffer, (first + pair,))
                 operands[f"high{n}"] = ir.Registers(src.buffer, (first + (pair + 1),))
                 lines.append(f"cvt.rn.{dtype}x2.f32 p{n}, $high{n}, $low{n};")

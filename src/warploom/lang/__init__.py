@@ -1,6 +1,16 @@
 """The tracer: Python functions in, `Proc`s out."""
 
-from warploom.lang.constructs import alloc, elements, launch, let, loops, otherwise, role, when
+from warploom.lang.constructs import (
+    alloc,
+    elements,
+    full,
+    launch,
+    let,
+    loops,
+    otherwise,
+    role,
+    when,
+)
 from warploom.lang.functions import (
     bitcast,
     cast,
@@ -21,13 +31,15 @@ from warploom.lang.functions import (
     sin,
     sqrt,
     tanh,
+    where,
 )
+from warploom.lang.reductions import indices, max, min, sum
 from warploom.lang.tracer import KernelFunction, Tensor, kernel, tensor
 from warploom.lang.values import Array, Value
 
 __all__ = [
     "Array", "KernelFunction", "Tensor", "Value", "alloc", "bitcast", "cast", "ceil_div", "cos",
-    "elements", "erf", "exp", "exp2", "floor", "fma", "kernel", "launch", "let", "log", "log2",
-    "loops", "maximum", "minimum", "otherwise", "role", "round", "rsqrt", "select", "sin", "sqrt",
-    "tanh", "tensor", "when",
+    "elements", "erf", "exp", "exp2", "floor", "fma", "full", "indices", "kernel", "launch", "let",
+    "log", "log2", "loops", "max", "maximum", "min", "minimum", "otherwise", "role", "round",
+    "rsqrt", "select", "sin", "sqrt", "sum", "tanh", "tensor", "when", "where",
 ]  # fmt: skip

@@ -31,7 +31,11 @@ class Builder:
         self.grid: Grid | None = None
         self.snapshots: set[Var] = set()
         self.unentered: dict[object, Source] = {}  # the blocks that no `with` has opened yet
+        self.parameters: set[str] = set()
+        self.temporaries: set[str] = set()  # the fragments that hold tile expressions' results
+        self.tile_loops: set[tuple[Var, ...]] = set()  # their loops, by index
         outer = _active.get(None)
+        self._caller_is_explicit = outer is not None and outer.is_explicit
         self._callees: dict[str, Proc] = outer._callees if outer else {}
         self._open: list[tuple[list[Stmt], Source | None]] = [([], None)]
 
@@ -42,6 +46,11 @@ class Builder:
             yield
         finally:
             _active.reset(token)
+
+    @property
+    def is_explicit(self) -> bool:
+        """Whether threads run this code: the kernel, or one that calls it, has a launch."""
+        return self.grid is not None or self._caller_is_explicit
 
     @property
     def statements(self) -> list[Stmt]:

@@ -10,9 +10,10 @@ from warploom import ir
 from warploom.errors import Error
 from warploom.ir.dtypes import as_dtype, i32
 from warploom.ir.stmts import LOOP_KINDS
+from warploom.lang import tiles
 from warploom.lang.builder import assigned_names, current, here
 from warploom.lang.control_flow import watch_branch, watch_loop
-from warploom.lang.values import Array, Value, index_expr, unwrap
+from warploom.lang.values import Array, Value, index_expr, operand, unwrap
 
 
 def loops(kind: ir.LoopKind = "serial", /, **extents: Any) -> Iterator[Any]:
@@ -178,8 +179,24 @@ def alloc(
     return Array(ir.View.whole(buffer))
 
 
-def let(value: Any, name: str | None = None) -> Value:
+def full(shape: Any, value: Any, dtype: Any = None) -> Array:
+    """A new fragment with `value` in each element, of the value's own type unless one is given."""
+    extents = shape if isinstance(shape, tuple | list) else (shape,)
+    if dtype is None:
+        dtype = getattr(value, "dtype", None) or ir.as_expr(value).dtype
+    filled = alloc(dtype, *extents, space="fragment", name=(*assigned_names(), "tile")[0])
+    filled[...] = value
+    return filled
+
+
+def let(value: Any, name: str | None = None) -> Any:
     """Computes `value` here, once, and gives it a name in the printed program."""
+    if isinstance(tile := operand(value), tiles.Tile):
+        kept = alloc(
+            value.dtype, *tile.shape, space="fragment", name=name or (*assigned_names(), "tile")[0]
+        )
+        kept[...] = value
+        return kept
     builder, expr = current(), ir.as_expr(unwrap(value))
     var = ir.Var(builder.name(name or (*assigned_names(), "value")[0]), expr.dtype)
     builder.statements.append(ir.Let(var, expr, source=here()))

@@ -16,9 +16,9 @@ from types import CodeType, FrameType
 from typing import Any
 
 from warploom.errors import Error
-from warploom.ir import Source, located
+from warploom.ir import Buffer, Source, located
 from warploom.lang.builder import bytecode
-from warploom.lang.values import Value
+from warploom.lang.values import Array, Broadcast, Value
 
 _ACCESS = re.compile(r"(LOAD|STORE)_(?:FAST(?!_AND_CLEAR)|DEREF)")
 _JUMP = re.compile(r"\b(return|break|continue)\b")
@@ -38,8 +38,8 @@ def watch_loop(frame: FrameType | None) -> Callable[[], None]:
             for name in _changed(frame, names, before):
                 raise Error(
                     f"`{name}` is carried from one iteration to the next. A traced loop's body "
-                    "runs once in Python: keep the value in a buffer from wl.alloc, or give the "
-                    "new value another name."
+                    "runs once in Python: keep the value in a buffer from wl.alloc (a tile is "
+                    f"updated by `{name}[...] = ...`), or give the new value another name."
                 )
 
     return check
@@ -72,6 +72,20 @@ def _changed(frame: FrameType, names: tuple[str, ...], before: dict[str, Any]) -
         both_numbers = all(isinstance(x, Value | numbers.Real) for x in (old, new))
         if both_numbers and getattr(old, "expr", old) != getattr(new, "expr", new):
             yield name
+        had_value = isinstance(old, Array | Broadcast | Value | numbers.Real)
+        if had_value and _is_tile(new) and _buffer_of(old) != _buffer_of(new):
+            yield name
+
+
+def _is_tile(value: Any) -> bool:
+    buffer = _buffer_of(value)
+    return buffer is not None and buffer.space == "fragment"
+
+
+def _buffer_of(value: Any) -> Buffer | None:
+    if isinstance(value, Broadcast):
+        return value.tile.view.buffer
+    return value.view.buffer if isinstance(value, Array) else None
 
 
 def _accesses(code: CodeType, start: float, stop: float) -> Iterator[tuple[str, str]]:

@@ -13,6 +13,7 @@ from warploom.errors import Error
 from warploom.ir.dtypes import as_dtype, f32, i32, i64
 from warploom.lang.builder import RESERVED, Builder, checked_name, current, is_tracing, users_line
 from warploom.lang.constructs import call
+from warploom.lang.fusion import fuse_tile_loops
 from warploom.lang.snapshots import inline_snapshots
 from warploom.lang.values import Array, Value, unwrap
 
@@ -109,6 +110,7 @@ class KernelFunction:
             else:
                 continue
             params.append(param)
+            builder.parameters.add(param.name)
 
         try:
             with builder.active():
@@ -118,7 +120,8 @@ class KernelFunction:
                 raise
             raise type(error)(ir.located(str(error), users_line(error))) from None
         overlapping = {param.name for param in params if aliased}
-        body = inline_snapshots(builder.close_block(1), builder, overlapping)
+        body = fuse_tile_loops(builder.close_block(1), builder)
+        body = inline_snapshots(body, builder, overlapping)
         for branch, source in builder.unentered.items():
             raise Error(ir.located(str(branch), source))
         if returned is not None:

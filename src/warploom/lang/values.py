@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import numbers
 from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
@@ -23,10 +25,11 @@ from warploom.ir import (
     print_expr,
     print_view,
 )
-from warploom.ir.dtypes import i32, i64
+from warploom.ir.dtypes import boolean, i32, i64
 from warploom.ir.stmts import Bound
 from warploom.ir.views import subview
-from warploom.lang.builder import current, here
+from warploom.lang import tiles
+from warploom.lang.builder import current, here, is_tracing
 
 # An expression is a tree, so a value that is used twice is written out twice.
 MAX_SIZE, MAX_DEPTH = 10_000, 150
@@ -54,6 +57,8 @@ _REFLECTED = {
 
 def unwrap(value: Any) -> Any:
     """The expression inside a traced number. Python numbers pass as they are."""
+    if isinstance(value, Broadcast) or is_temporary(value):
+        raise Error(f"this is a tile of shape {value.shape}, where a number is needed.")
     if isinstance(value, Array):
         hint = "[()]" if not value.shape else "[i]" if len(value.shape) == 1 else "[i, j, ...]"
         name = value.view.buffer.name
@@ -61,13 +66,36 @@ def unwrap(value: Any) -> Any:
     return value.expr if isinstance(value, Value) else value
 
 
+def is_temporary(value: Any) -> bool:
+    """Whether this is the result of a tile expression, or a slice of one."""
+    is_array = isinstance(value, Array) and is_tracing()
+    return is_array and value.view.buffer.name in current().temporaries
+
+
 def wrap(expr: Expr) -> Any:
     """A fixed integer stays a Python integer, so that kernels can compute with shapes."""
     return expr.value if isinstance(expr, Const) and expr.dtype.is_integer else Value(expr)
 
 
-def apply(kind: str, *operands: Any) -> Value:
-    return Value(op(kind, *map(unwrap, operands)), operands)
+def operand(value: Any) -> Any:
+    """What an operation takes: a tile, an expression or a Python number."""
+    if isinstance(value, Broadcast):
+        return value.tile
+    if isinstance(value, Array) and value.ndim and current().is_explicit:
+        return tiles.Tile(value.view)
+    return unwrap(value)
+
+
+def apply(kind: str, *operands: Any) -> Any:
+    return lift(functools.partial(op, kind), *operands)
+
+
+def lift(function: Callable[..., Expr], *arguments: Any) -> Any:
+    """`function` of numbers, or of each element if an argument is a tile."""
+    operands = list(map(operand, arguments))
+    if any(isinstance(x, tiles.Tile) for x in operands):
+        return Array(tiles.elementwise(function, operands))
+    return Value(function(*operands), arguments)
 
 
 def index_expr(value: Any, what: str = "an index") -> Expr:
@@ -77,7 +105,7 @@ def index_expr(value: Any, what: str = "an index") -> Expr:
     return expr if expr.dtype == i64 else cast(expr, i32)
 
 
-def _operator(kind: str, flipped: bool = False) -> Callable[[Value, Any], Value]:
+def _operator(kind: str, flipped: bool = False) -> Callable[[Any, Any], Any]:
     return lambda self, other: apply(kind, other, self) if flipped else apply(kind, self, other)
 
 
@@ -85,7 +113,50 @@ def _scalar(value: Any) -> Any:
     return value[()] if isinstance(value, np.ndarray) else value
 
 
-class Value:
+class _Operators:
+    """Python's operators, for numbers and tiles alike."""
+
+    __slots__ = ()
+
+    __add__, __radd__ = _operator("add"), _operator("add", True)
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", True)
+    __mul__, __rmul__ = _operator("mul"), _operator("mul", True)
+    __truediv__, __rtruediv__ = _operator("div"), _operator("div", True)
+    __floordiv__, __rfloordiv__ = _operator("floordiv"), _operator("floordiv", True)
+    __mod__, __rmod__ = _operator("mod"), _operator("mod", True)
+    __and__, __rand__ = _operator("and"), _operator("and", True)
+    __or__, __ror__ = _operator("or"), _operator("or", True)
+    __xor__, __rxor__ = _operator("xor"), _operator("xor", True)
+    __lshift__, __rlshift__ = _operator("shl"), _operator("shl", True)
+    __rshift__, __rrshift__ = _operator("shr"), _operator("shr", True)
+    __lt__, __gt__ = _operator("lt"), _operator("lt", True)
+    __le__, __ge__ = _operator("le"), _operator("le", True)
+
+    def __neg__(self) -> Any:
+        return apply("neg", self)
+
+    def __pos__(self) -> Any:
+        return self
+
+    def __divmod__(self, divisor: Any) -> tuple[Any, Any]:
+        return self // divisor, self % divisor
+
+    def __invert__(self) -> Any:
+        return apply("not", self)
+
+    def __abs__(self) -> Any:
+        return apply("abs", self)
+
+    def __pow__(self, exponent: int) -> Any:
+        if not isinstance(exponent, int) or not 1 <= exponent <= 8:
+            raise Error("`**` takes a fixed power from 1 to 8. Use wl.sqrt, wl.exp and wl.log.")
+        return self if exponent == 1 else self ** (exponent - 1) * self
+
+    def __rpow__(self, base: Any) -> NoReturn:
+        raise Error("`**` takes a fixed power. Use wl.exp, or `1 << n` for a power of two.")
+
+
+class Value(_Operators):
     """A number that is known only when the kernel runs. `&`, `|` and `~` combine conditions."""
 
     __slots__ = ("_depth", "_size", "expr")
@@ -108,19 +179,6 @@ class Value:
     def __repr__(self) -> str:
         return f"<traced {self.dtype} {print_expr(self.expr)}>"
 
-    __add__, __radd__ = _operator("add"), _operator("add", True)
-    __sub__, __rsub__ = _operator("sub"), _operator("sub", True)
-    __mul__, __rmul__ = _operator("mul"), _operator("mul", True)
-    __truediv__, __rtruediv__ = _operator("div"), _operator("div", True)
-    __floordiv__, __rfloordiv__ = _operator("floordiv"), _operator("floordiv", True)
-    __mod__, __rmod__ = _operator("mod"), _operator("mod", True)
-    __and__, __rand__ = _operator("and"), _operator("and", True)
-    __or__, __ror__ = _operator("or"), _operator("or", True)
-    __xor__, __rxor__ = _operator("xor"), _operator("xor", True)
-    __lshift__, __rlshift__ = _operator("shl"), _operator("shl", True)
-    __rshift__, __rrshift__ = _operator("shr"), _operator("shr", True)
-    __lt__, __gt__ = _operator("lt"), _operator("lt", True)
-    __le__, __ge__ = _operator("le"), _operator("le", True)
     __eq__, __ne__ = _operator("eq"), _operator("ne")  # type: ignore[assignment]
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any) -> Value:
@@ -128,29 +186,6 @@ class Value:
         if ufunc.__name__ not in _REFLECTED or operands[-1] is not self:
             self.__float__()
         return getattr(self, f"__{_REFLECTED[ufunc.__name__]}__")(_scalar(operands[0]))
-
-    def __neg__(self) -> Value:
-        return apply("neg", self)
-
-    def __pos__(self) -> Value:
-        return self
-
-    def __divmod__(self, divisor: Any) -> tuple[Value, Value]:
-        return self // divisor, self % divisor
-
-    def __invert__(self) -> Value:
-        return apply("not", self)
-
-    def __abs__(self) -> Value:
-        return apply("abs", self)
-
-    def __pow__(self, exponent: int) -> Value:
-        if not isinstance(exponent, int) or not 1 <= exponent <= 8:
-            raise Error("`**` takes a fixed power from 1 to 8. Use wl.sqrt, wl.exp and wl.log.")
-        return self if exponent == 1 else self ** (exponent - 1) * self
-
-    def __rpow__(self, base: Any) -> NoReturn:
-        raise Error("`**` takes a fixed power. Use wl.exp, or `1 << n` for a power of two.")
 
     def __bool__(self) -> NoReturn:
         raise Error(
@@ -175,7 +210,53 @@ class Value:
         self.__float__()
 
 
-class Array:
+def _in_place(kind: str) -> Callable[[Any, Any], Any]:
+    def update(self: Array, other: Any) -> Array:
+        self[...] = apply(kind, self, other)
+        return self
+
+    return update
+
+
+class _TileOperators(_Operators):
+    __slots__ = ()
+    __array_ufunc__ = None  # so that a NumPy scalar on the left leaves the operation to us
+    __hash__ = object.__hash__
+
+    def __eq__(self, other: object) -> Any:
+        return apply("eq", self, other) if self._compares_with(other) else self is other
+
+    def __ne__(self, other: object) -> Any:
+        return apply("ne", self, other) if self._compares_with(other) else self is not other
+
+    def __bool__(self) -> bool:
+        raise Error("Python cannot branch on a tile. Choose its elements with wl.where.")
+
+    @staticmethod
+    def _compares_with(other: object) -> bool:
+        if isinstance(other, _TileOperators):
+            return is_tracing() and current().is_explicit
+        return isinstance(other, numbers.Real | Value)
+
+
+class Broadcast(_TileOperators):
+    """A tile with axes of length 1 added, as in `x[:, None]`. It can only be read."""
+
+    __slots__ = ("tile",)
+
+    def __init__(self, tile: tiles.Tile) -> None:
+        self.tile = tile
+
+    @property
+    def dtype(self) -> DType:
+        return self.tile.view.dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.tile.shape
+
+
+class Array(_TileOperators):
     """A buffer or a box of one. Slices are views; an element, with no `...`, is a number."""
 
     __slots__ = ("view",)
@@ -225,25 +306,24 @@ class Array:
             raise Error(f"`{self.view.buffer.name}` is not shared, so no other block has it.")
         return Array(dataclasses.replace(self.view, rank=index_expr(rank, "a block's rank")))
 
-    def _not_a_number(self, other: Any) -> Any:
-        return unwrap(self)
-
-    __add__ = __sub__ = __mul__ = __truediv__ = __floordiv__ = __mod__ = _not_a_number
-    __radd__ = __rsub__ = __rmul__ = __lt__ = __le__ = __gt__ = __ge__ = _not_a_number
-
-    def __eq__(self, other: object) -> bool:
-        return unwrap(self) if isinstance(other, int | float | Value) else self is other
-
-    __hash__ = object.__hash__
+    __iadd__, __isub__, __imul__ = _in_place("add"), _in_place("sub"), _in_place("mul")
+    __itruediv__, __ifloordiv__ = _in_place("div"), _in_place("floordiv")
+    __iand__, __ior__, __ixor__ = _in_place("and"), _in_place("or"), _in_place("xor")
+    __imod__, __ilshift__, __irshift__ = _in_place("mod"), _in_place("shl"), _in_place("shr")
 
     def __bool__(self) -> bool:
         """A buffer of one element is never a flag; a larger one counts as given, unlike None."""
+        if self.dtype is boolean and is_temporary(self):
+            return super().__bool__()
         return bool(self.view.dims) or unwrap(self)
 
     def __iter__(self) -> NoReturn:
         raise Error("a traced array cannot be iterated. Index it inside `wl.loops`.")
 
     def __getitem__(self, key: Any) -> Any:
+        keys = key if isinstance(key, tuple) else (key,)
+        if any(entry is None for entry in keys):
+            return self._with_new_axes(keys)
         view, is_element = self._select(key)
         if not is_element or view.dtype.kind == "barrier":
             return Array(view)
@@ -253,10 +333,22 @@ class Array:
     def __setitem__(self, key: Any, value: Any) -> None:
         view, is_element = self._select(key)
         if not is_element:
-            raise Error(f"assign to `{view.buffer.name}` one element at a time, inside a loop.")
+            if not (view.dims and current().is_explicit):
+                raise Error(f"assign to `{view.buffer.name}` one element at a time, inside a loop.")
+            return tiles.assign(view, operand(value))
         stored = cast(unwrap(value), view.dtype)
         store = Store(view.buffer, self._own(view).origin, stored, source=here())
         current().statements.append(store)
+
+    def _with_new_axes(self, keys: tuple[Any, ...]) -> Broadcast:
+        view, _ = self._select((*(entry for entry in keys if entry is not None),))
+        named = sum(entry is not None and entry is not ... for entry in keys)
+        new_axes, place = [], 0
+        for entry in keys:
+            if entry is None:
+                new_axes.append(place)
+            place += self.ndim - named if entry is ... else isinstance(entry, slice | None)
+        return Broadcast(tiles.Tile(view, tuple(new_axes)))
 
     @staticmethod
     def _own(view: View) -> View:

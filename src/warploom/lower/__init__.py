@@ -15,6 +15,7 @@ from warploom.lower.launch import Launch, to_formula
 from warploom.lower.layouts import assign_layouts
 from warploom.lower.limits import check_target
 from warploom.lower.shared import plan_shared
+from warploom.lower.tiles.expansion import expand_tiles
 
 __all__ = ["Lowered", "lower"]
 
@@ -42,7 +43,7 @@ def lower(proc: Proc, target: Target) -> Lowered:
     )
     if proc.grid is None:
         proc = bind_loops(proc)
-    proc = assign_layouts(proc)
+    proc = expand_tiles(assign_layouts(proc), target)
     offsets, shared_bytes = plan_shared(proc)
     check_target(proc, target, shared_bytes)
     proc = expand_elements(proc)

@@ -97,7 +97,7 @@ def _wide_accesses(proc: ir.Proc, facts: ir.Facts) -> Iterator[tuple[ir.Port, ir
         if not isinstance(call, ir.Call) or not isinstance(call.callee, ir.Instr):
             continue
         for port, view in zip(call.callee.ports, call.args, strict=True):
-            if not isinstance(view, ir.View) or view.buffer.space != "global":
+            if not isinstance(view, ir.View) or view.buffer.space != "global" or port.tested:
                 continue
             pairs = zip(view.origin, view.buffer.element_strides, strict=True)
             starts = [start for start, stride in pairs if stride == ir.Const(1, i64)]

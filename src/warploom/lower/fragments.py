@@ -33,11 +33,12 @@ def check_ownership(proc: ir.Proc) -> None:
         for access in accesses:
             if not isinstance(access, ir.Load) or access.buffer.space != "fragment":
                 continue
-            _require_transparent(access.buffer, stmt.source)
+            require_transparent(access.buffer, stmt.source)
             if access not in proved and not _is_owned(access, facts):
                 message = (
                     f"another thread may hold {ir.print_expr(access)}. A thread reaches its own "
-                    f"elements by `for i, j in isa.elements({access.buffer.name}):`."
+                    f"elements by `for i, j in isa.elements({access.buffer.name}):`. Tiles that "
+                    "threads hold in different ways meet through shared memory, with wl.copy."
                 )
                 raise Error(ir.located(message, stmt.source))
             proved.add(access)
@@ -57,7 +58,7 @@ class _Expansion:
 
     def block(self) -> ir.Block:
         view, source = self.loop.view, self.loop.source
-        _require_transparent(view.buffer, source)
+        require_transparent(view.buffer, source)
         visited = dict(zip(view.dims, zip(self.loop.vars, view.extents, strict=True), strict=True))
         lets: list[ir.Stmt] = []
         for dim, digits in enumerate(layout_of(view.buffer).dims):
@@ -80,7 +81,7 @@ class _Expansion:
 
     def index(self, name: str, digits: Sequence[ir.Digit], start: ir.Expr, extent: int) -> ir.Expr:
         """The index within the view of the element that this thread visits, on one dimension."""
-        inner = _digits_within(digits, extent, math.gcd(*self.facts.congruence(start)))
+        inner = digits_within(digits, extent, math.gcd(*self.facts.congruence(start)))
         if inner is not None:
             earlier = len(self.counters)
             index = self.composed(name, inner)
@@ -96,7 +97,7 @@ class _Expansion:
     def composed(self, name: str, digits: Sequence[ir.Digit]) -> ir.Expr:
         index: ir.Expr = ir.Const(0)
         for digit in digits:
-            value = _thread_digit(digit)
+            value = thread_digit(digit)
             if digit.axis == "register":
                 value = ir.Var(walk.fresh_name(f"{name}_part", self.taken))
                 self.counters.append((value, digit.extent))
@@ -105,7 +106,7 @@ class _Expansion:
         return self.facts.simplify(index)
 
 
-def _digits_within(digits: Sequence[ir.Digit], extent: int, multiple: int) -> list[ir.Digit] | None:
+def digits_within(digits: Sequence[ir.Digit], extent: int, multiple: int) -> list[ir.Digit] | None:
     """The digits that vary in a slice that starts on a `multiple`, if it is a whole block."""
     inner: list[ir.Digit] = []
     weight = 1
@@ -121,7 +122,8 @@ def _digits_within(digits: Sequence[ir.Digit], extent: int, multiple: int) -> li
     return inner if weight == extent else None
 
 
-def _thread_digit(digit: ir.Digit) -> ir.Expr:
+def thread_digit(digit: ir.Digit) -> ir.Expr:
+    """This thread's value of a digit."""
     if digit.stride % 32 == 0:
         return _WARP // max(1, digit.stride // 32) % digit.extent
     if 32 % (digit.stride * digit.extent) == 0:
@@ -135,7 +137,7 @@ def _ownership(digits: Sequence[ir.Digit], index: ir.Expr, facts: ir.Facts) -> l
     for place, digit in reversed(list(enumerate(digits))):
         if digit.axis == "thread":
             value = index // weight % digit.extent if place else index // weight
-            conditions.append(facts.simplify(ir.op("eq", value, _thread_digit(digit))))
+            conditions.append(facts.simplify(ir.op("eq", value, thread_digit(digit))))
         weight *= digit.extent
     return conditions
 
@@ -157,7 +159,7 @@ def _resolved(index: ir.Expr, facts: ir.Facts) -> ir.Expr:
     return facts.simplify(walk.rewrite_expr(facts.expand(index), rule))
 
 
-def _require_transparent(buffer: ir.Buffer, source: ir.Source | None) -> None:
+def require_transparent(buffer: ir.Buffer, source: ir.Source | None) -> None:
     if opaque := layout_of(buffer).opaque:
         message = (
             f"the order of the elements of `{buffer.name}`, a {opaque} fragment, is unspecified. "

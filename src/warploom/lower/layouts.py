@@ -1,34 +1,30 @@
 """Gives every allocated buffer a layout.
 
 Instructions dictate layouts, and two that disagree are an error. A fragment that no instruction
-touches is held like the one whose elements it is visited with. All else is row-major.
+touches takes its layout from those that it is computed with. All else is row-major.
 """
 
 import dataclasses
-from collections.abc import Iterator
 
 from warploom import ir
 from warploom.errors import Error
 from warploom.ir import walk
+from warploom.lower.tiles.inference import infer_layouts
 
 
 def assign_layouts(proc: ir.Proc) -> ir.Proc:
     stmts = list(walk.statements(proc.body))
     allocs = [stmt for stmt in stmts if isinstance(stmt, ir.Alloc)]
     layouts = {a.buffer.name: a.buffer.layout for a in allocs if a.buffer.layout} | _dictated(stmts)
-    for loop in [stmt for stmt in stmts if isinstance(stmt, ir.Elements)] * 2:
-        together = [loop.view.buffer, *_fragments(loop.body)]
-        for known in [buffer for buffer in together if buffer.name in layouts]:
-            for buffer in together:
-                if buffer.shape == known.shape:
-                    layouts.setdefault(buffer.name, layouts[known.name])
+    layouts = infer_layouts(proc, layouts)
 
     buffers: dict[str, ir.Buffer] = {}
     for alloc in allocs:
         buffer = alloc.buffer
         try:
             layout = layouts.get(buffer.name) or _default(buffer)
-            buffers[buffer.name] = dataclasses.replace(buffer, layout=layout)
+            shape = tuple(map(ir.Const, layout.shape))  # which inference may have padded
+            buffers[buffer.name] = dataclasses.replace(buffer, shape=shape, layout=layout)
             if buffer.over and buffer.space == "local":
                 _check_overlay(buffers[buffer.name], buffers[buffer.over])
         except Error as error:
@@ -66,14 +62,6 @@ def _dictated(stmts: list[ir.Stmt]) -> dict[str, ir.Layout]:
                     + "\n\n".join(ir.located(f"{c.callee.name}: {w}", c.source) for c, w in uses)
                 )
     return {name: layout for name, (layout, _) in first.items()}
-
-
-def _fragments(block: ir.Block) -> Iterator[ir.Buffer]:
-    for stmt in walk.statements(block):
-        nodes = (node for expr in walk.own_exprs(stmt) for node in walk.subexprs(expr))
-        for access in (stmt, *nodes):
-            if isinstance(access, ir.Store | ir.Load) and access.buffer.space == "fragment":
-                yield access.buffer
 
 
 def _default(buffer: ir.Buffer) -> ir.Layout:

@@ -225,6 +225,8 @@ class _KernelWriter(Writer):
         match expr:
             case ir.Load(buffer, indices):
                 return self.access("load", buffer, indices)
+            case ir.Address(buffer):
+                return f"{self.variables[buffer.name]}.address"
             case ir.Op("elect"):
                 return self.call(_elect, self.site("isa.elect"), "B", self.lanes)
             case ir.Op(kind, ()):

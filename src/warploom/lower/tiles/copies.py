@@ -1,0 +1,238 @@
+"""Writes out a copy between a fragment and memory, with the widest accesses that are sure to work.
+
+In shared memory the layouts decide that. In global memory the address and the edges are known only
+when the kernel runs, so the code tests them once for the tile, and else moves single elements.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from warploom import ir, isa, lang
+from warploom.errors import Error
+from warploom.ir.dtypes import boolean, u32
+from warploom.isa import encoding
+from warploom.isa.encoding import layout_of
+from warploom.isa.targets import Target
+from warploom.lang.constructs import call
+from warploom.lower.fragments import thread_digit
+from warploom.lower.tiles import digits
+from warploom.lower.tiles.blocked import VECTOR_BYTES
+
+# How the tensor cores hold a row: four neighbouring lanes, with two elements each.
+_QUAD = (ir.Digit(4, 1, "thread"), ir.Digit(2, 1, "register"))
+
+
+class Copy:
+    def __init__(self, dst: ir.View, src: ir.View, facts: ir.Facts, target: Target) -> None:
+        self.loads = dst.buffer.space == "fragment"
+        self.tile, self.memory = (dst, src) if self.loads else (src, dst)
+        self.facts, self.target, self.layout = facts, target, layout_of(self.tile.buffer)
+        self.size_bytes = self.memory.dtype.size_bytes
+        self.bounds = list(self.memory.bounds)
+        if self.memory.buffer.space == "global":
+            edges = enumerate(self.memory.buffer.shape)
+            self.bounds += [ir.Bound(dim, ir.Const(0), extent) for dim, extent in edges]
+
+    def write(self) -> None:
+        if self.as_matrices(self.tile):
+            return
+        if self.tile.dtype == self.memory.dtype:
+            return self.move(self.tile)
+        buffer = self.tile.buffer
+        stored = lang.alloc(
+            self.memory.dtype, *buffer.extents, space="fragment", layout=self.layout
+        )
+        converted = lang.Array(dataclasses.replace(self.tile, buffer=stored.view.buffer))
+        if not self.loads:
+            converted[...] = lang.Array(self.tile)
+        if not self.as_matrices(converted.view):
+            self.move(converted.view)
+        if self.loads:
+            lang.Array(self.tile)[...] = converted
+
+    def move(self, tile: ir.View) -> None:
+        """Between memory and a fragment of its type."""
+        axis, length = self.vector()
+        if length == 1:
+            return self.move_elements(tile)
+        transposes = self.transposes_quads(axis)
+        length = VECTOR_BYTES // self.size_bytes if transposes else length
+        whole = self.vectors_are_whole(axis, length)
+        with lang.when(whole):
+            (self.store_quads if transposes else self.move_vectors)(tile, axis, length)
+        if self.facts.simplify(whole.expr) != ir.as_expr(True):
+            with lang.otherwise():
+                self.move_elements(tile)
+
+    def move_elements(self, tile: ir.View) -> None:
+        registers = digits.registers_of(tile.buffer)
+        for register, indices in digits.held_elements(self.layout.dims):
+            element = lang.Array(self.box(indices))
+            if self.loads:
+                zero = lang.Value(ir.const(0, tile.dtype))
+                registers[register] = lang.select(self.reaches(indices), element[()], zero)
+            else:
+                with lang.when(self.reaches(indices)):
+                    element[()] = registers[register]
+
+    def move_vectors(self, tile: ir.View, axis: int, length: int) -> None:
+        registers, words = digits.registers_of(tile.buffer), digits.registers_of(tile.buffer, u32)
+        for register, indices in digits.held_elements(self.layout.dims, axis, length):
+            if self.loads:  # a predicated load, with no branch, leaves the zeros where it is off
+                for word in range(length * self.size_bytes // 4):
+                    words[register * self.size_bytes // 4 + word] = 0
+            self.move_vector(registers[register : register + length], indices, axis)
+
+    def store_quads(self, tile: ir.View, axis: int, length: int) -> None:
+        """Four lanes trade their pairs from four groups of 8 columns, for one whole group each."""
+        *outer, groups, lanes, _ = self.layout.dims[axis]
+        fours = ir.Digit(groups.extent // 4, 4 * groups.stride, "register")
+        dims = [*self.layout.dims]
+        dims[axis] = (*outer, fours, lanes, ir.Digit(length, 1, "register"))
+        words = digits.registers_of(tile.buffer, u32)
+        for register, indices in digits.held_elements(dims, axis, length):
+            pairs = [words[(register + group * groups.stride) // 2] for group in range(4)]
+            vector = lang.alloc(tile.dtype, length)
+            vector_words = lang.alloc(u32, 4, over=vector)
+            for place, pair in enumerate(_transposed_in_quad(pairs)):
+                vector_words[place] = pair
+            self.move_vector(vector, indices, axis)
+
+    def move_vector(self, vector: lang.Array, indices: Sequence[lang.Value], axis: int) -> None:
+        place = self.box(indices, axis, vector.shape[0])
+        views = (vector.view, place) if self.loads else (place, vector.view)
+        chosen = isa.copy.select(*views)
+        with lang.when(self.reaches(indices)):
+            call(_with_tested_alignment(chosen.callee), chosen.args)
+
+    def box(
+        self, indices: Sequence[lang.Value], axis: int | None = None, length: int = 1
+    ) -> ir.View:
+        """The element of memory at `indices`, or the vector that starts there."""
+        origin = self.memory.indices([index.expr for index in indices])
+        if axis is None:
+            return ir.View(self.memory.buffer, origin, (), ())
+        return ir.View(self.memory.buffer, origin, (ir.Const(length),), (self.memory.dims[axis],))
+
+    def reaches(self, indices: Sequence[lang.Value]) -> lang.Value:
+        """Whether this thread moves the element. Of several holders, the first one stores it."""
+        wanted = digits.within(self.tile, dict(enumerate(indices)))
+        if not self.loads:
+            wanted &= digits.thread_number(self.layout.replicas) == 0
+        origin = self.box(indices).origin
+        for dim, start, stop in self.bounds:
+            wanted &= lang.Value(ir.op("le", start, origin[dim]) & ir.op("lt", origin[dim], stop))
+        return lang.Value(self.facts.simplify(wanted.expr))
+
+    def vector(self) -> tuple[int, int]:
+        """The axis and length of the longest run that is contiguous in registers and in memory."""
+        every = [d for dim in self.layout.dims for d in dim if d.axis == "register"]
+        for axis, dim in enumerate(self.layout.dims):
+            if not dim or dim[-1][1:] != (1, "register") or self.memory.dtype is boolean:
+                continue
+            strides = (digit.stride for digit in every if digit is not dim[-1])
+            length = math.gcd(dim[-1].extent, VECTOR_BYTES // self.size_bytes, *strides)
+            while self.size_bytes <= 4 <= length * self.size_bytes and length > 1:
+                if self.tile.extents[axis] % length == 0 and self.is_contiguous(axis, length):
+                    return axis, length
+                length //= 2
+        return 0, 1
+
+    def is_contiguous(self, axis: int, length: int) -> bool:
+        memory = self.memory
+        try:
+            encoding.require_aligned(memory, self.facts, length * self.size_bytes)
+            if memory.buffer.space == "global":
+                return memory.dims[axis] == memory.buffer.contiguous_dim
+            places = np.moveaxis(encoding.offsets(memory, self.facts), axis, -1).reshape(-1, length)
+        except Error:
+            return False
+        return bool((places == places[:, :1] // length * length + np.arange(length)).all())
+
+    def vectors_are_whole(self, axis: int, length: int) -> lang.Value:
+        """Whether each vector is aligned, and lies wholly on one side of each edge."""
+        memory, along = self.memory, self.memory.dims[axis]
+        first, tests = memory.origin[along], [ir.as_expr(True)]
+        for _, start, stop in (bound for bound in self.bounds if bound.dim == along):
+            last = first + self.tile.extents[axis]
+            tests.append(ir.op("le", start, first) | self.is_multiple(first - start, length))
+            tests.append(ir.op("le", last, stop) | self.is_multiple(stop - first, length))
+        if memory.buffer.space == "global":
+            tests.append(self.is_multiple(encoding.address(memory), length * self.size_bytes))
+            for dim, extent in zip(memory.dims, memory.extents, strict=True):
+                if dim != along and extent > 1:
+                    tests.append(self.is_multiple(memory.buffer.element_strides[dim], length))
+        return lang.Value(functools.reduce(lambda a, b: a & b, tests))
+
+    def is_multiple(self, expr: ir.Expr, factor: int) -> ir.Expr:
+        known = self.facts.is_multiple(expr, factor)
+        return ir.as_expr(True) if known else ir.op("eq", expr % factor, 0)
+
+    def transposes_quads(self, axis: int) -> bool:
+        """Whether it pays: four-byte stores would fill only half of each 32-byte sector."""
+        dim, memory = self.layout.dims[axis], self.memory
+        if self.loads or memory.buffer.space != "global" or self.size_bytes != 2:
+            return False
+        is_quad = len(dim) > 2 and dim[-2:] == _QUAD and dim[-3].axis == "register"
+        return is_quad and dim[-3].extent % 4 == 0 and self.is_contiguous(axis, 8)
+
+    def as_matrices(self, tile: ir.View) -> bool:
+        """Moves the tile with ldmatrix or stmatrix, if they can."""
+        has_quads = any(dim[-2:] == _QUAD for dim in self.layout.dims)
+        if not has_quads or self.memory.buffer.space != "shared" or self.bounds:
+            return False
+        calls = []
+        with contextlib.suppress(Error):
+            for starts, extents in _warp_blocks(self.layout):
+                held, place = (encoding.box(view, starts, extents) for view in (tile, self.memory))
+                views = (held, place) if self.loads else (place, held)
+                chosen = (isa.ldmatrix if self.loads else isa.stmatrix).select(*views)
+                instr: Any = chosen.callee
+                if self.target.lack(instr.needs):
+                    return False
+                instr.encode(ir.Site(instr.named(views), {}, self.facts))
+                calls.append(chosen)
+            for chosen in calls:
+                call(chosen.callee, chosen.args)
+            return True
+        return False
+
+
+def _warp_blocks(layout: ir.Layout) -> Iterator[tuple[list[ir.Expr], list[int]]]:
+    """The starts and the shape of each box of a fragment that this warp holds whole."""
+    choices, extents = [], []
+    for dim in layout.dims:
+        of_warps = [p for p, d in enumerate(dim) if d.axis == "thread" and d.stride % 32 == 0]
+        cut = of_warps[-1] + 1 if of_warps else 0
+        starts: list[ir.Expr] = [ir.Const(0)]
+        for digit in dim[:cut]:
+            values: Any = [thread_digit(digit)] if digit.axis == "thread" else range(digit.extent)
+            starts = [start * digit.extent + value for start in starts for value in values]
+        extents.append(digits.count(dim[cut:]))
+        choices.append([start * extents[-1] for start in starts])
+    return ((list(starts), extents) for starts in itertools.product(*choices))
+
+
+def _transposed_in_quad(words: list[lang.Value]) -> list[lang.Value]:
+    """Word w of lane l becomes word l of lane w, among each four lanes."""
+    for mask in (1, 2):
+        is_upper = isa.lane_index() // mask % 2 == 1
+        for low in (place for place in range(4) if not place & mask):
+            sent = lang.select(is_upper, words[low], words[low | mask])
+            got = isa.shuffle_xor(sent, mask)
+            words[low] = lang.let(lang.select(is_upper, got, words[low]), "word")
+            words[low | mask] = lang.let(lang.select(is_upper, words[low | mask], got), "word")
+    return words
+
+
+@functools.cache
+def _with_tested_alignment(instr: ir.Instr) -> ir.Instr:
+    ports = tuple(dataclasses.replace(port, tested=True) for port in instr.ports)
+    return dataclasses.replace(instr, ports=ports)
