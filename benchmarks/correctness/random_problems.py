@@ -1,6 +1,7 @@
 """2,000 random problems agree with a float64 reference, through the public operators.
 
-    python -m benchmarks.correctness.random_problems [--count N] [--seed S] [--batch NUMBER] [--simulate]
+    python -m benchmarks.correctness.random_problems [--count N] [--seed S] [--simulate]
+        [--batch NUMBER]
 
 Every core compiles and checks a batch at a time, on a CUDA context of its own, so a trap or a hang
 costs one batch. A failure's line begins with the number that `--batch` takes to run it again.

@@ -68,7 +68,7 @@ class Demands(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Rates:
-    """Microseconds for one of what the name says, or factors. benchmarks/calibration/fit_costs.py fits them."""
+    """Microseconds for one of what the name says, or factors. `fit_costs.py` fits them."""
 
     launch: float = 1.87
     round_trip: float = 0.709

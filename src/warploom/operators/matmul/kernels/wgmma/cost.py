@@ -1,6 +1,6 @@
 """How long a launch takes: the slowest of the tensor cores, the loads and memory, plus its ends.
 
-benchmarks/calibration/fit_costs.py fits the rates, by calling `time_us` on arrays: so it has no branches.
+`fit_costs.py` fits the rates, by calling `time_us` on arrays: so it has no branches.
 """
 
 from dataclasses import dataclass
