@@ -8,13 +8,13 @@ import torch
 from exact import BF16
 from torch import nn
 from torch.testing._internal.two_tensor import TwoTensor
-from warploom.operators.conv.problem import Conv2d
-from warploom.operators.matmul.problem import Matmul
 
 import warploom as wl
 import warploom.torch as wt
 from warploom import workloads
 from warploom.ir.dtypes import f32
+from warploom.operators.conv.problem import Conv2d
+from warploom.operators.matmul.problem import Matmul
 from warploom.torch import layers
 
 

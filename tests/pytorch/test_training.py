@@ -7,7 +7,7 @@ from torch import nn
 
 import warploom.torch as wt
 from warploom import workloads
-from warploom.torch import library
+from warploom.torch import targets
 
 
 def test_a_step_with_any_token_count_has_pytorchs_gradients(device, tmp_path):
@@ -32,8 +32,8 @@ def test_a_step_with_any_token_count_has_pytorchs_gradients(device, tmp_path):
     assert {entry.problem: entry.count for entry in saved} == recording.counts
 
 
-@pytest.mark.parametrize("op", [library.MATMUL_FORWARD, library.MATMUL_BACKWARD], ids=str)
+@pytest.mark.parametrize("op", [targets.MATMUL_FORWARD, targets.MATMUL_BACKWARD], ids=str)
 def test_the_passes_own_operators_pass_opcheck(op, device):
-    shapes = [(8, 24)] * (op is library.MATMUL_BACKWARD) + [(8, 16), (16, 24), (24,)]
+    shapes = [(8, 24)] * (op is targets.MATMUL_BACKWARD) + [(8, 16), (16, 24), (24,)]
     tensors = [torch.randn(shape, device=device, dtype=BF16) for shape in shapes]
-    torch.library.opcheck(op, (*tensors, 0.5, "silu"))
+    torch.targets.opcheck(op, (*tensors, 0.5, "silu"))

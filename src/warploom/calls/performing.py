@@ -166,8 +166,18 @@ def _require_tensors_in(torch: Any, operator: Operator, arrays: Sequence[Any], c
 def _through_dispatcher(
     operator: Operator, arrays: Sequence[Any], numbers: list[Any], options: tuple[Any, ...]
 ) -> Any:
-    binding = importlib.import_module("warploom.torch.functional")
-    return binding.perform_tracked(operator, arrays, numbers, options)
+    given = dict(zip(operator.keywords.values(), arrays, strict=True))
+    if given.pop("out") is not None:
+        raise Error(
+            "a call with `out` has no gradient, and one of these tensors requires one. Leave "
+            "`out` out, or call it under torch.no_grad()."
+        )
+    torch = sys.modules["torch"]
+    _require_tensors_in(torch, operator, arrays, "a gradient is wanted")
+    given |= zip((*operator.numbers, *operator.options), (*numbers, *options), strict=True)
+    module, function = operator.torch.split(":")
+    with torch._C._DisableAutocast():  # the types must not depend on whether there is a gradient
+        return getattr(importlib.import_module(module), function)(**given)
 
 
 def _prepare(

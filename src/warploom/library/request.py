@@ -48,6 +48,7 @@ class Operator:
     numbers: tuple[str, ...]
     options: tuple[str, ...]
     request: Callable[..., Request]
+    torch: str = ""  # "module:function": where a call goes that autograd or a tracer must see
 
 
 def window(role: str, array: Array, constant: bool = False) -> Strided:

@@ -18,7 +18,14 @@ Epilogue = Callable[[Any], Any]
 _ADDENDS = {"bias": "bias", "c": "c", "scale_a": "scale_a", "scale_b": "scale_b", "d": "out"}
 _OPTIONS = ("activation", "epilogue", "fast_accumulate", "constant_weights", "out_dtype")
 MATMUL, LINEAR = (
-    Operator(name, factors | _ADDENDS, ("alpha", "beta"), _OPTIONS, partial(product_request, flag))
+    Operator(
+        name,
+        factors | _ADDENDS,
+        ("alpha", "beta"),
+        _OPTIONS,
+        partial(product_request, flag),
+        f"warploom.operators.matmul.torch_op:call_{name}",
+    )
     for name, factors, flag in [
         ("matmul", {"a": "a", "b": "b"}, False),
         ("linear", {"a": "x", "b": "weight"}, True),
@@ -42,6 +49,7 @@ CONV2D = Operator(
     (),
     ("stride", "padding", "dilation", "groups", *_OPTIONS[:2], *_OPTIONS[3:]),
     conv_request,
+    "warploom.operators.conv.torch_op:call_conv2d",
 )
 DOT = Operator(
     "dot",
@@ -49,6 +57,7 @@ DOT = Operator(
     tuple(NUMBER_BASES.values()),
     ("scale_x_is_number", "scale_y_is_number", "out_dtype"),
     dot_request,
+    "warploom.operators.dot.torch_op:call_dot",
 )
 
 

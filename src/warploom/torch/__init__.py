@@ -5,8 +5,10 @@ import importlib.util
 if importlib.util.find_spec("torch") is None:
     raise ImportError("warploom.torch needs PyTorch: pip install 'warploom[torch]'.")
 
+from warploom.operators.conv.torch_op import conv2d
+from warploom.operators.dot.torch_op import dot
+from warploom.operators.matmul.torch_op import linear, matmul
 from warploom.torch.compiling import compile
-from warploom.torch.functional import conv2d, dot, linear, matmul
 from warploom.torch.layers import accelerate, restore
 from warploom.torch.recording import record
 

@@ -5,9 +5,11 @@ from typing import Any
 
 import torch
 
+from warploom.calls.torch_ops import Arguments
+from warploom.operators.matmul.torch_op import beta_of
+
 aten = torch.ops.aten
 
-Arguments = dict[str, Any]
 Call = tuple[str, Arguments]  # the name of one of our operators, and its keywords
 
 _PLAIN = (aten.mm.default, aten.bmm.default, aten.mv.default)
@@ -24,16 +26,11 @@ def named(op: Any, args: tuple[Any, ...], kwargs: Arguments) -> Arguments:
     return {entry.name: given.get(entry.name, entry.default_value) for entry in entries}
 
 
-def beta_of(c: Any, beta: float | None) -> float:
-    """Left out, it is 1 if there is a `c`, as in `addmm`."""
-    return float(c is not None) if beta is None else beta
-
-
 def with_beta(given: Arguments) -> Arguments:
     """A call of ours with `beta` as a number, and no `c` if that number is 0."""
     if "beta" not in given:
         return given
-    beta = beta_of(given["c"], given["beta"])
+    beta = beta_of(given)
     return given | {"beta": beta, "c": given["c"] if beta else None}
 
 

@@ -14,8 +14,11 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.symbolic_shapes import guard_or_true
 from torch.nn.utils import parametrize
 
+from warploom.calls import torch_checks
 from warploom.errors import Error, a_type
-from warploom.torch import aten, checking, functional
+from warploom.operators.conv.torch_op import conv2d
+from warploom.operators.matmul.torch_op import linear
+from warploom.torch import aten
 from warploom.tuning import timing
 
 _TYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -29,7 +32,7 @@ class WarploomLinear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         weight, bias = self.weight, self.bias
         if not torch.jit.is_scripting() and _suits(input, weight, bias, []):
-            return functional.linear(input, weight, bias)
+            return linear(input, weight, bias)
         return F.linear(input, weight, bias)
 
 
@@ -39,7 +42,7 @@ class WarploomConv2d(nn.Conv2d):
         zeros = self.padding_mode == "zeros"
         if not torch.jit.is_scripting() and zeros and _suits(input, weight, bias, margins):
             geometry = self.stride, self.padding, self.dilation, self.groups
-            return functional.conv2d(input, weight, bias, *geometry)
+            return conv2d(input, weight, bias, *geometry)
         return self._conv_forward(input, weight, bias)
 
 
@@ -135,7 +138,7 @@ def _fits_simulator(x: Tensor, weight: Tensor, margins: list[int]) -> bool:
         images = math.prod(x.shape[:-3])
         rows = images * (x.shape[-1] + sum(margins[:2])) * (x.shape[-2] + sum(margins[2:]))
     elements = x.numel() + weight.numel() + rows * weight.shape[0]
-    return guard_or_true(checking.fits_simulator(rows * weight.numel(), elements, x.dtype))
+    return guard_or_true(torch_checks.fits_simulator(rows * weight.numel(), elements, x.dtype))
 
 
 def _why_not(layer: nn.Module) -> str | None:

@@ -15,12 +15,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from warploom import dispatch, ops, workloads
+from warploom.calls import torch_checks
+from warploom.calls.torch_ops import DEFINED
 from warploom.errors import Error
 from warploom.files import check_writable
 from warploom.library import Problem
-from warploom.torch import aten, checking
+from warploom.library.request import Request
+from warploom.torch import aten
 
-_OPERATORS = ("matmul", "linear", "conv2d", "dot")
 _PRODUCTS = {
     "mm", "bmm", "mv", "addmm", "baddbmm", "addmv", "dot", "convolution", "_scaled_mm",
     # These hold products too, and are always skipped.
@@ -118,7 +120,7 @@ class _Watcher(TorchDispatchMode):
                 return op._op_dk(_COMPOSITE, *args, **kwargs)
         result = op(*args, **kwargs)
         try:
-            if (call := _call_of(op, args, kwargs)) and (request := checking.request_of(*call)):
+            if request := _request_of(op, args, kwargs):
                 self._recording._add(request.problem, request.repeats)
         except Error as error:
             self._recording._skip(f"{op.overloadpacket}: {error}")
@@ -131,21 +133,20 @@ def _is_made_of_others(op: Any, args: Any) -> bool:
         op.namespace == "aten"
         and torch._C._dispatch_has_kernel(op.name())
         and torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), _COMPOSITE)
-        and all(checking.is_dense(x) for x in tree_leaves(args) if isinstance(x, Tensor))
+        and all(torch_checks.is_dense(x) for x in tree_leaves(args) if isinstance(x, Tensor))
     )
 
 
-def _call_of(op: Any, args: Any, kwargs: Any) -> aten.Call | None:
+def _request_of(op: Any, args: Any, kwargs: Any) -> Request | None:
     name = op._opname.removesuffix("_")
-    if op.namespace == "warploom" and name in _OPERATORS and args[0].is_meta:
-        # On any other device, the call reports itself.
-        return name, aten.with_beta(aten.named(op, args, kwargs))
+    if op in DEFINED and args[0].is_meta:  # on any other device, the call reports itself
+        return DEFINED[op].request(*args, **kwargs)
     if op.namespace != "aten" or name not in _PRODUCTS:
         return None
     if op._overloadname in ("default", "out"):  # Inductor calls the forms that take `out`
         op = getattr(torch.ops.aten, name).default
     if call := aten.translate(op, args, {k: v for k, v in kwargs.items() if k != "out"}):
-        return call
+        return DEFINED[getattr(torch.ops.warploom, call[0]).default].request(**call[1])
     raise Error("none of our operators does this.")
 
 

@@ -13,14 +13,14 @@ from torch.fx import Graph, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import is_concrete_int, statically_known_true
 from torch.utils._pytree import tree_leaves
 
-from warploom.torch import library
+from warploom.torch import targets
 from warploom.torch.aten import Arguments, named
 
 aten = torch.ops.aten
 
 RESHAPES = (aten.reshape.default, aten.view.default, aten._unsafe_view.default)
 CONVERSIONS = (torch.ops.prims.convert_element_type.default,)
-PRODUCTS = (library.MATMUL, library.CONV2D)
+PRODUCTS = (targets.MATMUL, targets.CONV2D)
 _BY_STRIDES = (aten.as_strided.default, aten.as_strided_scatter.default, aten.as_strided_.default)
 _CONTROL_FLOW = ("cond", "while_loop", "while_loop_stack_output", "scan", "map_impl")
 _INHERITED = ("stack_trace", "custom")  # Inductor reads a node's stream from its annotations
@@ -81,7 +81,7 @@ class Editor:
         fakes = map_arg((args, kwargs), value)
         with self._mode, enable_python_dispatcher():
             node.meta["val"] = op(*fakes[0], **fakes[1])
-        if op is library.CONV2D:  # Inductor then lays the operands out with just these strides
+        if op is targets.CONV2D:  # Inductor then lays the operands out with just these strides
             node.meta["eager_input_vals"] = fakes
         node.meta |= {key: copy.copy(before.meta[key]) for key in _INHERITED if key in before.meta}
         self._regions[node] = self.region(before)
@@ -176,8 +176,8 @@ def _regions(graph: Graph) -> dict[Node, Hashable]:
 
 def _must_keep_strides(graph: Graph) -> bool:
     """Whether another graph was traced for this one's strides, and cannot follow a change."""
-    targets = (node.target for node in graph.nodes)
-    if any(isinstance(op, HigherOrderOperator) and op.name() in _CONTROL_FLOW for op in targets):
+    called = (node.target for node in graph.nodes)
+    if any(isinstance(op, HigherOrderOperator) and op.name() in _CONTROL_FLOW for op in called):
         return True
     (output,) = graph.find_nodes(op="output")
     if "user_visible_output_idxs" not in output.meta:  # a branch, or the body of a loop

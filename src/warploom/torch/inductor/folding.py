@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from warploom.torch import library
+from warploom.torch import targets
 from warploom.torch.aten import Arguments
 from warploom.torch.inductor.activations import activation_of
 from warploom.torch.inductor.editing import (
@@ -100,7 +100,7 @@ def _fold_addend(editor: Editor, product: Node) -> Node | None:
     if not fits or not _have_one_shape(add, last):
         return None
     changes: Arguments | None = None
-    if product.target is library.CONV2D:
+    if product.target is targets.CONV2D:
         if given["residual"] is None and _have_one_shape(product, add, others[0]):
             changes = {"residual": others[0]}
     elif same_shape(addend.shape, result.shape[-1:]) and value(given["b"]).ndim > 1:
@@ -143,7 +143,7 @@ def _widen(editor: Editor, product: Node) -> Node | None:
 
 def _fold_halves(editor: Editor, product: Node) -> Node | None:
     """SwiGLU over one product, whose columns are the gate and then the value."""
-    if product.target is not library.MATMUL or arguments(product)["beta"]:
+    if product.target is not targets.MATMUL or arguments(product)["beta"]:
         return None
     last, _ = sole_user(product)
     columns = value(product).shape[-1]

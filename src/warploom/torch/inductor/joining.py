@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 from torch.fx import Node
 
 from warploom.library.problem import TMA_ALIGNMENT_BYTES
-from warploom.torch import library
+from warploom.torch import targets
 from warploom.torch.inductor.editing import (
     RESHAPES,
     Editor,
@@ -60,7 +60,7 @@ def _join(editor: Editor, layers: Sequence[Node]) -> None:
 
 def _kind(editor: Editor, product: Node) -> Hashable | None:
     """Equal for plain linear layers on one input, whose parameters are inputs of the graph."""
-    if product.target is not library.MATMUL:
+    if product.target is not targets.MATMUL:
         return None
     given = arguments(product)
     extras = ("c", "scale_a", "scale_b", "activation", "epilogue")
@@ -87,4 +87,4 @@ def _joined(editor: Editor, before: Node, layers: Sequence[Node], activation: st
     weights = [each["b"].args[0] for each in given]
     biases = [each["bias"] for each in given if each["bias"] is not None]
     x, constant = given[0]["a"], given[0]["constant_weights"]
-    return editor.add(before, library.JOINED_LINEAR, x, weights, biases, activation, constant)
+    return editor.add(before, targets.JOINED_LINEAR, x, weights, biases, activation, constant)

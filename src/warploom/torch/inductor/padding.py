@@ -6,7 +6,7 @@ Operands need nothing from us: Inductor pads the rows of what it computes.
 from torch.fx import Node
 
 from warploom.library.problem import TMA_ALIGNMENT_BYTES
-from warploom.torch import library
+from warploom.torch import targets
 from warploom.torch.inductor.editing import Editor, arguments, aten, is_transpose, value
 
 _LEAST_PADDED_BYTES = 8 << 20
@@ -22,13 +22,13 @@ def pad(editor: Editor) -> None:
             if given[role] is not None:
                 given[role] = _with_more_columns(editor, product, given[role], missing)
         given["constant_weights"] = False  # the copy is written just before it is read
-        wide, width = editor.add(product, library.MATMUL, **given), value(product).shape[1]
+        wide, width = editor.add(product, targets.MATMUL, **given), value(product).shape[1]
         editor.replace(product, editor.add(product, aten.slice.Tensor, wide, 1, 0, width))
 
 
 def _columns_to_add(product: Node) -> int:
     result = value(product)
-    if product.target is not library.MATMUL or result.ndim != 2:
+    if product.target is not targets.MATMUL or result.ndim != 2:
         return 0
     given = arguments(product)
     b = value(given["b"])

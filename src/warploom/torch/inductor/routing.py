@@ -7,8 +7,10 @@ from torch._inductor import inductor_prims
 from torch.fx import Node, map_arg
 from torch.fx.experimental.symbolic_shapes import guard_or_true
 
+from warploom.calls import torch_checks
+from warploom.calls.torch_ops import DEFINED
 from warploom.errors import Error
-from warploom.torch import checking, library
+from warploom.torch import targets
 from warploom.torch.aten import Arguments, translate, why_not, with_beta
 from warploom.torch.inductor.editing import (
     CONVERSIONS,
@@ -21,7 +23,7 @@ from warploom.torch.inductor.editing import (
     writes,
 )
 
-_OPS = {"matmul": library.MATMUL, "conv2d": library.CONV2D, "dot": library.DOT}
+_OPS = {"matmul": targets.MATMUL, "conv2d": targets.CONV2D, "dot": targets.DOT}
 _FACTORS = {"matmul": ("a", "b"), "conv2d": ("x", "weight"), "dot": ("x", "y")}
 _WEIGHTS = {"matmul": ("b", 2), "conv2d": ("weight", 4)}  # the argument, and its rank
 
@@ -35,7 +37,7 @@ def resolve_negations(editor: Editor) -> None:
         if isinstance(fake := node.meta.get("val"), torch.Tensor) and fake.is_neg():
             readers = [user for user in node.users if user.op != "output" and not writes(user)]
             if readers:
-                resolved = editor.add(min(readers), library.RESOLVE_NEG, node)
+                resolved = editor.add(min(readers), targets.RESOLVE_NEG, node)
                 node.replace_all_uses_with(resolved, readers.__contains__)
 
 
@@ -44,9 +46,9 @@ def route(editor: Editor, constant_weights: bool) -> None:
     tensors = [node.meta.get("val") for node in editor.graph.nodes]
     on_gpu = any(isinstance(x, torch.Tensor) and x.is_cuda for x in tensors)
     for node in list(editor.graph.nodes):
-        if node.target in (library.MATMUL, library.CONV2D):
+        if node.target in (targets.MATMUL, targets.CONV2D):
             name, given = node.target._opname, with_beta(arguments(node))
-        elif node.target is library.LINEAR and value(node.args[1]).ndim == 2:
+        elif node.target is targets.LINEAR and value(node.args[1]).ndim == 2:
             name, given = "matmul", _as_matmul(editor, node)
         elif node.op == "call_function" and (
             call := translate(node.target, node.args, node.kwargs, value)
@@ -84,14 +86,14 @@ def _why_left(name: str, given: Arguments, result: torch.Tensor, on_gpu: bool) -
     if first.is_cuda != on_gpu or first.is_meta:
         return f"it is on {first.device}"
     try:
-        checking.request_of(name, given)
+        DEFINED[_OPS[name]].request(**given)
     except Error as error:
         return str(error)
     if first.is_cpu:
         depth = math.prod(second.shape[1:]) if name == "conv2d" else first.shape[-1]
         elements = first.numel() + second.numel() + result.numel()
         if not guard_or_true(
-            checking.fits_simulator(result.numel() * depth, elements, first.dtype)
+            torch_checks.fits_simulator(result.numel() * depth, elements, first.dtype)
         ):
             return "it is too large for the simulator"
     return None

@@ -10,7 +10,7 @@ from typing import Any
 from torch.fx import Node
 
 from warploom.library.problem import SMOOTH_ACTIVATIONS
-from warploom.torch import library
+from warploom.torch import targets
 from warploom.torch.aten import Arguments
 from warploom.torch.inductor.activations import activation_of, slope_of
 from warploom.torch.inductor.editing import RESHAPES, Editor, arguments, is_transpose, value
@@ -30,7 +30,7 @@ def fold_for_training(editor: Editor) -> None:
 
 def _plain_terms(product: Node) -> Arguments | None:
     """Those of a product of two matrices, whose result has their type and at most a bias."""
-    if product.target is not library.MATMUL:
+    if product.target is not targets.MATMUL:
         return None
     given = arguments(product)
     if any(given[name] for name in ("c", "scale_a", "scale_b", "activation", "epilogue")):
@@ -43,7 +43,7 @@ def _plain_terms(product: Node) -> Arguments | None:
 
 def _fold_forward(editor: Editor, product: Node, terms: Arguments, end: Node) -> None:
     if terms["activation"] in SMOOTH_ACTIVATIONS and _repays(editor, product, end, terms):
-        both = editor.add(product, library.MATMUL_FORWARD, **terms)
+        both = editor.add(product, targets.MATMUL_FORWARD, **terms)
         activated, z = (editor.add(product, operator.getitem, both, index) for index in (0, 1))
         editor.replace(end, activated)
         editor.replace(product, z)
@@ -54,7 +54,7 @@ def _fold_backward(editor: Editor, product: Node, terms: Arguments, z: Node, end
     fits = value(z).dtype in OUTPUT_TYPES and editor.spell(shape)
     if fits and _repays(editor, product, end, [terms, z]):
         z = editor.reshaped(end, z, shape)
-        editor.replace(end, editor.add(end, library.MATMUL_BACKWARD, z=z, **terms))
+        editor.replace(end, editor.add(end, targets.MATMUL_BACKWARD, z=z, **terms))
 
 
 def _repays(editor: Editor, product: Node, end: Node, operands: Any) -> bool:
