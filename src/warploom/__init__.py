@@ -24,6 +24,15 @@ if TYPE_CHECKING:
         u32,
         u64,
     )
+    from warploom.isa.atomics import (
+        atomic_add,
+        atomic_cas,
+        atomic_exchange,
+        atomic_load,
+        atomic_max,
+        atomic_min,
+        atomic_store,
+    )
     from warploom.isa.copying import copy
     from warploom.isa.printing import printf
     from warploom.lang import (
@@ -59,6 +68,7 @@ if TYPE_CHECKING:
         tensor,
         when,
         where,
+        while_,
     )  # fmt: skip
     from warploom.ops import conv2d, dot, linear, matmul
     from warploom.runtime import compile
@@ -74,12 +84,14 @@ _HOMES = {
         "ir": "Proc",
         "ir.dtypes": "bf16 boolean e4m3 e5m2 f16 f32 i8 i32 i64 u8 u16 u32 u64",
         "isa": "isa",
+        "isa.atomics": "atomic_add atomic_cas atomic_exchange atomic_load atomic_max atomic_min "
+        "atomic_store",
         "isa.copying": "copy",
         "isa.printing": "printf",
         "l2": "l2",
         "lang": "alloc bitcast cast ceil_div cos erf exp exp2 floor fma kernel let log log2 loops "
         "maximum minimum otherwise round rsqrt select sin sqrt tanh tensor when "
-        "full indices max min sum where",
+        "full indices max min sum where while_",
         "ops": "conv2d dot linear matmul",
         "runtime": "compile",
         "schedule": "Schedule",
@@ -97,6 +109,13 @@ __all__ = [
     "SimulationError",
     "TargetError",
     "alloc",
+    "atomic_add",
+    "atomic_cas",
+    "atomic_exchange",
+    "atomic_load",
+    "atomic_max",
+    "atomic_min",
+    "atomic_store",
     "bf16",
     "bitcast",
     "boolean",
@@ -153,6 +172,7 @@ __all__ = [
     "u64",
     "when",
     "where",
+    "while_",
 ]  # fmt: skip
 
 

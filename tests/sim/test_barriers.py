@@ -306,7 +306,7 @@ def test_waiting_for_a_block_that_may_not_be_resident(reports):
             isa.flag_wait(flags[other, ...], 1)  # !
         isa.flag_set(flags[block, ...], 1)  # !
 
-    says = ["deadlock", "`flags[1]` in global memory to be 1", "a block of a lower index"]
+    says = ["deadlock", "`flags[1]` in global memory to be 1", "only for earlier tickets"]
     reports(chain, np.zeros(8, np.int32), says=says)
 
 

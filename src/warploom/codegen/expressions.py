@@ -10,7 +10,7 @@ from warploom.codegen.helpers import Helpers
 from warploom.codegen.spelling import Names, c_type, literal
 from warploom.ir import walk
 from warploom.ir.dtypes import boolean, f32, i32, i64, u32
-from warploom.ir.exprs import APPROXIMATIONS, COLLECTIVES, FLOAT_FUNCTIONS
+from warploom.ir.exprs import APPROXIMATIONS, COLLECTIVES, FLOAT_FUNCTIONS, ON_WORDS
 from warploom.isa.encoding import layout_of
 from warploom.lower import Lowered
 from warploom.lower.fragments import register_index
@@ -163,8 +163,12 @@ class Expressions:
             name = {f32: "fabsf", i32: "abs", i64: "llabs"}.get(dtype, "")
         elif kind in FLOAT_FUNCTIONS:
             name = "rintf" if kind == "round" else f"{kind}f"  # roundf takes ties away from 0
-        elif kind in APPROXIMATIONS:
-            name = self.helpers.library(kind)
+        elif kind == "lop3":
+            table = expr.args[3]
+            assert isinstance(table, ir.Const)
+            name, args = self.helpers.lop3(table.value), args[:3]
+        elif kind in APPROXIMATIONS + ON_WORDS:
+            name = self.helpers.library(kind.replace(".", "_"))
         else:
             assert kind in COLLECTIVES, kind
             name, args = f"__{kind.replace('shuffle', 'shfl')}_sync", ["~0u", *args]

@@ -17,6 +17,35 @@ def _unary(result: str, argument: str, ptx: str) -> str:
     return f"{result} $({argument} x) {{\n{body}\n}}"
 
 
+def _on_words(ptx: str, count: int, argument: str = "u32") -> str:
+    names = "abc"[:count]
+    parameters = ", ".join(f"{argument} {name}" for name in names)
+    inputs = ", ".join(f'"{_CONSTRAINTS[argument]}"({name})' for name in names)
+    return (
+        f'u32 $({parameters}) {{\n  u32 y;\n  asm("{ptx}" : "=r"(y) : {inputs});\n  return y;\n}}'
+    )
+
+
+def _pairs(kind: str, one: int) -> dict[str, str]:
+    """Sums and products are fmas, since cards before Hopper have no other bf16 arithmetic."""
+
+    def fma(operands: str, constant: int) -> str:
+        text = (
+            f"{{ .reg .b32 k; mov.b32 k, {constant * 0x10001:#x}; fma.rn.{kind} %0, {operands}; }}"
+        )
+        return _on_words(text, 2)
+
+    return {
+        f"{kind}_pack": _on_words(f"cvt.rn.{kind}.f32 %0, %2, %1;", 2, "float"),
+        f"{kind}_add": fma("%1, k, %2", one),
+        f"{kind}_sub": fma("%2, k, %1", one | 0x8000),
+        f"{kind}_mul": fma("%1, %2, k", 0x8000),  # adding -0 keeps a zero's sign
+        f"{kind}_fma": _on_words(f"fma.rn.{kind} %0, %1, %2, %3;", 3),
+        f"{kind}_minimum": _on_words(f"min.NaN.{kind} %0, %1, %2;", 2),
+        f"{kind}_maximum": _on_words(f"max.NaN.{kind} %0, %1, %2;", 2),
+    }
+
+
 def _extreme(kind: str) -> str:
     ptx = f'"{kind}.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(y)'
     return f"float $(float x, float y) {{\n  asm({ptx});\n  return x;\n}}"
@@ -60,6 +89,10 @@ _LIBRARY = {
     "fast_reciprocal": _unary("float", "float", "rcp.approx.ftz.f32 %0, %1;"),
     "minimum": _extreme("min"),
     "maximum": _extreme("max"),
+    **_pairs("f16x2", one=0x3C00),
+    **_pairs("bf16x2", one=0x3F80),
+    "popcount": "int $(u32 x) { return __popc(x); }",
+    "prmt": _on_words("prmt.b32 %0, %1, %2, %3;", 3),
     **_floor_division("int"),
     **_floor_division("i64"),
     "rank_in_cluster": (
@@ -102,6 +135,10 @@ class Helpers:
 
     def library(self, name: str) -> str:
         return f"wl::{self._names.setdefault(_LIBRARY[name], name)}"
+
+    def lop3(self, table: int) -> str:
+        text = _on_words(f"lop3.b32 %0, %1, %2, %3, {table:#x};", 3)
+        return f"wl::{self._names.setdefault(text, f'lop3_{table:02x}')}"
 
     def assembly(self, hint: str, template: str, slots: Sequence[Slot], qualifier: str) -> str:
         """A function with a parameter for each slot.

@@ -105,6 +105,9 @@ class _Printer:
                         )
                     say(self.loop_header(self.names.of(var.name), extent))
                     self.nested(body, depth, pinned)
+                case ir.While(condition, body):
+                    say(f"while ({self.exprs.text(condition)}) {{")
+                    self.nested(body, depth, pinned)
                 case ir.If(condition, body, otherwise):
                     say(f"if ({self.exprs.text(condition)}) {{")
                     self.nested(body, depth, pinned, "} else {" if otherwise else "}")

@@ -38,6 +38,7 @@ from warploom.ir.stmts import (
     Stmt,
     Store,
     View,
+    While,
     located,
 )
 from warploom.ir.verify import verify
@@ -46,6 +47,6 @@ __all__ = [
     "Address", "Alloc", "Assembly", "Block", "Bound", "Buffer", "Call", "Const", "DType", "Digit",
     "Elements", "Expr", "Facts", "For", "Grid", "If", "Im2col", "Instr", "Layout", "Let", "Load",
     "LoopKind", "Needs", "Op", "Port", "Proc", "Registers", "Role", "Site", "Source", "Space",
-    "Stmt", "Store", "TensorMap", "Var", "View", "as_expr", "cast", "ceil_div", "const",
+    "Stmt", "Store", "TensorMap", "Var", "View", "While", "as_expr", "cast", "ceil_div", "const",
     "in_bounds", "located", "op", "print_block", "print_expr", "print_proc", "print_view", "verify",
 ]  # fmt: skip

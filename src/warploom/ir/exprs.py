@@ -145,7 +145,13 @@ POSITIONS = (
     *(f"{name}_{axis}" for name in ("block_index", "grid_size") for axis in "xyz"),
 )
 # A whole warp evaluates these together. The shuffles take a value, then a lane or a mask.
-COLLECTIVES = ("elect", "shuffle", "shuffle_xor")
+COLLECTIVES = ("elect", "ballot", "shuffle", "shuffle_xor")
+_ON_PAIRS = ("pack", "add", "sub", "mul", "fma", "minimum", "maximum")
+# These take and give u32 words, except that "pack" takes floats and "popcount" gives an i32.
+ON_WORDS = (
+    "popcount", "lop3", "prmt",
+    *(f"{pair}.{name}" for pair in ("f16x2", "bf16x2") for name in _ON_PAIRS),
+)  # fmt: skip
 
 _INDEX_OPERATORS = frozenset({"add", "sub", "mul", "min", "max", "and", "or", "xor", *INTEGER})
 
@@ -256,6 +262,12 @@ def _index_operands(a: Any, b: Any) -> tuple[Expr, Expr] | None:
 def _typed_op(kind: str, operands: tuple[Operand, ...]) -> Expr:
     if kind in POSITIONS or kind == "elect":
         return Op(kind, (), boolean if kind == "elect" else i32)
+    if kind in ON_WORDS:
+        return _on_words(kind, tuple(map(as_expr, operands)))
+    if kind == "ballot":
+        if (condition := as_expr(operands[0])).dtype is not boolean:
+            raise Error(f"a ballot takes a comparison, and this value is {condition.dtype}.")
+        return Op(kind, (condition,), u32)
     if kind in COLLECTIVES:
         value = as_expr(operands[0])
         if value.dtype.size_bytes != 4:
@@ -278,6 +290,16 @@ def _typed_op(kind: str, operands: tuple[Operand, ...]) -> Expr:
     result = boolean if kind in COMPARISONS else dtype
     folded = None if dtype.is_float else _folded(kind, converted, result)
     return folded or Op(kind, converted, result)
+
+
+def _on_words(kind: str, args: tuple[Expr, ...]) -> Expr:
+    if kind.endswith(".pack"):
+        return Op(kind, tuple(cast(arg, f32) for arg in args), u32)
+    for arg in args:
+        is_small = isinstance(arg, Const) and 0 <= arg.value < 2**32
+        if not arg.dtype.is_integer or (arg.dtype.size_bytes > 4 and not is_small):
+            raise Error(f"isa.{kind} takes 32-bit words, and one operand is {arg.dtype}.")
+    return Op(kind, tuple(cast(arg, u32) for arg in args), i32 if kind == "popcount" else u32)
 
 
 def with_args(node: Op, args: tuple[Expr, ...]) -> Expr:

@@ -13,6 +13,7 @@ from warploom.ir.stmts import Proc, View
 
 Unit = Literal["thread", "warp", "warpgroup"]
 Completion = Literal["immediate", "mbarrier", "bulk_group", "wgmma_group", "cp_async_group"]
+Scope = Literal["block", "cluster", "device"]
 UNIT_THREADS = {"thread": 1, "warp": 32, "warpgroup": 128}
 
 
@@ -108,7 +109,8 @@ class Instr:
     `meaning` returns what it does to data, as loops whose parameters are named after ports.
     `effect` names what it does to barriers, groups and ordering, which loops cannot say.
     All threads of the `unit` issue it together. `encode` checks the operands' layouts, raising
-    `Error`, and returns the PTX.
+    `Error`, and returns the PTX. With a `scope`, it accesses its first operand atomically, as
+    the threads of that scope see it.
     """
 
     name: str
@@ -121,6 +123,7 @@ class Instr:
     completion: Completion = "immediate"
     proxy: Literal["generic", "async"] = "generic"
     needs: Needs = Needs()
+    scope: Scope | None = None
 
     def __repr__(self) -> str:
         return f"<instruction {self.name}>"

@@ -7,6 +7,7 @@ from warploom.ir.dtypes import DType, boolean, f32, i32
 from warploom.ir.exprs import (
     APPROXIMATIONS,
     COLLECTIVES,
+    ON_WORDS,
     POSITIONS,
     Address,
     Buffer,
@@ -30,6 +31,7 @@ from warploom.ir.stmts import (
     Stmt,
     Store,
     View,
+    While,
 )
 from warploom.ir.walk import statements
 
@@ -98,7 +100,7 @@ def print_expr(expr: Expr, binding: int = 0) -> str:
             return _PREFIX[kind] + (_typed(a) if isinstance(a, Const) else print_expr(a, 8))
         case Op(kind) if kind in POSITIONS and kind[-2] == "_":
             return f"isa.{kind[:-2]}({'' if kind[-1] == 'x' else repr(kind[-1])})"
-    home = "isa" if expr.kind in (*POSITIONS, *COLLECTIVES, *APPROXIMATIONS) else "wl"
+    home = "isa" if expr.kind in (*POSITIONS, *COLLECTIVES, *APPROXIMATIONS, *ON_WORDS) else "wl"
     texts = [print_expr(arg) for arg in expr.args]
     if expr.args and all(isinstance(arg, Const) for arg in expr.args):
         texts[0] = _typed(expr.args[0])
@@ -214,6 +216,8 @@ def _statement(stmt: Stmt) -> Iterator[str]:
             parts += [f"{loop.var.name}={print_expr(loop.extent)}" for loop in nest]
             targets = ", ".join(loop.var.name for loop in nest)
             yield from _nested(f"for {targets} in wl.loops({', '.join(parts)}):", body)
+        case While(condition, body):
+            yield from _nested(f"for _ in wl.while_(lambda: {print_expr(condition)}):", body)
         case Elements(indices, view, body):
             targets = ", ".join(var.name for var in indices)
             yield from _nested(f"for {targets} in isa.elements({print_view(view)}):", body)
@@ -224,7 +228,7 @@ def _statement(stmt: Stmt) -> Iterator[str]:
         case Role(name, warps, body, registers):
             budget = f", registers={registers}" if registers else ""
             yield from _nested(f"with isa.role({name!r}, warps={warps}{budget}):", body)
-        case Let(var, Op("shuffle" | "shuffle_xor") as value):  # which makes its own Let
+        case Let(var, Op("ballot" | "shuffle" | "shuffle_xor") as value):  # which makes its own Let
             yield f"{var.name} = {print_expr(value)}"
         case Let(var, value):
             yield f"{var.name} = wl.let({print_expr(value)})"

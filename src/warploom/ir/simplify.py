@@ -113,6 +113,8 @@ class Facts:
             return int(kind.startswith("grid_size")), counts.get(kind, math.inf) - 1
         (a, b), (c, d) = self.bounds(args[-2 if len(args) > 1 else 0]), self.bounds(args[-1])
         match kind:
+            case "popcount":
+                return 0, 32
             case "add":
                 return a + c, b + d
             case "sub":

@@ -102,6 +102,14 @@ class For(_Located):
 
 
 @dataclass(frozen=True, slots=True)
+class While(_Located):
+    """Each thread runs `body` for as long as `condition` holds. Only explicit programs have one."""
+
+    condition: Expr
+    body: Block
+
+
+@dataclass(frozen=True, slots=True)
 class Elements(_Located):
     """Each thread runs `body` for the elements of a fragment's view that it holds."""
 
@@ -159,7 +167,7 @@ class Call(_Located):
     assembly: tuple[Assembly, ...] = field(default=(), compare=False, repr=False)
 
 
-Stmt = For | Elements | If | Role | Let | Alloc | Store | Call
+Stmt = For | While | Elements | If | Role | Let | Alloc | Store | Call
 Block = tuple[Stmt, ...]
 
 

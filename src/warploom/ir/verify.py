@@ -27,6 +27,7 @@ from warploom.ir.stmts import (
     Stmt,
     Store,
     View,
+    While,
     located,
 )
 from warploom.ir.walk import blocks, bound_names, own_exprs, statements, subexprs, variables, views
@@ -130,6 +131,8 @@ class _Checker:
                     _require(not self.grid, f"a kernel with isa.launch binds no loop to {kind}.")
             case If(condition):
                 _require(condition.dtype is boolean, "wl.when takes a comparison, not a number.")
+            case While(condition):
+                _require(condition.dtype is boolean, "wl.while_ takes a comparison, not a number.")
             case Let(var, value):
                 _require(var.dtype == value.dtype, f"`{var.name}` is not of its value's type.")
             case Elements(_, view):

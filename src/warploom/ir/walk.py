@@ -18,6 +18,7 @@ from warploom.ir.stmts import (
     Stmt,
     Store,
     View,
+    While,
 )
 
 replace = dataclasses.replace
@@ -42,7 +43,7 @@ def variables(expr: Expr) -> set[Var]:
 def blocks(stmt: Stmt) -> tuple[Block, ...]:
     if isinstance(stmt, If):
         return stmt.body, stmt.otherwise
-    return (stmt.body,) if isinstance(stmt, For | Elements | Role) else ()
+    return (stmt.body,) if isinstance(stmt, For | While | Elements | Role) else ()
 
 
 def statements(block: Block) -> Iterator[Stmt]:
@@ -62,7 +63,7 @@ def views(stmt: Stmt) -> tuple[View, ...]:
 def own_exprs(stmt: Stmt) -> Iterator[Expr]:
     """The expressions of `stmt` itself, not those of statements inside it."""
     match stmt:
-        case For(_, expr) | If(expr) | Let(_, expr):
+        case For(_, expr) | While(expr) | If(expr) | Let(_, expr):
             yield expr
         case Alloc(buffer):
             yield from buffer.shape
@@ -121,7 +122,7 @@ def map_own_exprs(stmt: Stmt, change: Callable[[Expr], Expr]) -> Stmt:
             return replace(stmt, extent=change(stmt.extent))
         case Elements():
             return replace(stmt, view=view(stmt.view))
-        case If():
+        case If() | While():
             return replace(stmt, condition=change(stmt.condition))
         case Let():
             return replace(stmt, value=change(stmt.value))
@@ -136,7 +137,7 @@ def map_own_exprs(stmt: Stmt, change: Callable[[Expr], Expr]) -> Stmt:
 def map_blocks(stmt: Stmt, change: Callable[[Block], Block]) -> Stmt:
     if isinstance(stmt, If):
         return replace(stmt, body=change(stmt.body), otherwise=change(stmt.otherwise))
-    if isinstance(stmt, For | Elements | Role):
+    if isinstance(stmt, For | While | Elements | Role):
         return replace(stmt, body=change(stmt.body))
     return stmt
 

@@ -197,22 +197,30 @@ def let_next_kernel_start() -> Selection:
 def flag_set(flag: Any, value: Any) -> Selection:
     """Stores to an i32 in global memory, publishing all that is ordered before this thread."""
     ports = ir.Port("flag", i32, ("global",), reads=False, writes=True), ir.Port("value", i32)
-    return _control("flag_set", "st.release.gpu.global.b32 [$flag], $value;", *ports), (flag, value)
+    template = "st.release.gpu.global.b32 [$flag], $value;"
+    return _control("flag_set", template, *ports, scope="device"), (flag, value)
 
 
 @Instruction
-def flag_wait(flag: Any, value: Any) -> Selection:
-    """Spins until the flag equals `value`, and sees what `flag_set` published.
+def flag_wait(flag: Any, value: Any, at_least: bool = False) -> Selection:
+    """Spins until the flag equals `value`, or is `at_least` that, and acquires it.
 
-    Wait only for a block of a lower index: cards start those first, which CUDA does not promise.
+    It then sees what `flag_set` or the atomic updates up to that value published. Wait only for a
+    block that is known to have started, such as one that has drawn an earlier ticket.
     """
+    return _flag_wait(bool(at_least)), (flag, value)
+
+
+@functools.cache
+def _flag_wait(at_least: bool) -> ir.Instr:
     template = (
         "{ .reg .pred done; .reg .b32 seen;\n"
         "again: ld.acquire.gpu.global.b32 seen, [$flag];\n"
-        "setp.eq.b32 done, seen, $value; @!done bra again; }"
+        f"setp.{'ge.s32' if at_least else 'eq.b32'} done, seen, $value; @!done bra again; }}"
     )
     ports = ir.Port("flag", i32, ("global",)), ir.Port("value", i32)
-    return _control("flag_wait", template, *ports), (flag, value)
+    options = {"at_least": True} if at_least else {}
+    return control("flag_wait", template, *ports, options=options, scope="device")
 
 
 def _checked(scope: str) -> str:

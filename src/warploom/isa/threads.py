@@ -51,6 +51,11 @@ def shuffle_xor(value: Any, mask: Any) -> Value:
     return let(apply("shuffle_xor", value, mask), (*assigned_names(), "shuffled")[0])
 
 
+def ballot(condition: Any) -> Value:
+    """A u32 whose bit n is set if lane n's condition holds. The whole warp must reach it."""
+    return let(apply("ballot", condition), (*assigned_names(), "votes")[0])
+
+
 def fast_exp2(x: Any) -> Value:
     """`2 ** x` to 2 units in the last place; subnormal results become 0."""
     return apply("fast_exp2", x)

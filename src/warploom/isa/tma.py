@@ -4,6 +4,7 @@ The compiler derives each tensor map from the two views, and cuts a tile that is
 one box into several.
 """
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Iterator
@@ -13,7 +14,7 @@ import numpy as np
 
 from warploom import ir, lang
 from warploom.errors import Error, TargetError
-from warploom.ir.dtypes import i32, u16, u64
+from warploom.ir.dtypes import bf16, f16, f32, i32, u16, u32, u64
 from warploom.ir.instr import AssemblyOperand
 from warploom.isa import encoding
 from warploom.isa.barriers import HOPPER, barrier_port
@@ -22,6 +23,7 @@ from warploom.isa.declare import (
     Selection,
     control,
     copy_meaning,
+    every_index,
     meaning,
     require_views,
 )
@@ -34,6 +36,7 @@ _OPTIONS = {
     "multicast": (ir.Port("multicast", u16, keyword=True), ".multicast::cluster"),
     "policy": (ir.Port("policy", u64, keyword=True), ".L2::cache_hint"),
 }
+_ADDABLE = (f32, f16, bf16, i32, u32, u64)
 _STEPS = ("stride_y", "stride_x", "padding_y", "padding_x")
 _GEOMETRY = ("pixel", "channel", "dy", "dx", "height", "width", *_STEPS)
 
@@ -72,21 +75,26 @@ def _load(dtype: ir.DType, shape: tuple[int, ...], options: tuple[str, ...]) -> 
 
 
 @Instruction
-def tma_store(dst: Any, src: Any, policy: Any = None) -> Selection:
+def tma_store(dst: Any, src: Any, policy: Any = None, add: bool = False) -> Selection:
     """Starts to copy a shared tile to global memory, in this thread's next bulk group.
 
     Elements past the array's edge are dropped, in whole 16 bytes: so the array's contiguous
-    dimension must be a multiple of 16 bytes long.
+    dimension must be a multiple of 16 bytes long. With `add`, each element is added to the
+    array's, as by a relaxed `wl.atomic_add`.
     """
     require_views("tma_store", dst=dst, src=src)
     given = _given(policy=policy)
-    return _store(src.dtype, src.extents, tuple(given)), (dst, src, *given.values())
+    if add and src.dtype not in _ADDABLE:
+        raise Error(f"TMA adds {', '.join(map(str, _ADDABLE))}, and this tile is {src.dtype}.")
+    return _store(src.dtype, src.extents, tuple(given), bool(add)), (dst, src, *given.values())
 
 
 @functools.cache
-def _store(dtype: ir.DType, shape: tuple[int, ...], options: tuple[str, ...]) -> ir.Instr:
+def _store(
+    dtype: ir.DType, shape: tuple[int, ...], options: tuple[str, ...], add: bool
+) -> ir.Instr:
     ports = (
-        ir.Port("dst", dtype, ("global",), shape, False, True, clips=True, alignment_bytes=16),
+        ir.Port("dst", dtype, ("global",), shape, add, True, clips=True, alignment_bytes=16),
         _tile_port("src", dtype, shape, writes=False),
         *(_OPTIONS[name][0] for name in options),
     )
@@ -94,10 +102,19 @@ def _store(dtype: ir.DType, shape: tuple[int, ...], options: tuple[str, ...]) ->
     def encode(site: ir.Site) -> Iterator[ir.Assembly]:
         suffix, tail = _option_text(options)
         for rank, place, operands in _boxes(site.views["src"], site.views["dst"], site.facts):
-            opcode = f"cp.async.bulk.tensor.{rank}d.global.shared::cta.bulk_group{suffix}"
+            box = f"async.bulk.tensor.{rank}d.global.shared::cta"
+            opcode = f"cp{'.reduce' * add}.{box}{'.add' * add}.bulk_group{suffix}"
             yield ir.Assembly(f"{opcode}\n{place}, [$tile]{tail};", {**operands, **site.scalars})
 
-    return _asynchronous("tma_store", ports, encode, copy_meaning(ports), "bulk_group")
+    if not add:
+        return _asynchronous("tma_store", ports, encode, copy_meaning(ports), "bulk_group")
+    adding = _asynchronous("tma_store", ports, encode, meaning(_add, ports), "bulk_group")
+    return dataclasses.replace(adding, options={"add": True}, scope="device")
+
+
+def _add(dst: lang.Array, src: lang.Array) -> None:
+    for index in every_index(dst):
+        dst[index] += src[index]
 
 
 @Instruction

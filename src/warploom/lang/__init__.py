@@ -36,10 +36,11 @@ from warploom.lang.functions import (
 from warploom.lang.reductions import indices, max, min, sum
 from warploom.lang.tracer import KernelFunction, Tensor, kernel, tensor
 from warploom.lang.values import Array, Value
+from warploom.lang.while_loop import while_
 
 __all__ = [
     "Array", "KernelFunction", "Tensor", "Value", "alloc", "bitcast", "cast", "ceil_div", "cos",
     "elements", "erf", "exp", "exp2", "floor", "fma", "full", "indices", "kernel", "launch", "let",
     "log", "log2", "loops", "max", "maximum", "min", "minimum", "otherwise", "role", "round",
-    "rsqrt", "select", "sin", "sqrt", "sum", "tanh", "tensor", "when", "where",
+    "rsqrt", "select", "sin", "sqrt", "sum", "tanh", "tensor", "when", "where", "while_",
 ]  # fmt: skip

@@ -21,7 +21,7 @@ from warploom.ir.walk import fresh_name
 _PACKAGE = Path(__file__).parent.parent
 _OURS = (*(f"{_PACKAGE / name}{os.sep}" for name in ("ir", "lang", "isa")), contextlib.__file__)
 # Printed programs use these names themselves.
-RESERVED = frozenset({*keyword.kwlist, "wl", "isa", "abs", "float", "range"})
+RESERVED = frozenset({*keyword.kwlist, "wl", "isa", "abs", "float", "range", "_"})
 _active: contextvars.ContextVar["Builder"] = contextvars.ContextVar("builder")
 
 

@@ -57,6 +57,8 @@ class _Staleness:
     def _block(self, body: ir.Block, outer: set[ir.Var]) -> None:
         visible = set(outer)
         for stmt in body:
+            if isinstance(stmt, ir.While):
+                self._change(stmt)  # its condition is tested after its body too
             used = {v for expr in walk.own_exprs(stmt) for v in walk.variables(expr)}
             used &= self.snapshots
             if escaped := used - visible:

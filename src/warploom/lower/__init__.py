@@ -16,6 +16,7 @@ from warploom.lower.layouts import assign_layouts
 from warploom.lower.limits import check_target
 from warploom.lower.shared import plan_shared
 from warploom.lower.tiles.expansion import expand_tiles
+from warploom.schedule.tree import refuse_while_loops
 
 __all__ = ["Lowered", "lower"]
 
@@ -38,6 +39,8 @@ def lower(proc: Proc, target: Target) -> Lowered:
     """Raises `TargetError` for what the target lacks, and `Error` for operands that do not fit."""
     verify(proc)
     proc = inline_calls(proc)
+    if proc.grid is None:
+        refuse_while_loops(proc)
     indices = (
         largest_indices(proc) if proc.grid is None else tuple(map(to_formula, proc.grid.indices))
     )

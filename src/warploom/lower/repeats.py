@@ -48,6 +48,8 @@ def fence_repeats(proc: ir.Proc) -> ir.Proc:
                     count = extent.value if isinstance(extent, ir.Const) else _MOST_ITERATIONS
                     for n in range(min(count, _MOST_ITERATIONS)):
                         earlier = follow(body, earlier, {**counters, var: ir.Const(n)})
+                case ir.While(_, body) if _multiplies(body):
+                    earlier = earlier + follow(body, follow(body, earlier, counters), counters)
                 case ir.If() | ir.Role():
                     ends = [follow(inner, earlier, counters) for inner in walk.blocks(stmt)]
                     earlier = list({id(o): o for end in ends for o in end}.values())

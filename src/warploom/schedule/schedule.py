@@ -60,6 +60,7 @@ class Schedule:
                 f"a schedule starts from a traced program, not {a_type(proc)}. "
                 "Write wl.Schedule(kernel.trace(...))."
             )
+        tree.refuse_while_loops(proc)
         self._proc = proc
         self._steps: tuple[Step, ...] = ()
         self._marks: tuple[pipelining.Mark, ...] = ()

@@ -398,3 +398,16 @@ def expanded(block: ir.Block, buffer: ir.Buffer, loop: ir.For) -> tuple[ir.Buffe
         wider = dataclasses.replace(wider, layout=layout.tiled(wider.extents, axis, stride))
     dims = (None, *range(len(buffer.shape)))
     return wider, reindexed(block, buffer.name, wider, lambda at: (loop.var, *at), dims)
+
+
+def refuse_while_loops(proc: ir.Proc) -> None:
+    """Steps are proved, and loops bound, only where every loop's extent is known beforehand."""
+    for stmt in walk.statements(proc.body):
+        if isinstance(stmt, ir.While):
+            message = (
+                "wl.while_ is for explicit kernels, which call isa.launch and take no schedule. "
+                "Here, loop to a bound with wl.loops, and skip iterations with wl.when."
+            )
+            raise ScheduleError(ir.located(message, stmt.source))
+        if isinstance(stmt, ir.Call) and isinstance(stmt.callee, ir.Proc):
+            refuse_while_loops(stmt.callee)

@@ -80,14 +80,14 @@ def _truncator(target: DType) -> Function:
         above = wide >= float(limits.max)
         result = np.where(above, 0, np.maximum(wide, limits.min)).astype(limits.dtype)
         result[above] = limits.max
-        return _unboxed(result.astype(target.numpy))
+        return unboxed(result.astype(target.numpy))
 
     return truncate
 
 
 @functools.cache
 def reinterpreter(source: DType, target: DType) -> Function:
-    return lambda x: _unboxed(np.asarray(x, source.numpy).view(target.numpy))
+    return lambda x: unboxed(np.asarray(x, source.numpy).view(target.numpy))
 
 
 @functools.cache
@@ -115,7 +115,7 @@ def shifter(dtype: DType, left: bool) -> Function:
     return shift
 
 
-def _unboxed(values: np.ndarray) -> Any:
+def unboxed(values: np.ndarray) -> Any:
     return values if values.ndim else entry(values, ())
 
 

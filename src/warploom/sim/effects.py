@@ -3,34 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from warploom import ir
 from warploom.errors import SimulationError
 from warploom.isa.printing import CONVERSION
+from warploom.sim.atomics import AtomicCall, FlagWait
 from warploom.sim.clocks import DONE, FENCED, INITIALISED, PREVIOUS_KERNEL, SEEN, Clock
 from warploom.sim.gates import Gate, Wait
-from warploom.sim.history import Access
 from warploom.sim.host import POISON
 from warploom.sim.instructions import DataCall, Handler, Signature, require_whole, together
 from warploom.sim.lanes import WARP, Lanes, entry
 from warploom.sim.machine import Block
-from warploom.sim.memory import GlobalArray
 from warploom.sim.plan import Plan
 from warploom.sim.reports import Site, fault, party
 from warploom.sim.tiles import Issue
 
 HINTS = ("prefetch", "prefetch_tensor_maps", "applypriority", "let_next_kernel_start")
-
-
-class _Flag(NamedTuple):
-    """The last flag_set of a word."""
-
-    clock: Clock
-    cluster: int
-    value: int
 
 
 def handler_of(site: Site, call: ir.Call, plan: Plan) -> Handler | None:
@@ -42,6 +33,10 @@ def handler_of(site: Site, call: ir.Call, plan: Plan) -> Handler | None:
     signature: Any
     if instr.effect is None and instr.meaning:
         handler = signature = DataCall(site, call, plan)
+    elif instr.effect in ("atomic", "flag_set"):
+        handler = signature = AtomicCall(site, call, plan)
+    elif instr.effect == "flag_wait":
+        handler = signature = FlagWait(site, call, plan)
     elif instr.effect and instr.effect in vars(_Effects):
         signature = _Effects(site, call, plan)
         handler = getattr(signature, instr.effect)
@@ -159,45 +154,6 @@ class _Effects(Signature):
     def _wait(self, block: Block, lanes: Lanes, kind: str) -> None:
         pending: Any = self.instr.options["pending"]
         block.queues[kind].wait(lanes, pending)
-
-    def _flags(
-        self, block: Block, lanes: Lanes, numbers: Any
-    ) -> Iterator[tuple[Lanes, GlobalArray, int, int, int]]:
-        """The threads that agree on a flag and a value: the array, cell, address and value."""
-        array = block.machine.memory.arrays[self.operands["flag"].name]
-        cells = array.locate(self.site, block, lanes, numbers[:-1])
-        for part, (cell, value) in lanes.split(cells, numbers[-1]):
-            yield part, array, cell, array.address + (cell - array.first) * 4, value
-
-    def flag_set(self, block: Block, lanes: Lanes, *numbers: Any) -> None:
-        for part, array, cell, address, value in self._flags(block, lanes, numbers):
-            write = Access(self.site, block, part, part.first)
-            array.note_write(write, np.array([cell]), np.array([value], np.int32))
-            array.data[cell] = value
-            clock = block.knowledge.release(part)
-            block.machine.flags[address] = _Flag(clock, block.cluster.number, value)
-
-    def flag_wait(self, block: Block, lanes: Lanes, *numbers: Any) -> Iterator[Wait]:
-        for flag in self._flags(block, lanes, numbers):
-            yield from self._spin(block, *flag)
-
-    def _spin(
-        self, block: Block, lanes: Lanes, array: GlobalArray, cell: int, address: int, value: int
-    ) -> Iterator[Wait]:
-        name = array.element(cell * array.width)
-
-        def explain() -> str:
-            return f"{name} to be {value}, and it is {array.data[cell]}"
-
-        def signals(instr: ir.Instr, _: ir.Call) -> bool:
-            return instr.effect == "flag_set"
-
-        if array.data[cell] != value:
-            yield Wait(self.site, block, lanes, lambda: array.data[cell] == value, explain, signals)
-        read, flag = Access(self.site, block, lanes, lanes.each), block.machine.flags.get(address)
-        if flag and flag.value == value:
-            block.knowledge.acquire(lanes, flag.clock.moved(flag.cluster, block.cluster.number))
-        array.note_read(read, np.full(lanes.count, cell))
 
     def discard(self, block: Block, lanes: Lanes, *numbers: Any) -> None:
         issue = Issue(self.site, block, lanes, 1)

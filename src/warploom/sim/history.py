@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 import numpy as np
 
 from warploom import ir
+from warploom.sim.access_log import AccessLog, Overlap
 from warploom.sim.clocks import DONE, FENCED, NEVER, SEEN
 from warploom.sim.lanes import WARP, WARPGROUP, Lanes, spans
 from warploom.sim.reports import Site, fault, party
@@ -121,39 +122,81 @@ class History:
     def __init__(self, size: int, space: str, writes: Writes) -> None:
         self._space, self._initialised, self._writes = space, space == "global", writes
         self._stamps = np.zeros(size, np.int64)  # a write's number and its agent; 0 for none
-        self._reads: list[tuple[Access, Any]] = []
-        # The first and last read of each cell since its write, counting from 1. Reads enter here
-        # only when a write follows, since a block's barrier lets most be forgotten before that.
-        self._first, self._last = np.zeros(size, np.int32), np.zeros(size, np.int32)
-        self._indexed = 0
+        self._reads = AccessLog(size)
+        # Atomic operations do not race with each other, so a cell keeps many, as it does reads.
+        self._atomics: AccessLog | None = None
+        self._stored: Any = False  # the cells that an atomic store has initialised
+        self._narrow_scopes = False
+        self._atomic_blocks: set[Block] = set()
         self._settled = self._plain = True
+
+    def stamp(self, cell: int) -> int:
+        """Changes with each plain write."""
+        return int(self._stamps[cell])
 
     def settle(self, owner: Block, forget_reads: bool) -> None:
         """All the threads of the block that owns this memory have met at a barrier."""
         self._settled = self._plain
         if forget_reads:
-            self._reads[self._indexed :] = [
-                read
-                for read in self._reads[self._indexed :]
-                if read[0].time == NEVER or read[0].block is not owner
-            ]
+            self._reads.forget(owner)
 
     def read(self, access: Access, cells: Any, array: Named, own: bool) -> None:
         """`cells` is an array, or one cell for one thread. `own` memory is the reader's block's."""
         if cells.__class__ is int:
             if self._is_private(access, cells, writing=False):
-                self._reads.append((access, cells))
+                self._reads.entries.append((access, cells))
                 return
             cells = np.array([cells])
+        if _is_atomic(access, array):
+            self._atomic(access, cells, array, writing=False)
+            return
         stamps = self._stamps.take(cells)
         written = np.count_nonzero(stamps)
-        if written < len(cells) and not (self._initialised or access.block.machine.suspect):
-            _suspect_unwritten(access, int(stamps.argmin()), cells, array)
+        if written < len(cells) and not self._initialised:
+            self._check_initialised(access, cells, array)
         if written and not (self._settled and own and not access.site.in_async_proxy):
             self._check_writes(access, cells, stamps, array, writing=False)
-        self._reads.append((access, cells))
+        if self._atomics:
+            _check_order(access, cells, array, False, self._atomics.pairs(cells, _updates))
+        self._reads.entries.append((access, cells))
+
+    def _check_initialised(self, access: Access, cells: np.ndarray, array: Named) -> None:
+        written = self._stamps.take(cells) != 0
+        if self._stored is not False:
+            written |= self._stored.take(cells)
+        if not (written.all() or access.block.machine.suspect):
+            _suspect_unwritten(access, int(written.argmin()), cells, array)
+
+    def _atomic(self, access: Access, cells: np.ndarray, array: Named, writing: bool) -> None:
+        instr = access.site.instr
+        assert instr is not None
+        if self._atomics is None:
+            self._atomics = AccessLog(len(self._stamps))
+            self._stored = np.zeros(len(self._stamps), bool)
+        if not instr.ports[0].reads:
+            self._stored[cells] = True
+        elif not self._initialised:
+            self._check_initialised(access, cells, array)
+        if np.count_nonzero(stamps := self._stamps.take(cells)):
+            self._check_writes(access, cells, stamps, array, writing)
+        if writing:
+            _check_order(access, cells, array, True, self._reads.pairs(cells, lambda _: True))
+        self._narrow_scopes |= instr.scope != "device"
+        self._atomic_blocks.add(access.block)
+        if self._narrow_scopes and len(self._atomic_blocks) > 1:
+
+            def conflicts(earlier: Access) -> bool:
+                return (writing or _updates(earlier)) and not _share_a_scope(earlier, access)
+
+            _check_order(access, cells, array, writing, self._atomics.pairs(cells, conflicts))
+        # A wait for one exact value misses it if the flag moves on, so it holds it as a read does.
+        exact = instr.effect == "flag_wait" and "at_least" not in instr.options
+        (self._reads if exact else self._atomics).entries.append((access, cells))
 
     def write(self, access: Access, cells: Any, values: Any, array: Named, own: bool) -> None:
+        if _is_atomic(access, array):
+            self._atomic(access, cells, array, writing=True)
+            return
         self._settled = False
         self._plain &= own and access.site.completion == "immediate"
         stamp = (access.number or self._writes.add(access)) << _AGENT_BITS
@@ -166,15 +209,16 @@ class History:
         stamps = self._stamps.take(cells)
         if np.count_nonzero(stamps):
             self._check_writes(access, cells, stamps, array, writing=True)
-        if self._reads:
-            self._check_reads(access, cells, array)
+        for log in (self._reads, self._atomics):
+            if log and log.entries:
+                _check_order(access, cells, array, True, log.remove(cells))
         self._stamps[cells] = stamp
         if stamp.__class__ is np.ndarray and np.count_nonzero(self._stamps.take(cells) != stamp):
             self._check_collisions(access, cells, values, array)
 
     def _is_private(self, access: Access, cell: int, writing: bool) -> bool:
         """The quick answer for a thread that works alone on a cell."""
-        if access.site.instr is not None or access.lanes.count > 1:
+        if access.site.instr is not None or access.lanes.count > 1 or self._atomics:
             return False
         if stamp := int(self._stamps[cell]):
             earlier = self._writes.accesses[stamp >> _AGENT_BITS]
@@ -182,13 +226,7 @@ class History:
                 return False
         elif not writing:
             return self._initialised
-        while writing and len(self._reads) > self._indexed:
-            reader, read = self._reads[-1]
-            if read.__class__ is not int or read != cell or not _same_thread(reader, access):
-                self._index_reads()
-                break
-            self._reads.pop()
-        return not (writing and self._last[cell])
+        return not writing or self._reads.remove_own(cell, lambda r: _same_thread(r, access))
 
     def _check_writes(
         self,
@@ -250,40 +288,6 @@ class History:
             weak = access.unaware(thread, cluster, agent, time, DONE) is None
             _report_race(array.element(cells[place]), *sides, "write", writing, weak)
 
-    def _index_reads(self) -> None:
-        for number, (_, cells) in enumerate(self._reads[self._indexed :], self._indexed + 1):
-            first = self._first[cells]
-            self._first[cells] = first + (first == 0) * number
-            self._last[cells] = number
-        self._indexed = len(self._reads)
-
-    def _readers(self, cells: np.ndarray) -> Iterator[tuple[Access, Any]]:
-        self._index_reads()
-        last = self._last.take(cells)
-        if np.count_nonzero(last):
-            first = self._first.take(cells)
-            numbers: Any = range(first[last > 0].min(), last.max() + 1)
-            if len(numbers) > 8 and (first == last).all():
-                numbers = np.unique(last[last > 0])
-            self._last[cells] = np.arange(-1, -1 - len(cells), -1)  # each cell's place, for now
-            yield from (self._reads[number - 1] for number in numbers)
-            self._first[cells] = self._last[cells] = 0
-
-    def _check_reads(self, access: Access, cells: np.ndarray, array: Named) -> None:
-        for earlier, read in self._readers(cells):
-            marks = self._last.take(read).reshape(-1)
-            shared = marks < 0
-            if not np.count_nonzero(shared):
-                continue
-            places, readers = ~marks[shared], _at(earlier.threads, shared)
-            threads, cluster = _at(access.threads, places), earlier.block.cluster.number
-            agents, times = earlier.agents(readers), earlier.times(readers)
-            late = access.unaware(threads, cluster, agents, times, DONE)
-            if late is not None:
-                place = int(np.argmax(late))
-                sides = (earlier, _at(readers, place)), (access, _at(threads, place))
-                _report_race(array.element(cells[places[place]]), *sides, "read", True)
-
     def _check_collisions(
         self, access: Access, cells: np.ndarray, values: Any, array: Named
     ) -> None:
@@ -310,6 +314,45 @@ def _at(values: Any, index: Any) -> Any:
     if values.__class__ is not np.ndarray:
         return values
     return values[0] if len(values) == 1 and np.ndim(index) == 0 else values[index]
+
+
+def _check_order(
+    access: Access, cells: np.ndarray, array: Named, writing: bool, overlaps: Iterator[Overlap]
+) -> None:
+    """`access` must follow each of the earlier reads and atomic operations."""
+    for earlier, theirs, places in overlaps:
+        others, threads = _at(earlier.threads, theirs), _at(access.threads, places)
+        agents, times = earlier.agents(others), earlier.times(others)
+        sense = DONE if writing else SEEN
+        late = access.unaware(threads, earlier.block.cluster.number, agents, times, sense)
+        if late is not None:
+            place = int(np.argmax(late))
+            sides = (earlier, _at(others, place)), (access, _at(threads, place))
+            kind = "atomic update" if _is_atomic(earlier, array) and _updates(earlier) else "read"
+            _report_race(array.element(cells[places[place]]), *sides, kind, writing)
+
+
+def _is_atomic(access: Access, array: Named) -> bool:
+    """A TMA store that adds is atomic in global memory, and reads its shared tile plainly."""
+    instr = access.site.instr
+    return (
+        instr is not None
+        and instr.scope is not None
+        and array.buffer.space in instr.ports[0].spaces
+    )
+
+
+def _updates(access: Access) -> bool:
+    instr = access.site.instr
+    return instr is not None and instr.scope is not None and instr.ports[0].writes
+
+
+def _share_a_scope(one: Access, other: Access) -> bool:
+    """Whether each of two atomic operations has the other's thread in its scope."""
+    scopes = {one.site.scope, other.site.scope}
+    if "block" in scopes:
+        return one.block is other.block
+    return "cluster" not in scopes or one.block.cluster is other.block.cluster
 
 
 def _discards(access: Access) -> bool:
@@ -355,13 +398,18 @@ def _report_race(
     if first[0] is machine.suspect:  # the read was meant to follow this write
         first, second, kind, writing, machine.suspicion = second, first, "write", False, None
     later = "write" if writing else "read"
+    later = "atomic update" if writing and _updates(second[0]) else later
     raise fault(
-        f"race on {what}: nothing orders a {kind} and {'another' if kind == later else 'a'} "
-        f"{later}.",
+        f"race on {what}: nothing orders {_one(kind)} and "
+        f"{f'another {later}' if kind == later else _one(later)}.",
         first[0].described(first[1], kind),
         second[0].described(second[1], later),
         advice=_remedy(first, second, weak),
     )
+
+
+def _one(kind: str) -> str:
+    return f"an {kind}" if kind[0] in "aeiou" else f"a {kind}"
 
 
 def _remedy(first: Side, second: Side, weak: bool) -> str:
@@ -369,6 +417,11 @@ def _remedy(first: Side, second: Side, weak: bool) -> str:
     name = earlier.site.what
     if earlier is later:
         return "Let one thread write each element."
+    if earlier.site.scope and later.site.scope:
+        if not _share_a_scope(earlier, later):
+            return "Give both atomic operations a scope that holds both threads."
+        if name == "isa.flag_wait":
+            return "The flag may change before the wait has seen it. Wait with at_least=True."
     if earlier.barrier:
         barrier = earlier.block.cluster.barrier_names[earlier.barrier]
         return (
@@ -390,7 +443,10 @@ def _missing_barrier(first: Side, second: Side, weak: bool) -> str:
             "scope='cluster', or use a cluster_sync that is not relaxed."
         )
     if earlier.block.cluster is not later.block.cluster:
-        return "Blocks of different clusters are ordered only by isa.flag_set and isa.flag_wait."
+        return (
+            "Blocks of different clusters are ordered only by a release and an acquire: "
+            "isa.flag_set and isa.flag_wait, or atomic operations that are not relaxed."
+        )
     if earlier.block is not later.block:
         return "Put isa.cluster_sync between them, or an mbarrier that the first block arrives on."
     if earlier.site.role != later.site.role and earlier.site.role and later.site.role:

@@ -149,6 +149,10 @@ class DataCall(Signature):
         if self.instr.completion == "mbarrier":
             self._copy_to_barriers(block, lanes, numbers)
             return
+        if self.instr.scope and lanes.count > 1:  # each must see the sums of those before
+            for thread in lanes.units(1):
+                self(block, thread, *lanes.pick(thread, *numbers))
+            return
         for part, ranks in lanes.split(*(numbers[place] for place in self.ranks.values())):
             homes = [block.peer(self.site, part, rank) for rank in ranks]
             for home in homes:

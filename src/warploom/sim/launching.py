@@ -52,12 +52,14 @@ def simulate(
     checks: bool = True,
     sms: int = SMS,
     max_steps: int = MAX_STEPS,
+    reverse: bool = False,
 ) -> None:
     """Runs the program that `wl.compile` would emit, on the CPU and in place.
 
     Arrays are NumPy's or CPU tensors, with any strides. A race, a deadlock or a bad access raises
     `SimulationError`, as does a run of more than `max_steps`. `checks=False` computes the values
-    alone. `sms` blocks are resident at once, so a persistent grid is cut to that many.
+    alone. `sms` blocks are resident at once, so a persistent grid is cut to that many. With
+    `reverse` the last block starts first, which shows a kernel that relies on their order.
     """
     if not isinstance(proc, ir.Proc):
         raise Error(
@@ -65,10 +67,17 @@ def simulate(
             "kernel.trace(...), or a schedule's `proc`."
         )
     lowered = _lowered(_Same(proc), parse_target(target))
-    run(lowered, arguments, checks, sms, max_steps)
+    run(lowered, arguments, checks, sms, max_steps, reverse)
 
 
-def run(lowered: Lowered, given: Sequence[Any], checks: bool, sms: int, max_steps: int) -> None:
+def run(
+    lowered: Lowered,
+    given: Sequence[Any],
+    checks: bool,
+    sms: int,
+    max_steps: int,
+    reverse: bool = False,
+) -> None:
     """`simulate`, for a program that is lowered already."""
     # Only addresses are used from here on, and `given` keeps their memory alive.
     parameters, arguments = lowered.launch.parameters, given
@@ -80,7 +89,10 @@ def run(lowered: Lowered, given: Sequence[Any], checks: bool, sms: int, max_step
     saved, apart = machine.memory.save(), 0
     try:
         with np.errstate(all="ignore"):
-            while not (scheduler := Scheduler(program, machine, resident, apart)).run(scalars):
+            while True:
+                scheduler = Scheduler(program, machine, resident, apart, reverse)
+                if scheduler.run(scalars):
+                    break
                 # Warps that share a role run in step, which is fast and is one legal order. Where
                 # some of them then wait for the others, start again with those warps apart.
                 if not scheduler.held_back():

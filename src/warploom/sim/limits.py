@@ -75,6 +75,8 @@ class _Estimate:
                 steps += max(1 if count is None else count, 0) * (
                     _ITERATION_STEPS + self.block(body)
                 )
+            case ir.While(_, body) if self.group:
+                steps += _ITERATION_STEPS + self.block(body)
             case ir.If(_, body, otherwise):
                 steps += max(self.block(body), self.block(otherwise))
             case ir.Role(_, warps, body) if self.group and self.group.first // WARP in warps:

@@ -37,7 +37,8 @@ class Machine:
         self.steps = self.max_steps = max_steps
         self.time, self.writes = Time(), Writes()
         self.memory = GlobalMemory(plan, arguments, self.writes if checks else None)
-        self.flags: dict[int, Any] = {}  # by address, what the last flag_set published
+        self.releases: dict[int, Any] = {}  # by address, what atomics have published there
+        self.atomic_changes = 0
         self.printed: list[str] = []
         self.suspicion: SimulationError | None = None
         self.suspect: Access | None = None
@@ -82,6 +83,7 @@ class Block:
         self.arrays: dict[str, Array] = {**machine.memory.arrays, **shared}
         self.files: dict[str, File] = {}
         self.held: dict[str, Registers] = {}
+        self.releases: dict[int, Any] = {}  # as the machine's, for shared memory
         self.mbarriers: dict[int, Mbarrier] = {}
         self.gates: dict[int, Gate] = {}
         self.meetings: dict[int, Meeting] = {}
@@ -110,7 +112,7 @@ class Block:
         raise fault(
             f"step limit: the kernel has not ended after {self.machine.max_steps:,} steps.",
             party(site, self, lanes, "running"),
-            advice="Check this loop's extent. If the work is meant, pass a larger max_steps.",
+            advice="Check when this loop ends. If the work is meant, pass a larger max_steps.",
         )
 
     def check_not_early(self, site: Site, lanes: Lanes, buffer: ir.Buffer) -> None:

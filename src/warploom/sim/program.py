@@ -19,7 +19,7 @@ from warploom.ir.dtypes import i32
 from warploom.ir.exprs import COLLECTIVES
 from warploom.ir.views import crossings
 from warploom.lower import Lowered
-from warploom.sim import limits
+from warploom.sim import atomics, limits, replicas
 from warploom.sim.effects import handler_of
 from warploom.sim.gates import Wait
 from warploom.sim.instructions import numbers_of, require_whole
@@ -56,6 +56,7 @@ class _KernelWriter(Writer):
         self.fixed: dict[ir.Var, Counters] = {}
         self.extents: dict[ir.Var, int] = {}
         self.remembering = False
+        self.reducing, self.in_reduction = replicas.reducing(plan.proc), False
 
         proc = plan.proc
         scalars = [self.bind(p.name) for p in (*proc.params, *proc.sizes) if isinstance(p, ir.Var)]
@@ -72,9 +73,9 @@ class _KernelWriter(Writer):
 
     def block(self, block: ir.Block) -> None:
         for stmt in block:
-            self.source = stmt.source
+            self.source, self.in_reduction = stmt.source, id(stmt) in self.reducing
             match stmt:
-                case ir.For():
+                case ir.For() | ir.While():
                     self.loop(stmt)
                 case ir.If(condition, body, otherwise):
                     holds, varies = self.fresh(), self.varies(condition)
@@ -133,7 +134,7 @@ class _KernelWriter(Writer):
         yield [self.bind(name) for name in names], old
         self.lanes, self.variables = saved
 
-    def loop(self, loop: ir.For) -> None:
+    def loop(self, loop: ir.For | ir.While) -> None:
         if self.loops == _MOST_NESTED_LOOPS:
             name, self.loops = self.fresh("part"), 0
             with self.nested(f"def {name}()"):
@@ -142,20 +143,45 @@ class _KernelWriter(Writer):
             self.line(f"yield from {name}()")
             self.loops = _MOST_NESTED_LOOPS
             return
+        self.loops += 1
+        if isinstance(loop, ir.For):
+            self.for_loop(loop)
+        else:
+            self.while_loop(loop)
+        self.loops -= 1
+
+    def count_steps(self, body: ir.Block) -> None:
+        self.line(f"M.steps -= {limits.own_steps(body)}")
+        self.line(f"if M.steps < 0: B.stop({self.site('a loop')}, {self.lanes})")
+
+    def while_loop(self, loop: ir.While) -> None:
+        running, spin = self.fresh("L"), self.fresh() if atomics.has_atomics(loop.body) else None
+        self.line(f"{running} = {self.lanes}")
+        if spin:
+            where = self.site("wl.while_"), "B", "L"
+            self.line(
+                f"{spin} = {self.call(atomics.Spin, *where, str(atomics.is_stateless(loop)))}"
+            )
+        with self.nested(f"while {running}"), self.subset(running, _exprs((loop,))):
+            self.count_steps(loop.body)
+            self.line(f"{running} = {self.lanes}.where({self.expr(loop.condition)})")
+            with self.subset(running, _exprs(loop.body)):
+                if spin:
+                    self.line(f"yield from {spin}.pause({self.lanes})")
+                self.block(loop.body)
+
+    def for_loop(self, loop: ir.For) -> None:
         count, varies = self.fresh(), self.varies(loop.extent)
         self.line(f"{count} = {self.expr(loop.extent)}")
         if isinstance(loop.extent, ir.Const):
             self.fixed[loop.var], self.extents[loop.var] = frozenset([loop.var]), loop.extent.value
         index = self.bind(loop.var.name)
         with self.nested(f"for {index} in range({self.call(_most, count) if varies else count})"):
-            self.line(f"M.steps -= {limits.own_steps(loop.body)}")
-            self.line(f"if M.steps < 0: B.stop({self.site('a loop')}, {self.lanes})")
-            self.loops += 1
+            self.count_steps(loop.body)
             if varies:
                 self.branch(f"{index} < {count}", True, loop.body)
             else:
                 self.block(loop.body)
-            self.loops -= 1
 
     def instruction(self, call: ir.Call) -> None:
         assert isinstance(call.callee, ir.Instr)
@@ -175,6 +201,8 @@ class _KernelWriter(Writer):
     def access(self, verb: str, buffer: ir.Buffer, indices: tuple[ir.Expr, ...], *more: str) -> str:
         where = [self.lanes] if buffer.space in ("local", "fragment") else ["B", self.lanes]
         arguments = [self.site(f"a {verb}"), *where, self.tuple_of(indices), *more]
+        if verb == "load" and replicas.is_replicated(buffer) and not self.in_reduction:
+            verb = "load_agreed"
         return f"{self.variables[buffer.name]}.{verb}({', '.join(arguments)})"
 
     def varies(self, expr: ir.Expr) -> bool:
@@ -229,6 +257,9 @@ class _KernelWriter(Writer):
                 return f"{self.variables[buffer.name]}.address"
             case ir.Op("elect"):
                 return self.call(_elect, self.site("isa.elect"), "B", self.lanes)
+            case ir.Op("ballot", (condition,)):
+                where = self.site("isa.ballot"), "B", self.lanes
+                return self.call(_ballot, *where, self.expr(condition))
             case ir.Op(kind, ()):
                 return self.position(kind)
             case ir.Op("shuffle" | "shuffle_xor" as kind, (value, lane)):
@@ -341,6 +372,14 @@ def _stay_within(
 def _elect(site: Site, block: Block, lanes: Lanes) -> Any:
     require_whole(site, block, lanes, WARP)
     return lanes.elected
+
+
+def _ballot(site: Site, block: Block, lanes: Lanes, condition: Any) -> Any:
+    require_whole(site, block, lanes, WARP)
+    votes = np.zeros(lanes.count + -lanes.count % WARP, bool)
+    votes[: lanes.count] = condition
+    words = np.packbits(votes, bitorder="little").view(np.uint32)
+    return collapsed(np.repeat(words, WARP)[: lanes.count])
 
 
 def _shuffle(site: Site, block: Block, lanes: Lanes, value: Any, source: Any) -> Any:

@@ -9,7 +9,7 @@ from typing import Any
 
 from warploom import ir
 from warploom.ir.exprs import arithmetic_type
-from warploom.sim import arithmetic
+from warploom.sim import arithmetic, bits
 
 _INFIX = {
     "add": "+",
@@ -118,4 +118,4 @@ def _function(kind: str, given: ir.DType, dtype: ir.DType) -> arithmetic.Functio
             return arithmetic.chooser(dtype)
         case "shl" | "shr":
             return arithmetic.shifter(dtype, kind == "shl")
-    return arithmetic.FUNCTIONS[kind]
+    return arithmetic.FUNCTIONS.get(kind) or bits.FUNCTIONS[kind]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -12,8 +13,9 @@ from warploom.isa.encoding import layout_of
 from warploom.lower.layouts import size_bytes
 from warploom.sim.arithmetic import unsigned
 from warploom.sim.host import POISON
-from warploom.sim.lanes import WARPGROUP, Lanes, collapsed, entry
+from warploom.sim.lanes import WARP, WARPGROUP, Lanes, collapsed, entry
 from warploom.sim.plan import Plan, Table
+from warploom.sim.replicas import first_holders
 from warploom.sim.reports import Site, element, fault, party
 
 if TYPE_CHECKING:  # a block holds its registers
@@ -103,6 +105,40 @@ class Registers:
         if lanes.count == 1:
             return entry(values, 0)
         return collapsed(values) if self._counts else values
+
+    def load_agreed(self, site: Site, lanes: Lanes, indices: Sequence[Any]) -> Any:
+        """Loads a replicated element, whose copies must be equal."""
+        values = self.load(site, lanes, indices)
+        if self.block.checks:
+            for part, (slot,) in lanes.split(self._slot(site, lanes, indices)):
+                self.check_copies(site, part, slot)
+        return values
+
+    @functools.cached_property
+    def _first_holders(self) -> np.ndarray:
+        return first_holders(self.table.buffer, len(self.data))
+
+    def check_copies(self, site: Site, lanes: Lanes, slot: int) -> None:
+        """Compares with all copies in the readers' warps. Other warps may be ahead or behind."""
+        self.file.flush()
+        holders = lanes.rounded(WARP).threads
+        holders = holders[self.states[holders, slot] & EMPTY == 0]
+        reader_of = np.full(len(self.data), -1)
+        reader_of[self._first_holders[lanes.threads]] = lanes.threads
+        readers = reader_of[self._first_holders[holders]]
+        theirs, read = self.data[holders, slot], self.data[readers, slot]
+        differ = (readers >= 0) & (theirs != read) & ((theirs == theirs) | (read == read))
+        if np.count_nonzero(differ):
+            at = int(differ.argmax())
+            element_name = self._element(int(self._first_holders[readers[at]]), slot)
+            raise fault(
+                f"copies differ: thread {readers[at]} holds {read[at]} as {element_name}, and "
+                f"thread {holders[at]} holds {theirs[at]}.",
+                party(site, self.block, f"thread {readers[at]}"),
+                *self.block.machine.plan.writers(self.table.buffer),
+                advice="Each thread has only its own part. Combine the parts with wl.sum or "
+                "wl.max, or with a shuffle_xor for each bit of the layout's replicas.",
+            )
 
     def store(self, site: Site, lanes: Lanes, indices: Sequence[Any], value: Any) -> None:
         slot, file = self._slot(site, lanes, indices), self.file

@@ -24,6 +24,11 @@ class Site:
         return self.instr is not None and self.instr.proxy == "async"
 
     @property
+    def scope(self) -> str | None:
+        """That of an atomic operation. None for any other access."""
+        return self.instr.scope if self.instr else None
+
+    @property
     def completion(self) -> str:
         return self.instr.completion if self.instr else "immediate"
 

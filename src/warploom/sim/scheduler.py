@@ -14,6 +14,7 @@ from warploom.sim.program import Program
 from warploom.sim.reports import Site, fault, party
 
 _MOST_LISTED = 8
+_SPINS = ("isa.flag_wait", "wl.while_")
 
 
 @dataclass(slots=True)
@@ -25,7 +26,10 @@ class Task:
 
 
 class Scheduler:
-    def __init__(self, program: Program, machine: Machine, resident: int, apart: int) -> None:
+    def __init__(
+        self, program: Program, machine: Machine, resident: int, apart: int, reverse: bool
+    ) -> None:
+        self.reverse = reverse
         self.program, self.machine, self.resident = program, machine, resident
         self.groups = program.plan.groups(apart)
         self.clusters: dict[Cluster, list[Task]] = {}
@@ -35,7 +39,8 @@ class Scheduler:
         """False if it is stuck."""
         while self.started < self.total or self.clusters:
             while self.started < self.total and len(self.clusters) < self.resident:
-                cluster = Cluster(self.machine, self.started)
+                number = self.total - 1 - self.started if self.reverse else self.started
+                cluster = Cluster(self.machine, number)
                 self.started += 1
                 self.clusters[cluster] = [
                     Task(block, lanes, self.program.body(block, lanes, *scalars))
@@ -89,10 +94,11 @@ class Scheduler:
                     advice="Move it out of any role, `when` or loop that only some threads run.",
                 )
         advice = ""
-        if self.started < self.total and any(w.site.what == "isa.flag_wait" for w in waits):
+        if self.started < self.total and any(wait.site.what in _SPINS for wait in waits):
             advice = (
-                f"Only {len(self.clusters)} of the {self.total} clusters are resident. Blocks "
-                "start in the order of their indices, so wait only for a block of a lower index."
+                f"Only {len(self.clusters)} of the {self.total} clusters are resident. CUDA "
+                "starts blocks in no promised order. Let each draw a ticket with wl.atomic_add, "
+                "and wait only for earlier tickets."
             )
         return fault("deadlock: every thread that is left waits.", *stories, advice=advice)
 
