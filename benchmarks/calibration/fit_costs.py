@@ -26,14 +26,14 @@ from warploom import dispatch
 from warploom.dispatch.tables import Card
 from warploom.errors import Error
 from warploom.library import GPUS, Config, Gpu, Problem
-from warploom.operators.matmul.kernels import thin, wgmma
+from warploom.operators.matmul.kernels import skinny, wgmma
 from warploom.operators.matmul.kernels.wgmma import cost
 from warploom.tuning.folder import Folder
 
 # By family: what lists a launch's demands, and the module with `Rates`, `RATES` and `time_us`.
 MODELS: dict[str, tuple[Any, ModuleType]] = {
     "wgmma": (wgmma.demands, cost),
-    "thin": (thin.demands, thin),
+    "thin": (skinny.demands, skinny),
 }
 NOISE = 0.02  # errors past this, in natural logarithms of time, count linearly
 JITTER_US = 0.15  # how much a short launch's time differs between races

@@ -13,7 +13,7 @@ from warploom.calls.programs import load
 from warploom.ir.dtypes import bf16, e4m3, f32, i32
 from warploom.library import Gpu, Step, Strided
 from warploom.library.repack import repack
-from warploom.operators.matmul.kernels import pieces
+from warploom.operators.matmul.kernels import bf16x3
 from warploom.tuning import timing
 from warploom.tuning.turns import card_turn
 
@@ -29,8 +29,8 @@ def steps(gpu: Gpu) -> dict[str, Step]:
 
     def cut(rows: int, columns: int) -> Step:
         three = dst(bf16, 3, 1, rows, columns)
-        flags = Strided.packed("flags", i32, pieces.flag_count(three, gpu))
-        return pieces.split(src(f32, 1, rows, columns), three, flags, gpu)
+        flags = Strided.packed("flags", i32, bf16x3.flag_count(three, gpu))
+        return bf16x3.split(src(f32, 1, rows, columns), three, flags, gpu)
 
     nhwc, nchw = (0, 2, 3, 1), (0, 3, 1, 2)
     return {

@@ -10,7 +10,7 @@ from warploom.calls import epilogues
 from warploom.calls.epilogues import formula_of
 from warploom.ir import Var
 from warploom.lang import Value
-from warploom.library.formulas import apply_epilogue, trace_epilogue
+from warploom.tile.formulas import apply_formula, trace_epilogue
 
 X = Value(Var("x", wl.f32))
 SLOPE = 2.0
@@ -29,13 +29,13 @@ SETTINGS = types.ModuleType("settings")
     ],
 )
 def test_an_epilogues_text_gives_back_its_expression(function):
-    assert apply_epilogue(trace_epilogue(function), X).expr == wl.cast(function(X), wl.f32).expr
+    assert apply_formula(trace_epilogue(function), X).expr == wl.cast(function(X), wl.f32).expr
 
 
 @pytest.mark.parametrize("text", ["open('f')", "x.expr", "1 << 40", "wl.kernel(x)", "y", "x +"])
 def test_text_from_a_file_is_not_run_as_python(text):
     with pytest.raises(wl.Error, match="not an epilogue that Warploom printed"):
-        apply_epilogue(text, X)
+        apply_formula(text, X)
 
 
 @pytest.mark.parametrize("steps", [9, 60])

@@ -9,8 +9,8 @@ from plans import Memory, everywhere, flipped, spread
 from warploom.calls.programs import load
 from warploom.ir.dtypes import bf16, e4m3, f16, f32
 from warploom.library import H100, Strided
-from warploom.library.indexing import Box, divisors
 from warploom.library.repack import Copy, repack, repack_all
+from warploom.tile.indexing import Box, Divisor
 
 
 def src(dtype, *shape):
@@ -116,14 +116,14 @@ def test_new_sizes_need_no_new_kernel():
 
 @given(st.integers(1, 2**31 - 1), st.integers(0, 2**31 - 1))
 def test_reciprocals_divide_exactly(divisor, dividend):
-    found = divisors(d=divisor)
+    found = Divisor.of(divisor)
     top = (2**31 - 1) // divisor * divisor
-    assert found["d_reciprocal"].value < 2**32
+    assert found.reciprocal.value < 2**32
     for n in (dividend, top, top - 1):
-        assert n * found["d_reciprocal"].value >> found["d_shift"] == n // divisor
+        assert n * found.reciprocal.value >> found.shift == n // divisor
 
 
 def test_a_box_of_over_two_billion_points_is_numbered_in_64_bits(monkeypatch):
-    assert Box.of((70000, 40000))[0].wide and not Box.of((70000, 30000))[0].wide
-    monkeypatch.setattr("warploom.library.indexing.MAX_SIZE", 0)
+    assert Box.of((70000, 40000)).wide and not Box.of((70000, 30000)).wide
+    monkeypatch.setattr("warploom.tile.indexing._MOST_NARROW_POINTS", 0)
     check("sim", COPIES["3 channels to 4"])

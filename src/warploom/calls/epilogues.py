@@ -9,7 +9,7 @@ from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 from warploom.ir import DType
-from warploom.library.formulas import trace_epilogue
+from warploom.tile.formulas import trace_epilogue
 
 _MOST_FORMULAS = 1024
 _NUMBERS = (int, float, bool, str, type(None))

@@ -1,19 +1,20 @@
 """The kernel families. Each turns a problem into candidates, estimates them, and plans one."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any, Protocol
 
 from warploom.errors import Error, TargetError
 from warploom.library import Config, Gpu, Problem
-from warploom.library.epilogue import Epilogue
 from warploom.library.plan import Plan, Recipe, Scalar, Step, Strided
 from warploom.operators.conv.kernels import depthwise
 from warploom.operators.conv.problem import Conv2d
 from warploom.operators.dot.kernels import dot
-from warploom.operators.matmul.kernels import ampere, fma, joined, plain, sums, thin, wgmma
+from warploom.operators.matmul.kernels import joined, mma, simt, skinny, wgmma
+from warploom.operators.matmul.kernels.products import epilogue_of
+from warploom.operators.matmul.kernels.split_k_reduction import add_slices
 from warploom.operators.matmul.operands import packed_operands
 from warploom.operators.matmul.problem import Matmul
+from warploom.tile.epilogue import EpilogueOperands
 
 __all__ = [
     "Plan", "Recipe", "Scalar", "Step", "Strided", "candidates", "estimate", "packed_operands",
@@ -41,12 +42,12 @@ class Family(Protocol):
 
 FAMILIES: dict[str, Family] = {
     "wgmma": wgmma,
-    "thin": thin,
+    "thin": skinny,
     "dot": dot,
-    "fma": fma,
+    "fma": simt.FMA,
     "depthwise": depthwise,
-    "mma": ampere,
-    "plain": plain,
+    "mma": mma,
+    "plain": simt.PLAIN,
 }
 
 
@@ -104,8 +105,8 @@ def _plan_apart(problem: Matmul, config: Config, operands: Mapping[str, Strided]
         return plan(part, config if served else candidates(part, gpu)[0], own, gpu)
 
     def gate(whole: Strided) -> Step:
-        one_slice = replace(whole, shape=(1, *whole.shape), strides=(0, *whole.strides))
-        return sums.finish(one_slice, Epilogue.of(problem), {"d": operands["d"]}, None, None, gpu)
+        out = EpilogueOperands(operands["d"])
+        return add_slices(whole.with_axis(0, 1), epilogue_of(problem), out, gpu)
 
     return joined.plan_apart(problem, operands, plan_part, gate)
 

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field, replace
 
 from warploom.ir import DType, Proc
 
+_LEAST_SKEWED_BYTES = 128  # shorter rows are mostly edge
+
 
 @dataclass(frozen=True, slots=True)
 class Strided:
@@ -33,6 +35,19 @@ class Strided:
         shape, strides = (tuple(sizes[i] for i in order) for sizes in (self.shape, self.strides))
         return replace(self, shape=shape, strides=strides)
 
+    def with_axis(self, axis: int, size: int, stride: int = 0) -> "Strided":
+        """With a new axis, which becomes number `axis`."""
+        shape = (*self.shape[:axis], size, *self.shape[axis:])
+        return replace(
+            self, shape=shape, strides=(*self.strides[:axis], stride, *self.strides[axis:])
+        )
+
+    def cut(self, axis: int, parts: int) -> "Strided":
+        """`axis` becomes two: so many parts, and the index within one."""
+        inner = self.shape[axis] // parts
+        part = replace(self, shape=(*self.shape[:axis], inner, *self.shape[axis + 1 :]))
+        return part.with_axis(axis, parts, inner * self.strides[axis])
+
     def vector_bytes(self, axis: int = -1) -> int:
         """The widest aligned access along `axis`, up to 16 bytes, wherever its runs start.
 
@@ -43,6 +58,19 @@ class Strided:
             return size
         steps = [s for i, s in enumerate(self.strides) if i != axis and self.shape[i] > 1]
         return max(size, math.gcd(16, self.alignment_bytes, size * math.gcd(self.offset, *steps)))
+
+
+def vector_length(array: Strided, axis: int = -1, *multiples: int) -> int:
+    """The elements in the widest access along `axis` whose length divides `multiples`."""
+    size = array.dtype.size_bytes
+    length = math.gcd(array.vector_bytes(axis) // size, *multiples)
+    return length if length * size >= 4 else 1
+
+
+def can_skew(array: Strided) -> bool:
+    """Whether a kernel can find the 16-byte boundaries of each row, and gains by it."""
+    long = array.shape[-1] * array.dtype.size_bytes >= _LEAST_SKEWED_BYTES
+    return long and array.strides[-1] == 1 and array.alignment_bytes == 16
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,33 +5,26 @@ other into scratch memory first, and may repack its result afterwards.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, NamedTuple
 
 from warploom import isa, lang
 from warploom.ir.dtypes import u32, u64
 from warploom.lang import Array, Value
 from warploom.library import Gpu
-from warploom.library.indexing import Box, within
 from warploom.library.launching import (
-    LAUNCH_US,
-    Argument,
+    Contiguous,
     contiguous_if,
-    launches_early,
+    has_dependent_launch,
     step,
-    take_turn,
 )
-from warploom.library.plan import Step, Strided
+from warploom.library.plan import Step, Strided, can_skew, vector_length
 from warploom.library.problem import MAX_SIZE
-from warploom.library.vectors import (
-    VECTOR_BYTES,
-    can_skew,
-    load_or_zero,
-    move,
-    phase_of,
-    vector_length,
-)
+from warploom.library.roofline import LAUNCH_US, memory_us
+from warploom.tile.indexing import Box, within
+from warploom.tile.pipeline import wait_and_launch_dependents
+from warploom.tile.vectors import VECTOR_BYTES, load_or_zero, move, phase_of
 
 THREADS = 256
 _TILE_BYTES = 128  # a transposed tile's side: one line of the cache
@@ -57,20 +50,37 @@ def repack(src: Strided, dst: Strided, gpu: Gpu, offset: Sequence[int] = ()) -> 
 
 def repack_all(copies: Sequence[Copy], gpu: Gpu) -> tuple[Step, ...]:
     """One launch for all the copies, none of which reads what another writes; or none for none."""
-    movers: list[_Runs | _Tiles] = []
-    arguments: dict[str, Argument] = {}
-    for copy in copies:
-        if 0 not in copy.dst.shape:
-            copy = _simplified(copy)
-            mover, own = _Tiles.of(copy) or _Runs.of(copy)
-            arguments |= {f"{name}_{len(movers)}": value for name, value in own.items()}
-            movers.append(mover)
-    return (step(_Repack(tuple(movers), launches_early(gpu)), **arguments),) if movers else ()
+    simplified = [_simplified(copy) for copy in copies if 0 not in copy.dst.shape]
+    if not simplified:
+        return ()
+    movers, jobs = zip(*(_Transpose.of(copy) or _Runs.of(copy) for copy in simplified), strict=True)
+    return (step(_Repack(movers, has_dependent_launch(gpu)), jobs=jobs),)
+
+
+def zeroing(array: Strided) -> Copy:
+    """The copy that sets all of an array to zero."""
+    return Copy(replace(array, shape=(0,) * len(array.shape)), array)
 
 
 def repack_us(bytes_moved: int, gpu: Gpu) -> float:
     """The time that a repacking launch adds, for the bytes that it reads and writes."""
-    return 0.8 * LAUNCH_US + bytes_moved / (0.9 * gpu.bytes_per_us)
+    return 0.8 * LAUNCH_US + memory_us(bytes_moved, gpu)
+
+
+class _Job(NamedTuple):
+    """One copy's kernel parameters. A phase is the first element's place in its 16 bytes."""
+
+    src: Any
+    dst: Any
+    blocks: Any
+    box: Box
+    offset: tuple[Any, ...]  # None along an axis that has none
+    src_phase: Any = None
+    dst_phase: Any = None
+
+    def source(self, indices: Sequence[Value]) -> list[Value]:
+        pairs = zip(indices, self.offset, strict=True)
+        return [index if offset is None else index - offset for index, offset in pairs]
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,13 +92,12 @@ class _Runs:
     is cut at the 16-byte boundaries of memory, and not at multiples of `length`.
     """
 
-    box: Box
     length: int
     reads: Literal["vector", "elements", "skewed"]
     ragged: bool
 
     @staticmethod
-    def of(copy: Copy) -> tuple["_Runs", dict[str, Argument]]:
+    def of(copy: Copy) -> tuple["_Runs", _Job]:
         src, dst, columns = copy.src, copy.dst, copy.dst.shape[-1]
         full = VECTOR_BYTES // dst.dtype.size_bytes
         length = min(vector_length(dst), 1 << (columns - 1).bit_length())
@@ -101,33 +110,33 @@ class _Runs:
             elif length == full and can_skew(src):
                 reads = "skewed"
         extents = (*dst.shape[:-1], lang.ceil_div(columns + ragged * (length - 1), length))
-        box, arguments = Box.of(extents)
-        runs = _Runs(box, length, reads, ragged)
-        return runs, {
-            "src": contiguous_if(reads != "elements" or src.strides[-1] == 1, src),
-            "dst": contiguous_if(length > 1, dst),
-            "src_phase": src.offset % full if reads == "skewed" else None,
-            "dst_phase": dst.offset % full if ragged else None,
-            "blocks": lang.ceil_div(math.prod(extents), THREADS * runs.count),
-            **arguments,
-            **_offsets(copy),
-        }
+        runs = _Runs(length, reads, ragged)
+        return runs, _Job(
+            src=contiguous_if(reads != "elements" or src.strides[-1] == 1, src),
+            dst=contiguous_if(length > 1, dst),
+            blocks=lang.ceil_div(math.prod(extents), THREADS * runs.count),
+            box=Box.of(extents),
+            offset=tuple(offset or None for offset in copy.offset),
+            src_phase=src.offset % full if reads == "skewed" else None,
+            dst_phase=dst.offset % full if ragged else None,
+        )
 
     @property
     def count(self) -> int:
         return 2 if self.length > 2 else 4
 
-    def __call__(self, block: Value, src: Array, dst: Array, **arguments: Any) -> None:
+    def __call__(self, block: Value, job: _Job) -> None:
+        src, dst = job.src, job.dst
         length, pending = self.length, []
         for turn in range(self.count):  # every load starts before the first store waits for one
             place = turn * THREADS + isa.thread_index()
-            exists, (*row, run) = self.box.point(arguments, block, THREADS * self.count, place)
+            exists, (*row, run) = job.box.point(block, THREADS * self.count, place)
             first = run * length
             if self.ragged:
-                first = lang.let(first - phase_of(dst, [*row, 0], arguments["dst_phase"]))
-            source = _source([*row, first], arguments)
+                first = lang.let(first - phase_of(dst, [*row, 0], job.dst_phase))
+            source = job.source([*row, first])
             window = lang.alloc(dst.dtype, length * (2 if self.reads == "skewed" else 1))
-            skew = self._load(window, src, source, exists, arguments.get("src_phase"))
+            skew = self._load(window, src, source, exists, job.src_phase)
             pending.append((exists, row, first, window, skew))
 
         for exists, row, first, window, skew in pending:
@@ -167,19 +176,18 @@ class _Runs:
 
 
 @dataclass(frozen=True, slots=True)
-class _Tiles:
+class _Transpose:
     """Each block turns one square tile of the last two axes, through shared memory.
 
     The source is contiguous along the first of the two, and is read in vectors of `read`
     elements; the destination along the second, and is written in vectors of `written`.
     """
 
-    box: Box
     read: int
     written: int
 
     @staticmethod
-    def of(copy: Copy) -> tuple["_Tiles", dict[str, Argument]] | None:
+    def of(copy: Copy) -> tuple["_Transpose", _Job] | None:
         last = len(copy.dst.shape) - 1
         axis = next((i for i in reversed(range(last)) if copy.src.strides[i] == 1), None)
         if axis is None or copy.src.strides[last] == 1 or copy.src.dtype != copy.dst.dtype:
@@ -190,20 +198,20 @@ class _Tiles:
             return None
         side = _TILE_BYTES // dst.dtype.size_bytes
         extents = (*dst.shape[:-2], *(lang.ceil_div(size, side) for size in dst.shape[-2:]))
-        box, arguments = Box.of(extents)
         read = vector_length(src, -2, src.shape[-2], copy.offset[-2])
-        return _Tiles(box, read, vector_length(dst, -1, dst.shape[-1])), {
-            "src": contiguous_if(True, src, -2),
-            "dst": contiguous_if(True, dst),
-            "blocks": math.prod(extents),
-            **arguments,
-            **_offsets(copy),
-        }
+        return _Transpose(read, vector_length(dst, -1, dst.shape[-1])), _Job(
+            src=Contiguous(src, -2),
+            dst=Contiguous(dst),
+            blocks=math.prod(extents),
+            box=Box.of(extents),
+            offset=tuple(offset or None for offset in copy.offset),
+        )
 
-    def __call__(self, block: Value, src: Array, dst: Array, **arguments: Any) -> None:
+    def __call__(self, block: Value, job: _Job) -> None:
+        src, dst = job.src, job.dst
         side, piece = (size // dst.dtype.size_bytes for size in (_TILE_BYTES, VECTOR_BYTES))
-        _, (*outer, down, across) = self.box.point(arguments, block)
-        *plane, top, left = _source([*outer, down * side, across * side], arguments)
+        _, (*outer, down, across) = job.box.point(block)
+        *plane, top, left = job.source([*outer, down * side, across * side])
         tile = lang.alloc(dst.dtype, side, side // piece, piece, space="shared")
 
         def line(i: Any, j: Any, length: int) -> Array:
@@ -243,22 +251,17 @@ class _Repack:
 
     name: ClassVar[str] = "repack"
 
-    movers: tuple[_Runs | _Tiles, ...]
+    movers: tuple[_Runs | _Transpose, ...]
     dependent: bool
 
-    def __call__(self, **arguments: Any) -> None:
-        shares: list[dict[str, Any]] = [{} for _ in self.movers]
-        for numbered, value in arguments.items():
-            name, _, number = numbered.rpartition("_")
-            shares[int(number)][name] = value
-        blocks = sum(share["blocks"] for share in shares)
-        isa.launch(blocks, threads=THREADS, dependent=self.dependent)
-        take_turn(self.dependent)
+    def __call__(self, jobs: Sequence[_Job]) -> None:
+        isa.launch(sum(job.blocks for job in jobs), threads=THREADS, dependent=self.dependent)
+        wait_and_launch_dependents(self.dependent)
         block = isa.block_index()
-        for mover, share in zip(self.movers, shares, strict=True):
-            with lang.when((block >= 0) & (block < share["blocks"])):
-                mover(block, **share)
-            block = block - share["blocks"]
+        for mover, job in zip(self.movers, jobs, strict=True):
+            with lang.when((block >= 0) & (block < job.blocks)):
+                mover(block, job)
+            block = block - job.blocks
 
 
 def _simplified(copy: Copy) -> Copy:
@@ -288,14 +291,6 @@ def _simplified(copy: Copy) -> Copy:
 def _permuted(copy: Copy, order: Sequence[int]) -> Copy:
     offset = tuple(copy.offset[axis] for axis in order)
     return Copy(copy.src.permuted(*order), copy.dst.permuted(*order), offset)
-
-
-def _offsets(copy: Copy) -> dict[str, Argument]:
-    return {f"offset{axis}": offset or None for axis, offset in enumerate(copy.offset)}
-
-
-def _source(indices: Sequence[Value], arguments: Mapping[str, Any]) -> list[Value]:
-    return [index - arguments.get(f"offset{axis}", 0) for axis, index in enumerate(indices)]
 
 
 def _shift_down(window: Array, count_bytes: Value) -> None:

@@ -20,7 +20,7 @@ from warploom.tuning.results import Limits, Method
 from warploom.tuning.turns import card_turn
 
 # The packages whose code decides a kernel's speed.
-_STAMPED = ("ir", "lang", "isa", "schedule", "lower", "codegen", "library", "operators")
+_STAMPED = ("ir", "lang", "isa", "tile", "schedule", "lower", "codegen", "library", "operators")
 
 
 class Library:

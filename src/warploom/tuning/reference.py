@@ -18,8 +18,8 @@ from warploom.ir.dtypes import DType, f32
 from warploom.library import Problem
 from warploom.operators.conv.problem import Conv2d
 from warploom.operators.dot.problem import Dot
-from warploom.operators.matmul.operands import SCALE_BLOCK
 from warploom.operators.matmul.problem import Matmul
+from warploom.tile.spec import SCALE_BLOCK
 from warploom.tuning.operands import Array, depth_of, input_dtype
 
 # No activation is steeper than this anywhere; GELU's slope peaks at 1.13.

@@ -1,15 +1,18 @@
 """Each feature of the wgmma family, on ragged sizes, with every check of the simulator on."""
 
+import functools
 from dataclasses import replace
 
 import pytest
 from plans import check, everywhere, flipped, spread
-from warploom.operators.conv.problem import Conv2d
-from warploom.operators.matmul.problem import Matmul
 
 import warploom as wl
+from warploom import sim
 from warploom.calls.programs import load
 from warploom.library import H100, Config, families
+from warploom.operators.conv.problem import Conv2d
+from warploom.operators.matmul.kernels.wgmma import notes
+from warploom.operators.matmul.problem import Matmul
 
 FP8 = {"a": wl.e4m3, "b": wl.e5m2}
 F32 = {"a": wl.f32, "b": wl.f32, "out": wl.f32}
@@ -113,6 +116,24 @@ def test_a_column_major_output_is_stored_by_tma(place):
     check(product(**FULL), wgmma(), place, d=by_columns, c=by_columns)
 
 
+@pytest.mark.parametrize("cluster_m", [1, 2])
+def test_stream_k_ends_whichever_block_starts_first(cluster_m, monkeypatch):
+    monkeypatch.setattr(sim, "simulate", functools.partial(sim.simulate, reverse=True))
+    check(product(100, 104, 1200), wgmma(tile_m=64, stream_k=True, cluster_m=cluster_m), "sim")
+
+
+def test_a_launch_that_differs_from_its_configuration_says_so():
+    problem = product(residual=True)
+    operands = families.packed_operands(problem)
+    strided = operands | {"c": spread(operands["c"])}
+
+    assert notes(problem, wgmma(tile_m=256, tile_n=160, stages=3), H100) == []
+    assert (
+        "shrunk to 128" in notes(problem, wgmma(tile_m=256, tile_n=160, stages=3), H100, strided)[0]
+    )
+    assert "scheduled=True is ignored" in notes(problem, wgmma(scheduled=True), H100)[0]
+
+
 @everywhere
 def test_constant_weights_load_before_the_wait(place):
     check(product(5), wgmma(**DECODE), place, b=lambda weights: replace(weights, constant=True))
@@ -151,4 +172,4 @@ def test_the_kernel_assembles_without_spills_within_the_planned_shared_memory(na
     kernel = load(step.recipe, H100)
 
     assert "wgmma.mma_async" in kernel.ptx
-    assert 0 <= step.recipe.arguments[0].shared_bytes - kernel.launch.shared_bytes < 2048
+    assert 0 <= step.recipe.arguments[0].spec.shared_bytes - kernel.launch.shared_bytes < 2048

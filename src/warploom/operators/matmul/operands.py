@@ -6,8 +6,7 @@ from warploom.library.plan import Strided
 from warploom.operators.conv.problem import Conv2d
 from warploom.operators.dot.problem import Dot
 from warploom.operators.matmul.problem import Matmul
-
-SCALE_BLOCK = 128
+from warploom.tile.spec import SCALE_BLOCK
 
 
 def packed_operands(problem: Problem) -> dict[str, Strided]:

@@ -7,8 +7,8 @@ from warploom.errors import Error
 from warploom.ir.dtypes import f32
 from warploom.library import Strided
 from warploom.library.request import Sizes, broadcast_shape, expanded, window
-from warploom.operators.matmul.operands import SCALE_BLOCK
 from warploom.runtime import Array
+from warploom.tile.spec import SCALE_BLOCK
 
 Scaled = tuple[str, Strided | None]  # the mode, and the operand in the shape that families take
 

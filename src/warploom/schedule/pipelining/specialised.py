@@ -7,7 +7,6 @@ from typing import Any
 
 from warploom import ir, isa, lang
 from warploom.ir import walk
-from warploom.ir.dtypes import i32
 from warploom.isa.encoding import box
 from warploom.isa.ring import Cursor
 from warploom.schedule import tree
@@ -19,6 +18,7 @@ from warploom.schedule.pipelining.nests import ZERO, refuse
 from warploom.schedule.pipelining.parts import Parts
 from warploom.schedule.pipelining.slots import Slots, fp8_depth
 from warploom.schedule.pipelining.tiles import Mark, Multicast, Tile, TileWalk
+from warploom.tile.pipeline import DeferredRelease, initialize_barriers, producer_tail
 
 _REGISTER_FILE = 65536
 _PRODUCER_BARRIER = 1
@@ -72,14 +72,7 @@ def build(
     compute.allocate(stores, tma=True)
     ring = isa.Ring(depth, releases=warps * tiles.senders)
 
-    with lang.when(isa.thread_index() == 32):
-        isa.prefetch_tensor_maps()
-    with lang.when(isa.thread_index() == 0):
-        ring.init()
-        isa.fence_mbarrier_init()
-    isa.sync_threads()
-    if tiles.cluster > 1:
-        isa.cluster_sync(relaxed=True)
+    initialize_barriers(tiles.cluster, ring)
 
     with lang.role(consumer, range(warps), registers[1]):
         cursor = ring.cursor()
@@ -174,10 +167,8 @@ def _produce(
     for tile in tiles.tiles():
         iterations(parts.path, tile, dict(tile.indices))
     isa.let_next_kernel_start()
-    if tiles.cluster > 1:  # a block's barriers must outlive its neighbours' last arrivals
-        for _ in lang.loops(drained=ring.stages):
-            cursor.wait_until_empty()
-            cursor.advance()
+    if tiles.cluster > 1:
+        producer_tail(cursor)
 
 
 def _start_tma(
@@ -227,30 +218,24 @@ def _consume(loop: ir.For, loads: Sequence[_Load], cursor: Cursor, tiles: TileWa
     """Leaves one group of wgmmas in flight where it can, so the tensor cores never drain."""
     overlaps = cursor.ring.stages > 1 and products.is_wgmma_only(loop.body)
 
-    def release(stage: Any) -> None:
+    def release(stage: Any, condition: Any = True) -> None:
         lane = isa.lane_index()
-        with lang.when(tiles.sends_here(lane.expr)):
+        with lang.when(lang.Value(tiles.sends_here(lane.expr)) & condition):
             cursor.ring.release(stage, lane if tiles.cluster > 1 else None)
 
-    if overlaps:
-        previous = lang.alloc(i32)
-        previous[()] = 0
+    deferred = DeferredRelease(release) if overlaps else None
     with opened(loop):
         cursor.wait()
         stage, body = lang.let(cursor.stage, "slot"), loop.body
         for load in loads:
             body = load.slots.redirected(body, stage.expr)
-        if overlaps:
+        if deferred:
             emit(products.in_group(body, pending=1))
-            with lang.when(ir.op("lt", 0, loop.var)):
-                release(previous[()])
-            previous[()] = stage
+            deferred.exchange(stage, lang.Value(loop.var) > 0)
         else:
             emit(products.completed(body))
             isa.sync_warp()
             release(stage)
         cursor.advance()
-    if overlaps:
-        isa.wgmma_wait(0)
-        with lang.when(ir.op("lt", 0, loop.extent)):
-            release(previous[()])
+    if deferred:
+        deferred.finish(lang.Value(loop.extent) > 0)

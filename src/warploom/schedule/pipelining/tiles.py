@@ -15,8 +15,7 @@ from warploom.ir import walk
 from warploom.lang.builder import current
 from warploom.schedule import tree
 from warploom.schedule.pipelining.nests import ZERO, digits, variables_in
-
-MAX_CLUSTER = 8
+from warploom.tile.spec import MAX_CLUSTER
 
 
 @dataclass(frozen=True, slots=True)

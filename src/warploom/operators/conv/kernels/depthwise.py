@@ -3,28 +3,30 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from warploom import isa, lang
 from warploom.errors import Error
 from warploom.ir.dtypes import f32
 from warploom.lang import Array, Value
 from warploom.library import Config, Gpu, Problem
-from warploom.library.epilogue import Epilogue
-from warploom.library.indexing import Box
-from warploom.library.launching import LAUNCH_US, contiguous_if, launches_early, step, take_turn
-from warploom.library.plan import Plan, Strided
+from warploom.library.launching import contiguous_if, has_dependent_launch, step
+from warploom.library.plan import Plan, Strided, vector_length
 from warploom.library.repack import repack, repack_us
+from warploom.library.roofline import CYCLES_PER_US, launch_us, memory_us
 from warploom.library.settings import as_config, read_settings
-from warploom.library.vectors import move, vector_length, widen, zero_unless
 from warploom.operators.conv.problem import Conv2d
-from warploom.operators.matmul.kernels.products import ConvProduct
+from warploom.operators.matmul.kernels.products import epilogue_of, epilogue_operands
+from warploom.tile.epilogue import Epilogue, EpilogueOperands
+from warploom.tile.indexing import Box
+from warploom.tile.pipeline import wait_and_launch_dependents
+from warploom.tile.vectors import move, widen, zero_unless
 
 _THREADS = 128
 _STRIPS, _CHANNELS = (1, 2, 4, 7, 8), (1, 2, 4, 8)
 _MOST_HELD = 112  # weights and sums in one thread's registers
 _MOST_UNROLLED = 320  # products in a window that is unrolled whole
-_ISSUED_PER_US = 3 * 32 * 1700  # by one SM, counting threads
+_ISSUED_PER_US = 3 * 32 * CYCLES_PER_US  # by one SM, counting threads
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,11 +55,11 @@ def estimate(problem: Problem, config: Config, gpu: Gpu) -> float:
     strips = math.ceil(conv.out_size[along] / strip) * conv.out_size[1 - along]
     threads = conv.batch * strips * conv.out_channels // width
     line = inputs * (8 + width) + taps * (3 + strip * width)
-    issued = 60 + lines * line + strip * (6 + width * (2 + Epilogue.of(conv).instructions))
+    issued = 60 + lines * line + strip * (6 + width * (2 + epilogue_of(conv).instructions))
     per_sm = math.ceil(threads / (_THREADS * gpu.sms)) * _THREADS
     computing = max(per_sm, 2 * _THREADS) * issued / _ISSUED_PER_US
-    streaming = conv.bytes_moved / (0.9 * gpu.bytes_per_us)
-    return LAUNCH_US + math.hypot(computing, streaming) + (width > 1) * repack_us(0, gpu)
+    main = launch_us(computing, memory_us(conv.bytes_moved, gpu), sharpness=2)
+    return main + (repack_us(0, gpu) if width > 1 else 0)
 
 
 def plan(problem: Problem, config: Config, operands: Mapping[str, Strided], gpu: Gpu) -> Plan:
@@ -79,7 +81,6 @@ def plan(problem: Problem, config: Config, operands: Mapping[str, Strided], gpu:
     images, lines, length, channels = d.shape
     strips, vectors = lang.ceil_div(length, settings.strip), channels // width
     extents = (images, lines, strips, vectors) if along else (images, vectors, strips, lines)
-    box, walk = Box.of(extents)
     geometry = (conv.filter, conv.stride, conv.dilation, conv.padding)
     wide_store = width > 1 and vector_length(d) >= min(width, 16 // d.dtype.size_bytes)
     kernel = _Depthwise(
@@ -89,19 +90,16 @@ def plan(problem: Problem, config: Config, operands: Mapping[str, Strided], gpu:
         conv.out_channels // conv.in_channels,
         conv.channels_last,
         wide_store,
-        Epilogue.of(conv),
-        box,
-        launches_early(gpu),
+        epilogue_of(conv),
+        has_dependent_launch(gpu),
     )
     launch = step(
         kernel,
         x=contiguous_if(width > 1, x),
         w=contiguous_if(width > 1, w, 0),
-        d=contiguous_if(wide_store, d),
-        c=arrays.get("c"),
-        bias=arrays.get("bias"),
+        out=epilogue_operands(conv, arrays)._replace(d=contiguous_if(wide_store, d)),
         blocks=lang.ceil_div(math.prod(extents), _THREADS),
-        **walk,
+        strips=Box.of(extents),
     )
     return Plan((*steps, launch), scratch)
 
@@ -127,14 +125,15 @@ class _Depthwise:
     channels_last: bool
     wide_store: bool
     epilogue: Epilogue
-    box: Box
     dependent: bool
 
-    def __call__(self, x: Array, w: Array, d: Array, blocks: Value, **given: Any) -> None:
+    def __call__(
+        self, x: Array, w: Array, out: EpilogueOperands, blocks: Value, strips: Box
+    ) -> None:
         strip, width, across = self.settings.strip, self.settings.channels, self.across
         isa.launch(blocks, threads=_THREADS, dependent=self.dependent)
-        take_turn(self.dependent)
-        exists, at = self.box.point(given, isa.block_index(), _THREADS, isa.thread_index())
+        wait_and_launch_dependents(self.dependent)
+        exists, at = strips.point(isa.block_index(), _THREADS, isa.thread_index())
         image, line, number, vector = at if self.channels_last else (at[0], at[3], at[2], at[1])
         first, channel = number * strip, vector * width
         with lang.when(exists):
@@ -149,15 +148,20 @@ class _Depthwise:
                 weights = w[channel : channel + width, r, :, 0]
                 self._add_line(sums, x, weights, (image, source, first, channel // self.multiplier))
             for i in lang.loops("unroll", i=strip):
-                with lang.when(first + i < d.shape[2]):
-                    results = lang.alloc(d.dtype, width)
-                    for j in lang.loops("unroll", j=width):
-                        place = (image, line, first + i, channel + j)
-                        results[j] = ConvProduct().finish(given, self.epilogue, place, [sums[i, j]])
-                        if not self.wide_store:
-                            d[place] = results[j]
-                    if self.wide_store:
-                        move(d[image, line, first + i, channel : channel + width], results)
+                with lang.when(first + i < out.d.shape[2]):
+                    self._store(sums[i], out, (image, line, first + i), channel)
+
+    def _store(
+        self, sums: Array, out: EpilogueOperands, pixel: tuple[Value, ...], channel: Value
+    ) -> None:
+        (width,) = sums.shape
+        results = lang.alloc(out.d.dtype, width)
+        for j in lang.loops("unroll", j=width):
+            results[j] = out.output(self.epilogue, (*pixel, channel + j), [sums[j]])
+            if not self.wide_store:
+                out.d[*pixel, channel + j] = results[j]
+        if self.wide_store:
+            move(out.d[*pixel, channel : channel + width], results)
 
     def _add_line(self, sums: Array, x: Array, w: Array, at: tuple[Value, ...]) -> None:
         """Adds one line of the filter. Each input is loaded once, for all its outputs."""

@@ -3,9 +3,9 @@
 import itertools
 import math
 import operator
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from warploom import isa, lang
 from warploom.errors import Error
@@ -13,23 +13,23 @@ from warploom.ir.dtypes import f32
 from warploom.isa.fragments import accumulator_layout
 from warploom.lang import Array, Value
 from warploom.library import Config, Gpu, Problem
-from warploom.library.epilogue import keep_non_finite
-from warploom.library.launching import LAUNCH_US, contiguous_if, launches_early, step, take_turn
-from warploom.library.plan import Plan, Step, Strided
+from warploom.library.launching import contiguous_if, has_dependent_launch, step
+from warploom.library.plan import Plan, Step, Strided, can_skew, vector_length
+from warploom.library.roofline import LAUNCH_US, memory_us, slowest
 from warploom.library.settings import as_config, read_settings
-from warploom.library.vectors import (
+from warploom.operators.dot.problem import Dot
+from warploom.tile.epilogue import Epilogue, EpilogueOperands, linear_combination
+from warploom.tile.pipeline import wait_and_launch_dependents
+from warploom.tile.vectors import (
     VECTOR_BYTES,
-    can_skew,
-    combine,
+    all_reduce,
     load_or_zero,
     move,
     multiply_vectors,
     phase_of,
-    vector_length,
     widen,
     words_of,
 )
-from warploom.operators.dot.problem import Dot
 
 _LANES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512)
 _UNROLLS = (1, 2, 4, 8)
@@ -99,7 +99,7 @@ def estimate(problem: Problem, config: Config, gpu: Gpu) -> float:
     waiting = waves * turns * _ROUND_TRIP_US
     # One SM draws at most about twice its share of the card's bandwidth.
     busiest = math.ceil(blocks / gpu.sms) / max(blocks, 1) * gpu.sms / 2
-    streaming = problem.bytes_moved / gpu.bytes_per_us * max(1.0, busiest)
+    streaming = memory_us(problem.bytes_moved, gpu, efficiency=1) * max(1.0, busiest)
     if _by_element(problem):
         streaming *= 1.2 if problem.a.size_bytes > 1 else 1.6
     elif lanes < 4 and _vectors(problem) > lanes:
@@ -109,53 +109,58 @@ def estimate(problem: Problem, config: Config, gpu: Gpu) -> float:
     adding = math.log2(lanes) * (0.01 + 0.002 * waves) + 0.05 * (lanes > 32) + 0.01 * unroll
     adding += 0.15 - 0.02 * streaming if settings.mma else 0
     second = 0.6 * LAUNCH_US * (splits > 1)
-    return _START_US + (waiting**3 + streaming**3) ** (1 / 3) + adding + second
+    return _START_US + slowest(waiting, streaming) + adding + second
 
 
 def plan(problem: Problem, config: Config, operands: Mapping[str, Strided], gpu: Gpu) -> Plan:
     settings, a, b, d = _settings(config), operands["a"], operands["b"], operands["d"]
-    scales = {name: operands[name] for name in ("scale_a", "scale_b") if name in operands}
-    column = replace(d, shape=(*d.shape, 1), strides=(*d.strides, 1))
+    scale_a, scale_b = operands.get("scale_a"), operands.get("scale_b")
+    out = EpilogueOperands(d.with_axis(1, 1, 1), scale_a=scale_a, scale_b=scale_b)
     if settings.split_k == 1:
-        return Plan((_launch(settings, {"a": a, "b": b}, column, scales, gpu),))
+        return Plan((_launch(settings, (a, b), out, gpu),))
     partial = Strided.packed("partial", f32, d.shape[0], settings.split_k)
     steps = (
-        _launch(settings, {"a": a, "b": b}, partial, {}, gpu),
-        _launch(_ADDING, {"a": partial}, column, scales, gpu),
+        _launch(settings, (a, b), EpilogueOperands(partial), gpu),
+        _launch(_ADDING, (partial,), out, gpu),
     )
     return Plan(steps, {"partial": math.prod(partial.shape) * f32.size_bytes})
 
 
 def _launch(
-    settings: Settings,
-    factors: Mapping[str, Strided],
-    d: Strided,
-    scales: Mapping[str, Strided],
-    gpu: Gpu,
+    settings: Settings, factors: Sequence[Strided], out: EpilogueOperands, gpu: Gpu
 ) -> Step:
-    length = min(map(vector_length, factors.values())) if len(factors) > 1 else 1
-    full = VECTOR_BYTES // factors["a"].dtype.size_bytes
-    phases = {(x.offset % full, x.strides[0] % full * (x.shape[0] > 1)) for x in factors.values()}
-    in_step = len(factors) > 1 and len(phases) == 1 and all(map(can_skew, factors.values()))
-    phase, length = (
-        (factors["a"].offset % full, full) if length < full and in_step else (None, length)
-    )
-    turns = lang.ceil_div(factors["a"].shape[1] // length, settings.lanes * settings.unroll)
+    first, splits = factors[0], out.d.shape[1]
+    length = min(map(vector_length, factors)) if len(factors) > 1 else 1
+    full, phase = VECTOR_BYTES // first.dtype.size_bytes, None
+    phases = {(x.offset % full, x.strides[0] % full * (x.shape[0] > 1)) for x in factors}
+    if length < full and len(factors) > 1 and len(phases) == 1 and all(map(can_skew, factors)):
+        length, phase = full, first.offset % full
+    turns = lang.ceil_div(first.shape[1] // length, settings.lanes * settings.unroll)
     mma = settings.mma and length == full
     return step(
-        _Sums(settings.lanes, settings.unroll, settings.threads, length, mma, launches_early(gpu)),
-        **{name: contiguous_if(length > 1, factor) for name, factor in factors.items()},
-        d=d,
-        phase=phase,
-        turns=turns // d.shape[1],
-        longer_splits=turns % d.shape[1],
+        _Kernel(
+            settings.lanes,
+            settings.unroll,
+            settings.threads,
+            length,
+            mma,
+            has_dependent_launch(gpu),
+        ),
+        factors=tuple(contiguous_if(length > 1, factor) for factor in factors),
+        out=out,
+        turns=_Turns(*divmod(turns, splits)),
         prefetching_blocks=settings.prefetch * gpu.sms * _THREADS_PER_SM // settings.threads,
-        **scales,
+        phase=phase,
     )
+
+
+class _Turns(NamedTuple):
+    least: Any
+    longer_splits: Any  # how many splits take one more
 
 
 @dataclass(frozen=True, slots=True)
-class _Sums:
+class _Kernel:
     """`d[i, split]` is the sum of `a[i] * b[i]`, or of `a[i]` alone, over that split's turns.
 
     A turn is `lanes * unroll` vectors of `length` elements, and the splits take them in rotation.
@@ -171,33 +176,47 @@ class _Sums:
     mma: bool
     dependent: bool
 
-    def __call__(self, d: Array, **given: Any) -> None:
-        rows_per_block = self.threads // self.lanes
+    def __call__(
+        self,
+        factors: Sequence[Array],
+        out: EpilogueOperands,
+        turns: _Turns,
+        prefetching_blocks: Value,
+        phase: Value | None = None,
+    ) -> None:
+        d, rows_per_block = out.d, self.threads // self.lanes
         blocks = lang.ceil_div(d.shape[0], rows_per_block)
         isa.launch(blocks, d.shape[1], threads=self.threads, dependent=self.dependent)
         number = isa.block_index() * rows_per_block + isa.thread_index() // self.lanes
-        row = _Row(self, number, d, given)
+        row = _Row(self, number, factors, out, phase)
         if self.dependent:
-            with lang.when(isa.block_index() < given["prefetching_blocks"]):
+            with lang.when(isa.block_index() < prefetching_blocks):
                 opening = row.runs(0)
                 with lang.when(opening[-1][0]):
                     for source in itertools.chain(*(sources for _, sources in opening)):
                         isa.prefetch(source)
-        take_turn(self.dependent)
-        row.add_up()
+        wait_and_launch_dependents(self.dependent)
+        row.add_up(turns)
 
 
 class _Row:
     """One thread's part of one row."""
 
-    def __init__(self, kernel: _Sums, row: Value, d: Array, given: Mapping[str, Any]) -> None:
-        self.kernel, self.row, self.d, self.given = kernel, lang.let(row, "row"), d, given
-        self.factors = [given[name] for name in ("a", "b") if name in given]
+    def __init__(
+        self,
+        kernel: _Kernel,
+        row: Value,
+        factors: Sequence[Array],
+        out: EpilogueOperands,
+        phase: Value | None,
+    ) -> None:
+        self.kernel, self.row, self.factors = kernel, lang.let(row, "row"), factors
+        self.out, self.d = out, out.d
         self.lane, self.split = isa.thread_index() % kernel.lanes, isa.block_index("y")
-        self.exists, self.depth = self.row < d.shape[0], self.factors[0].shape[1]
+        self.exists, self.depth = self.row < out.d.shape[0], self.factors[0].shape[1]
         self.head: Value | int = 0
-        if "phase" in given:
-            phase = phase_of(self.factors[0], [self.row, 0], given["phase"])
+        if phase is not None:
+            phase = phase_of(self.factors[0], [self.row, 0], phase)
             self.head = lang.let(-phase % kernel.length, "head")
         count = lang.select(self.exists, (self.depth - self.head) // kernel.length, 0)
         self.vectors = lang.let(count, "vectors")
@@ -215,22 +234,24 @@ class _Row:
             for i, at in enumerate(starts)
         ]
 
-    def add_up(self) -> None:
-        kernel, given = self.kernel, self.given
-        scales = [given[name] for name in ("scale_a", "scale_b") if name in given]
-        weights = [lang.let(lang.select(self.exists, x[self.row], 0), "scale") for x in scales]
+    def add_up(self, turns: _Turns) -> None:
+        kernel = self.kernel
+        scale_a, scale_b = (
+            array and lang.let(lang.select(self.exists, array[self.row], 0), "scale")
+            for array in (self.out.scale_a, self.out.scale_b)
+        )
         self.sums = sums = lang.alloc(f32, 4)
         for i in range(4):
             sums[i] = 0
-        longer = lang.select(self.split < given["longer_splits"], 1, 0)
-        for turn in lang.loops(turn=given["turns"] + longer):
+        longer = lang.select(self.split < turns.longer_splits, 1, 0)
+        for turn in lang.loops(turn=turns.least + longer):
             self._add_vectors(self._load(turn))
         self._add_ends()
         own = (sums[0] + sums[1]) + (sums[2] + sums[3])
-        total = combine(own, operator.add, kernel.lanes, kernel.threads)
+        total = all_reduce(own, operator.add, kernel.lanes, kernel.threads)
         with lang.when(self.exists & (self.lane == 0)):
-            scaled = math.prod(weights, start=total)
-            self.d[self.row, self.split] = keep_non_finite(scaled, self.d.dtype)
+            scaled = linear_combination(total, scale_a=scale_a, scale_b=scale_b)
+            self.d[self.row, self.split] = Epilogue(self.d.dtype)(scaled)
 
     def _load(self, turn: Value) -> list[Array]:
         shape, wanted = (self.kernel.unroll, self.kernel.length), self.runs(turn)

@@ -6,11 +6,9 @@ The problem is that of the total width. The operands "b", "b1", "b2" and "b3" ho
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from warploom import lang
 from warploom.ir.dtypes import f32
-from warploom.lang import Array, Value
 from warploom.library.plan import Plan, Step, Strided
 from warploom.library.problem import TMA_ALIGNMENT_BYTES
 from warploom.operators.matmul.problem import Matmul
@@ -38,14 +36,6 @@ def is_regular(problem: Matmul, operands: Mapping[str, Strided], multiple: int) 
     one_type = len({bias.dtype for bias in parts(operands, BIASES).values()}) <= 1
     even = all(width % multiple == 0 for width in widths(operands)[:-1])
     return aligned and one_type and even and 0 not in widths(operands)
-
-
-def element(vectors: Sequence[Array], index: Any) -> Value:
-    """An element of vectors that are laid end to end."""
-    first, *rest = vectors
-    if not rest:
-        return first[index]
-    return lang.select(index < first.shape[0], first[index], element(rest, index - first.shape[0]))
 
 
 def plan_apart(

@@ -1,7 +1,4 @@
-"""A batch of products as plain loops, for the families that are a schedule of them.
-
-A convolution is the same loops: a batch is a group, a row is a pixel, and k runs over a window.
-"""
+"""A batch of products as plain loops, for the families that are a schedule of them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,94 +7,93 @@ from typing import Any
 from warploom import lang
 from warploom.ir.dtypes import f32
 from warploom.lang import Array, Value
-from warploom.library.epilogue import Epilogue
-from warploom.library.indexing import divide, within
-from warploom.operators.matmul.kernels.products import MatmulProduct, Traced
+from warploom.operators.matmul.kernels.products import ImplicitGemm
+from warploom.tile.epilogue import Epilogue, EpilogueOperands
+from warploom.tile.indexing import within
+from warploom.tile.mainloop import BlockScales
+from warploom.tile.spec import Accumulation
 
 
 @dataclass(frozen=True, slots=True)
 class ProductLoops:
-    """`d[batch, i, j]` is the sum over k of `a[batch, i, k] * b[batch, j, k]`, finished.
+    """`out.d[batch, i, j]` is the epilogue of the sum over k of `a[batch, i, k] * b[batch, j, k]`.
 
-    K is taken in panels of `depth`. "promoted" sums add up each panel by itself, and "scaled" ones
-    also multiply it by its block's scales. A gated epilogue has its second factor in `values`.
-    With a `run`, `a` is an NHWC image whose groups' channels come in runs of that many, and `b` is
-    [batch, j, run, element]. A `d` of four dimensions takes the sums of each part of a split K.
+    K is taken in panels of `depth`. A "promoted" accumulation adds up each panel by itself, and a
+    "scaled" one also multiplies it by its block's scales. A gated epilogue has its second factor
+    in `values`. With `conv`, `a` is an NHWC image whose groups' channels come in runs, and `b` is
+    [batch, j, run, element]. With four dimensions, `out.d` takes the slices of a split K.
     """
 
     epilogue: Epilogue
     depth: int
-    sums: str = "running"
-    run: int = 0
+    accumulation: Accumulation
+    a: Array
+    b: Array
+    out: EpilogueOperands
+    values: Array | None = None
+    scales: BlockScales | None = None
+    conv: ImplicitGemm | None = None
 
-    def __call__(self, given: Traced) -> None:
-        b, d = given["b"], given["d"]
+    def trace(self) -> None:
+        d, run = self.out.d, self.b.shape[3] if self.conv else 1
         # With at least one panel, the first product can set the sums.
-        panels = lang.maximum(lang.ceil_div(b.shape[2], self.depth // max(self.run, 1)), 1)
-        if self.sums == "scaled":
-            panels = given["blocks_a"].shape[2]
-        factors = {"sums": b} | ({"value_sums": given["values"]} if self.epilogue.gated else {})
-        split = len(d.shape) == 4
-        if split:
+        panels = lang.maximum(lang.ceil_div(self.b.shape[2], self.depth // run), 1)
+        if self.scales:
+            panels = self.scales.a.shape[2]
+        factors = {"sums": self.b} | ({"value_sums": self.values} if self.values else {})
+        is_split = d.ndim == 4
+        if is_split:
             panels = lang.ceil_div(panels, d.shape[0])
 
-        names = ("part", "batch", "i", "j")[not split :]
+        names = ("part", "batch", "i", "j") if is_split else ("batch", "i", "j")
         for *part, batch, i, j in lang.loops(**dict(zip(names, d.shape, strict=True))):
             totals = [_zero(name) for name in factors]
             for own in lang.loops(panel=panels):
-                panel = part[0] * panels + own if split else own
-                self._add_panel(given, totals, factors, (batch, i, j), panel)
+                panel = part[0] * panels + own if is_split else own
+                self._add_panel(totals, factors, (batch, i, j), panel)
             sums = [total[()] for total in totals]
-            if split:
+            if is_split:
                 d[part[0], batch, i, j] = sums[0]
             else:
-                product = MatmulProduct(self.sums == "scaled")
-                d[batch, i, j] = product.finish(given, self.epilogue, (batch, i, j), sums)
+                d[batch, i, j] = self.out.output(self.epilogue, (batch, i, j), sums)
 
     def _add_panel(
         self,
-        given: Traced,
         totals: list[Array],
         factors: Mapping[str, Array],
         place: tuple[Value, Value, Value],
         panel: Value,
     ) -> None:
         batch, i, j = place
-        running = self.sums == "running"
+        running = self.accumulation == "running"
         parts = totals if running else [_zero(f"panel_{name}") for name in factors]
         for name, part, b in zip(("k", "value_k"), parts, factors.values(), strict=False):
             for within_panel in lang.loops(**{name: self.depth}):
                 k = panel * self.depth + within_panel
-                place_k = (k // self.run, k % self.run) if self.run else (k,)
+                place_k = divmod(k, b.shape[3]) if self.conv else (k,)
                 right = lang.select(place_k[0] < b.shape[2], b[batch, j, *place_k], 0)
-                part[()] += lang.cast(self._left(given, batch, i, k), f32) * lang.cast(right, f32)
-        for half, (total, part) in enumerate(() if running else zip(totals, parts, strict=True)):
-            column = j + half * given["b"].shape[1]
-            total[()] += part[()] * self._scale(given, batch, i, column, panel)
+                part[()] += lang.cast(self._left(batch, i, k), f32) * lang.cast(right, f32)
+        if not running:
+            for half, (total, part) in enumerate(zip(totals, parts, strict=True)):
+                total[()] += part[()] * self._scale(batch, i, j + half * self.b.shape[1], panel)
 
-    def _left(self, given: Traced, batch: Value, i: Value, k: Value) -> Value:
-        a, depth = given["a"], given["b"].shape[2]
-        if not self.run:
+    def _left(self, batch: Value, i: Value, k: Value) -> Value:
+        a, conv, depth = self.a, self.conv, self.b.shape[2]
+        if conv is None:
             return lang.select(k < depth, a[batch, i, k], 0)
-        # Said of the run's first element, which shows that a run is contiguous.
-        first = k // self.run * self.run
-        tap, channel = divide(first, given, "channels")
-        r, s = divide(tap, given, "taps_across")
-        row, q = divide(i, given, "out_width")
-        image, p = divide(row, given, "out_height")
-        y = p * given["stride_y"] + r * given["dilation_y"] - given["padding_y"]
-        x = q * given["stride_x"] + s * given["dilation_x"] - given["padding_x"]
-        c = (batch * given["channels"] + channel) // self.run * self.run + k % self.run
-        return lang.select((k // self.run < depth) & within(a, (image, y, x)), a[image, y, x, c], 0)
+        # Locating the run's first element, and not this one, shows that a run is contiguous.
+        run = self.b.shape[3]
+        r, s, channel = conv.tap(k // run * run)
+        pixel = conv.input_pixel(i, r, s)
+        c = (batch * conv.channels.value + channel) // run * run + k % run
+        return lang.select((k // run < depth) & within(a, pixel), a[*pixel, c], 0)
 
-    def _scale(self, given: Traced, batch: Value, i: Value, j: Value, panel: Value) -> Any:
-        if self.sums != "scaled":
+    def _scale(self, batch: Value, i: Value, j: Value, block: Value) -> Any:
+        if self.scales is None:
             return 1.0
-        product, block = MatmulProduct(True), panel
-        if len(given["d"].shape) == 4:  # the last part may have panels past the end, of zeros
-            block = lang.minimum(panel, given["blocks_a"].shape[2] - 1)
-        left = product.block_scale(given, "a", batch, i, block)
-        return left * product.block_scale(given, "b", batch, j, block)
+        if self.out.d.ndim == 4:  # the last part may have panels past the end, of zeros
+            block = lang.minimum(block, self.scales.a.shape[2] - 1)
+        return self.scales.a[batch, i, block] * self.scales.of_b(batch, block, j)
 
 
 def _zero(name: str) -> Array:

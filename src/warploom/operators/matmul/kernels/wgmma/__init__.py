@@ -13,13 +13,13 @@ from warploom.library.plan import Plan, Strided
 from warploom.operators.conv.problem import Conv2d
 from warploom.operators.dot.problem import Dot
 from warploom.operators.matmul.kernels import joined
+from warploom.operators.matmul.kernels.canonical import CanonicalForm, canonical_form
 from warploom.operators.matmul.kernels.wgmma import scheduled
 from warploom.operators.matmul.kernels.wgmma.cost import time_us
 from warploom.operators.matmul.kernels.wgmma.demands import Demands, demands_of
-from warploom.operators.matmul.kernels.wgmma.forms import Form, form_of
 from warploom.operators.matmul.kernels.wgmma.launches import (
     MAX_GROUP,
-    Launch,
+    GemmLaunch,
     Settings,
     launch_of,
     plan_of,
@@ -62,12 +62,29 @@ def joins(problem: Matmul, config: Config, operands: Mapping[str, Strided]) -> b
 
 def plan(problem: Problem, config: Config, operands: Mapping[str, Strided], gpu: Gpu) -> Plan:
     settings, (served, _) = settings_of(config), _packed_form(problem, gpu, "")
-    form = form_of(served, operands, settings.realign)
+    form = canonical_form(served, operands, settings.realign)
     return plan_of(served, operands, form, _nearest_launch(served, form, settings, gpu), gpu)
 
 
+def notes(
+    problem: Problem, config: Config, gpu: Gpu, operands: Mapping[str, Strided] | None = None
+) -> list[str]:
+    """Where the launch differs from what the configuration says."""
+    s, (served, _) = settings_of(config), _packed_form(problem, gpu, "")
+    form = canonical_form(served, operands or packed_operands(problem), s.realign)
+    launch, found = _nearest_launch(served, form, s, gpu), []
+    if launch.settings.tile_n != s.tile_n:
+        found.append(
+            f"tile_n={s.tile_n} is shrunk to {launch.settings.tile_n}: the way C or the output is "
+            "stored leaves fewer registers."
+        )
+    if s.scheduled and not scheduled.fits(launch.spec, form):
+        found.append("scheduled=True is ignored: that kernel takes only plain 16-bit products.")
+    return found
+
+
 def twins(problem: Problem, config: Config, gpu: Gpu) -> list[Config]:
-    """None is evict_last, whose lines outlive the kernel at a cost that no race would see."""
+    """None uses evict_last: its lines outlive the kernel, at a cost that no benchmark would see."""
     s = settings_of(config)
     served, form = _packed_form(problem, gpu, s.realign)
     launch = launch_of(served, form, s, gpu)
@@ -100,9 +117,14 @@ def config_of(settings: Settings) -> Config:
     return Config.of("wgmma", **named)
 
 
-def _nearest_launch(problem: Matmul | Conv2d, form: Form, s: Settings, gpu: Gpu) -> Launch:
-    """A problem does not say what type C has, nor how it and the output lie. Unusual ones rule out
-    whole rows, and leave fewer registers for the sums."""
+def _nearest_launch(
+    problem: Matmul | Conv2d, form: CanonicalForm, s: Settings, gpu: Gpu
+) -> GemmLaunch:
+    """The launch for these settings, or for a narrower tile.
+
+    A problem does not give C's type, nor how C and the output are stored. Unusual ones rule out
+    `whole_rows`, and leave fewer registers for the accumulator.
+    """
     with contextlib.suppress(Error):
         return launch_of(problem, form, s, gpu)
     s = dataclasses.replace(s, whole_rows=False, per_sm=1)
@@ -113,11 +135,11 @@ def _nearest_launch(problem: Matmul | Conv2d, form: Form, s: Settings, gpu: Gpu)
 
 
 @functools.lru_cache(256)
-def _packed_form(problem: Problem, gpu: Gpu, realign: str) -> tuple[Matmul | Conv2d, Form]:
+def _packed_form(problem: Problem, gpu: Gpu, realign: str) -> tuple[Matmul | Conv2d, CanonicalForm]:
     if isinstance(problem, Dot):
         raise Error("the wgmma family serves GEMMs and convolutions.")
     if gpu.capability != (9, 0):
         raise Error(f"wgmma needs Hopper, and the {gpu.name} is {gpu.target}.")
     if problem.flops == 0:
         raise Error("there is nothing to multiply.")
-    return problem, form_of(problem, packed_operands(problem), realign)
+    return problem, canonical_form(problem, packed_operands(problem), realign)

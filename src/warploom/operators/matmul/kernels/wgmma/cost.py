@@ -5,6 +5,7 @@
 
 from dataclasses import dataclass
 
+from warploom.library.roofline import slowest
 from warploom.operators.matmul.kernels.wgmma.demands import Demands
 
 
@@ -90,11 +91,11 @@ def time_us(d: Demands, r: Rates = RATES) -> float:
     memory += r.crossed * m.crossed + r.echoed * m.echoed
 
     main, ending = d.steps * _step_us(d, r), _ending_us(d, r)
-    beside = _slowest(8, main, (main + ending) / 2) + r.hidden * ending
+    beside = slowest(main, (main + ending) / 2, sharpness=8) + r.hidden * ending
     beside += r.sharing * main * (d.together - 1)
     each = d.overlapped * beside + (1 - d.overlapped) * (main + ending)
     working = (d.rounds - 1) * each + main
-    working = _slowest(r.memory_sharpness, working + r.memory_drag * memory, memory)
+    working = slowest(working + r.memory_drag * memory, memory, sharpness=r.memory_sharpness)
 
     step = (r.tensor_energy * d.tensor_cycles + r.shared_energy * d.shared_cycles) / d.full_rate
     step += r.received_energy * d.loads.received_kb
@@ -102,7 +103,7 @@ def time_us(d: Demands, r: Rates = RATES) -> float:
     energy = (d.work * step + r.memory_energy * memory) * (1 + r.idle_energy * (1 - d.busy))
     energy *= 1 + r.shallow_energy * (d.loads.stages < 4)
     energy += 0.2 * working  # what the card draws at rest
-    working = _slowest(24, working, energy)
+    working = slowest(working, energy, sharpness=24)
 
     start = r.launch - r.early_start * d.early
     start += r.wide_cluster_start * d.wide_cluster - r.lead * d.lead
@@ -115,7 +116,8 @@ def time_us(d: Demands, r: Rates = RATES) -> float:
 
 def _step_us(d: Demands, r: Rates) -> float:
     x = d.loads
-    multiply = _slowest(12, d.tensor_cycles, r.shared_cycle * d.shared_cycles) / r.cycles_per_us
+    multiply = slowest(d.tensor_cycles, r.shared_cycle * d.shared_cycles, sharpness=12)
+    multiply /= r.cycles_per_us
     multiply *= 1 + r.promotion * d.promoted / d.warpgroups
     multiply += r.promoted_step * d.promoted + r.scaled_step * d.scaled
     # A stage is empty from its release until its load lands, and one more is still being read.
@@ -124,16 +126,16 @@ def _step_us(d: Demands, r: Rates) -> float:
     latency += r.multicast_latency * d.multicast**0.5 + multiply
     issue = r.line * x.lines + r.straddle * x.straddles + r.pixel * x.pixels + r.blank * x.blanks
     issue += r.cut * x.cut + r.padding * x.padding
-    on_the_sm = _slowest(r.step_sharpness, multiply, issue, r.received_kb * x.received_kb)
+    on_the_sm = slowest(multiply, issue, r.received_kb * x.received_kb, sharpness=r.step_sharpness)
     on_the_card = r.card_kb * x.fetched_kb + r.card_straddle * x.straddles
     on_the_card += r.card_split_sector * x.split_sectors + r.card_hot * x.hot
     on_the_card += r.paired * d.paired * x.fetched_kb
-    return _slowest(
-        r.step_sharpness,
+    return slowest(
         on_the_sm * (1 + r.crowding * d.crowded),
         r.step / d.together,
         latency / ((x.stages - 0.9) * d.together),
         on_the_card * d.busy,
+        sharpness=r.step_sharpness,
     )
 
 
@@ -142,9 +144,3 @@ def _ending_us(d: Demands, r: Rates) -> float:
     stores = r.written_kb * x.written_kb + r.staged_kb * x.staged_kb + r.direct_kb * x.direct_kb
     stores += r.slot_wait * x.waits + r.split_sector * x.split_sectors
     return r.tile + stores + r.instruction * x.instructions
-
-
-def _slowest(sharpness: float, *times: float) -> float:
-    """A little more than the largest, since parts that are nearly full delay each other."""
-    total = sum(times)
-    return total * sum((time / total) ** sharpness for time in times) ** (1 / sharpness)

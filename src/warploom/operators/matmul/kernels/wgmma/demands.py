@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 from warploom.isa.policies import LINE_BYTES
 from warploom.library import Gpu
-from warploom.library.epilogue import Epilogue
 from warploom.library.repack import repack_us
 from warploom.operators.conv.problem import Conv2d
-from warploom.operators.matmul.kernels.wgmma.forms import Form
-from warploom.operators.matmul.kernels.wgmma.launches import Launch
-from warploom.operators.matmul.kernels.wgmma.spec import ROWS, Spec
+from warploom.operators.matmul.kernels.canonical import CanonicalForm
+from warploom.operators.matmul.kernels.products import epilogue_of
+from warploom.operators.matmul.kernels.wgmma.launches import GemmLaunch
 from warploom.operators.matmul.problem import Matmul
+from warploom.tile.spec import ROWS, GemmSpec
 
 _SECTOR_BYTES = 32
 
@@ -90,7 +90,9 @@ class Demands(NamedTuple):
     traffic: Traffic
 
 
-def demands_of(problem: Matmul | Conv2d, form: Form, launch: Launch, gpu: Gpu) -> Demands:
+def demands_of(
+    problem: Matmul | Conv2d, form: CanonicalForm, launch: GemmLaunch, gpu: Gpu
+) -> Demands:
     spec, t, s = launch.spec, launch.spec.tiling, launch.settings
     slots = launch.resident // s.per_sm  # clusters with an SM for each block
     rounds = launch.tiles / slots if t.stream_k else math.ceil(launch.tiles / slots)
@@ -107,8 +109,8 @@ def demands_of(problem: Matmul | Conv2d, form: Form, launch: Launch, gpu: Gpu) -
         warpgroups=t.team * together,
         tensor_cycles=products * t.tile_n / 2,
         shared_cycles=products * (ROWS + t.tile_n) / 4,
-        promoted=(spec.sums != "running") * (0.33 if spec.pieces > 1 else 1),
-        scaled=spec.sums == "scaled",
+        promoted=(spec.accumulation != "running") * (0.33 if spec.pieces > 1 else 1),
+        scaled=spec.accumulation == "scaled",
         busy=busy,
         full_rate=gpu.flops_per_us / gpu.sms / 4096,
         work=launch.tiles * t.cluster * launch.steps / s.split_k / gpu.sms,
@@ -129,13 +131,13 @@ def demands_of(problem: Matmul | Conv2d, form: Form, launch: Launch, gpu: Gpu) -
     )
 
 
-def _copies_us(form: Form, gpu: Gpu) -> float:
+def _copies_us(form: CanonicalForm, gpu: Gpu) -> float:
     launches = [[(c.src, c.dst) for c in group] for group in (*form.before, form.after) if group]
-    launches += [[pair] for pair in form.splits]
+    launches += [[pair] for pair in form.bf16x3]
     sizes = [
         sum(math.prod(a.shape) * a.dtype.size_bytes for p in pairs for a in p) for pairs in launches
     ]
-    return sum(repack_us(size, gpu) for size in sizes) + repack_us(0, gpu) * bool(form.splits)
+    return sum(repack_us(size, gpu) for size in sizes) + repack_us(0, gpu) * bool(form.bf16x3)
 
 
 def _straddling(width: int, *steps: int) -> float:
@@ -143,32 +145,34 @@ def _straddling(width: int, *steps: int) -> float:
     return max(0, width - math.gcd(LINE_BYTES, *steps)) / LINE_BYTES
 
 
-def _loads(problem: Matmul | Conv2d, form: Form, launch: Launch, rounds: float) -> Loads:
+def _loads(
+    problem: Matmul | Conv2d, form: CanonicalForm, launch: GemmLaunch, rounds: float
+) -> Loads:
     spec, t = launch.spec, launch.spec.tiling
     order = slice(None, None, -1 if t.swap else 1)
     sizes, pitches = form.outputs["d"].shape[1:][order], form.pitches[order]
     tiles = launch.grid[0] * t.cluster_m, launch.grid[1] * t.cluster_n
     total = [0.0] * 9
-    for side, source in enumerate(spec.sources):
-        size, extent = source.dtype.size_bytes, spec.outputs[side]
-        run = size * (spec.extents[side] if source.transposed else t.tile_k)
+    for side, operand in enumerate(spec.operands):
+        size, extent = operand.dtype.size_bytes, spec.outputs[side]
+        run = size * (spec.loaded_lines[side] if operand.transposed else t.tile_k)
         width = math.gcd(LINE_BYTES, run)
         lines = spec.stage_bytes[side] / width / spec.sharers[side]
-        offset = size * (extent * (tiles[side] > 1) if source.transposed else t.tile_k)
+        offset = size * (extent * (tiles[side] > 1) if operand.transposed else t.tile_k)
         real = lines * min(1.0, sizes[side] / (tiles[side] * extent))
         # The block that has the most tiles at the edge is the one to wait for.
         at_edge = min(1.0, 1 / rounds + 1 / launch.grid[side])
-        share = extent / (1 if source.transposed else spec.sharers[side])
+        share = extent / (1 if operand.transposed else spec.sharers[side])
         blanks = lines * at_edge * (-sizes[side] % share) / share
-        padding = _padding_share(problem) if isinstance(problem, Conv2d) and source.image else 0
+        padding = _padding_share(problem) if isinstance(problem, Conv2d) and operand.image else 0
         readers = min(launch.grid[1 - side], launch.resident) / launch.resident
         parts = (
             lines,
             real * _straddling(width, pitches[side], offset),
             real * _split_sectors(pitches[side], offset),
-            lines * source.image,
-            blanks * (not source.transposed),
-            blanks * source.transposed,
+            lines * operand.image,
+            blanks * (not operand.transposed),
+            blanks * operand.transposed,
             lines * padding,
             real * readers,
             real * width / 1024,
@@ -188,50 +192,54 @@ def _split_sectors(*steps: int) -> float:
     return 1 - math.gcd(_SECTOR_BYTES, *steps) / _SECTOR_BYTES
 
 
-def _output_pitch(form: Form, spec: Spec) -> int:
+def _output_pitch(form: CanonicalForm, spec: GemmSpec) -> int:
     d = form.outputs["d"]
-    return d.strides[2 if spec.sink.column_major else 1] * spec.sink.epilogue.out.size_bytes
+    return d.strides[2 if spec.output.column_major else 1] * spec.output.epilogue.out.size_bytes
 
 
-def _partial_sectors(form: Form, spec: Spec) -> float:
+def _partial_sectors(form: CanonicalForm, spec: GemmSpec) -> float:
     """How many sectors a stored line writes only in part."""
-    size = spec.sink.epilogue.out.size_bytes
+    size = spec.output.epilogue.out.size_bytes
     run = size * (ROWS if spec.stores_transposed else math.gcd(spec.chunk_width, spec.outputs[1]))
     return 2 * _split_sectors(_output_pitch(form, spec), run)
 
 
-def _ending(form: Form, spec: Spec) -> Ending:
-    t, sink = spec.tiling, spec.sink
+def _ending(form: CanonicalForm, spec: GemmSpec) -> Ending:
+    t, output = spec.tiling, spec.output
     outputs = math.prod(spec.outputs) / t.cluster_k
-    kb = spec.planes * outputs * max(2, sink.epilogue.out.size_bytes) / 1024
+    kb = spec.planes * outputs * max(2, output.epilogue.out.size_bytes) / 1024
     chunks = spec.planes * (spec.owned_chunks / t.team if t.cluster_k > 1 else len(spec.chunks))
     lines = chunks * t.team * (spec.chunk_width if spec.stores_transposed else ROWS)
-    extras = 2 * (sink.bias is not None) + 2 * (sink.scale_b == "row")
-    extras += (sink.c is not None) * (4 if spec.stages_c else 12)
+    extras = 2 * (output.bias is not None) + 2 * (output.scale_b == "row")
+    extras += (output.c is not None) * (4 if spec.stages_c else 12)
     return Ending(
         waits=max(0, chunks - spec.slots) / spec.slots if spec.slots else 0,
         split_sectors=lines * _partial_sectors(form, spec),
         written_kb=kb,
         staged_kb=kb * (spec.route == "staged"),
         direct_kb=kb * (spec.route == "direct"),
-        instructions=outputs * (sink.epilogue.instructions + extras) / 1024,
+        instructions=outputs * (output.epilogue.instructions + extras) / 1024,
         exchanged_kb=spec.inbox_bytes / 1024,
     )
 
 
-def _traffic(problem: Matmul | Conv2d, form: Form, launch: Launch, gpu: Gpu) -> Traffic:
+def _traffic(
+    problem: Matmul | Conv2d, form: CanonicalForm, launch: GemmLaunch, gpu: Gpu
+) -> Traffic:
     spec, t, d = launch.spec, launch.spec.tiling, form.outputs["d"]
-    written = math.prod(d.shape) * d.dtype.size_bytes * (1 + Epilogue.of(problem).keeps)
+    written = math.prod(d.shape) * d.dtype.size_bytes * (1 + epilogue_of(problem).keeps)
     read = max(1, problem.bytes_moved - written)
     order, patch = slice(None, None, -1 if t.swap else 1), _patch(launch)
     short = ragged = passing = crossed = echoed = 0.0
-    for side, source in enumerate(spec.sources):
+    for side, operand in enumerate(spec.operands):
         pitch, share = form.pitches[order][side], read * d.shape[1:][order][side] / sum(d.shape[1:])
-        run = (spec.extents[side] if source.transposed else t.tile_k) * source.dtype.size_bytes
+        run = (
+            spec.loaded_lines[side] if operand.transposed else t.tile_k
+        ) * operand.dtype.size_bytes
         narrow = min(1.0, LINE_BYTES / run)
         short += share * narrow * (pitch > 4 * run)
         ragged += share * narrow * _straddling(LINE_BYTES, pitch)
-        passing += share * (source.policy == "evict_first")
+        passing += share * (operand.policy == "evict_first")
         crossed += share * (1 - 1 / patch[1 - side])
         echoed += share * math.log2(patch[1 - side])
     line_bytes = LINE_BYTES if spec.stores_transposed else spec.chunk_width * d.dtype.size_bytes
@@ -244,7 +252,7 @@ def _traffic(problem: Matmul | Conv2d, form: Form, launch: Launch, gpu: Gpu) -> 
     return Traffic(*(size / gpu.bytes_per_us for size in sizes))
 
 
-def _patch(launch: Launch) -> tuple[float, float]:
+def _patch(launch: GemmLaunch) -> tuple[float, float]:
     """The rows and columns of clusters that run at once."""
     rows, columns = launch.grid
     down: float = min(launch.settings.group, rows)
@@ -252,7 +260,7 @@ def _patch(launch: Launch) -> tuple[float, float]:
     return min(rows, max(down, launch.resident / across)), across
 
 
-def _reread_bytes(launch: Launch, patch: tuple[float, float], gpu: Gpu) -> tuple[float, float]:
+def _reread_bytes(launch: GemmLaunch, patch: tuple[float, float], gpu: Gpu) -> tuple[float, float]:
     """Operands that do not stay in L2 are read again in each round of tiles."""
     spec, t = launch.spec, launch.spec.tiling
     (rows, columns), (down, across) = launch.grid, patch

@@ -1,179 +1,95 @@
-"""The kernel: persistent and warp-specialised, with a ring of stages that TMA fills.
+"""The wgmma kernel. Every size and stride is symbolic, so one binary serves all of its kind."""
 
-    one to three warpgroups    consumers: wgmma, then the epilogue and the stores
-    the next two warps         producers: one thread of each loads one operand
-
-Every size and stride is symbolic, so one binary serves all problems of its kind.
-"""
-
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from warploom import isa, lang
-from warploom.ir import DType, Proc
-from warploom.ir.dtypes import f32, i32
-from warploom.library import launching
-from warploom.operators.matmul.kernels import joined
-from warploom.operators.matmul.kernels.wgmma.feed import GEOMETRY, Feed, Window
-from warploom.operators.matmul.kernels.wgmma.products import Multiplier
-from warploom.operators.matmul.kernels.wgmma.spec import Source, Spec
-from warploom.operators.matmul.kernels.wgmma.splits import ClusterSplit, StreamSplit
-from warploom.operators.matmul.kernels.wgmma.stores import Stores
-from warploom.operators.matmul.kernels.wgmma.team import Consumer
-from warploom.operators.matmul.kernels.wgmma.terms import Terms
-from warploom.operators.matmul.kernels.wgmma.work import Item, Place, Work, work_arguments
-
-_COUNTS = ("clusters", "prefetch", "lead")
+from warploom.lang import Array, Value
+from warploom.library.launching import Sized
+from warploom.library.plan import Strided
+from warploom.operators.matmul.kernels.canonical import Im2colGeometry
+from warploom.operators.matmul.kernels.wgmma.producers import (
+    FilterProducer,
+    GatedProducer,
+    ImageProducer,
+    JoinedProducer,
+)
+from warploom.tile import gemm
+from warploom.tile.epilogue import EpilogueOperands
+from warploom.tile.mainloop import BlockScales, MainLoop
+from warploom.tile.producer import Producer, TmaProducer
+from warploom.tile.scheduler import PersistentScheduler, StreamKScheduler, TileGrid
+from warploom.tile.spec import GemmSpec, Operand
+from warploom.tile.split_k import ClusterReduction, StreamKReduction, StreamKWorkspace
+from warploom.tile.stores import Stores
 
 
 @dataclass(frozen=True, slots=True)
-class _Kernel:
+class WgmmaKernel:
     name: ClassVar[str] = "wgmma_gemm"
 
-    spec: Spec
+    spec: GemmSpec
 
-    def __call__(self, **given: Any) -> None:
-        _trace(self.spec, given)
+    def __call__(
+        self,
+        a: Array,
+        b: Sequence[Array],
+        out: EpilogueOperands,
+        clusters: Value,
+        prefetch: Value,
+        lead: Value,
+        grid: TileGrid,
+        block_scales: BlockScales | None = None,
+        workspace: StreamKWorkspace | None = None,
+        geometry: Im2colGeometry | None = None,
+    ) -> None:
+        spec, t = self.spec, self.spec.tiling
+        gemm.launch(spec, clusters)
+        left, right = (self._producer(side, a, b, geometry, prefetch, lead) for side in (0, 1))
+        loop, stores = MainLoop(spec, (left, right), block_scales), Stores(spec, out)
+        if workspace:
+            stream_k = StreamKScheduler(spec, grid, workspace.take_ticket(t.cluster))
+            gemm.run(stream_k, loop, stores, StreamKReduction(stream_k, workspace))
+            return
+        larger = right if t.tile_n > t.tile_m else left
+        reduction = ClusterReduction(spec, larger.stages) if t.cluster_k > 1 else None
+        gemm.run(PersistentScheduler(spec, grid), loop, stores, reduction)
+
+    def _producer(
+        self, side: int, a: Array, b: Sequence[Array], geometry: Im2colGeometry | None, *timing: Any
+    ) -> Producer:
+        spec, is_a = self.spec, side == self.spec.a_side
+        array = a if is_a else b[0]
+        if geometry:
+            kind = ImageProducer if is_a else FilterProducer
+            return kind(spec, side, array, geometry, b[0].shape[3], *timing)
+        if is_a or len(b) == 1:
+            return TmaProducer(spec, side, array, *timing)
+        separate = GatedProducer if spec.output.epilogue.gated else JoinedProducer
+        return separate(spec, side, b, *timing)
 
 
-def _trace(spec: Spec, given: Mapping[str, Any]) -> None:
-    t = spec.tiling
-    first_producer = 4 * t.consumers
-    warps = first_producer + (4 if spec.registers else 2)
-    isa.launch(
-        given["clusters"] * t.cluster,
-        threads=32 * warps,
-        cluster=t.cluster,
-        persistent=t.cluster_k == 1,
-        dependent=True,
-        blocks_per_sm=spec.blocks_per_sm,
+def factor_argument(name: str, array: Strided, operand: Operand) -> Sized:
+    """A or B, as a `TmaProducer` takes it."""
+    if operand.image:
+        return Sized(array, ("images", "height", "width", "channels"), 3)
+    sizes = (f"{name}_batches", f"{name}_parts", f"{name}_lines", "K")
+    return Sized(array, sizes, 2 if operand.transposed else 3, constant=operand.constant)
+
+
+def output_arguments(out: EpilogueOperands, spec: GemmSpec) -> EpilogueOperands:
+    """The operands, from [batch, n] biases and a Matmul's scales, as `Stores` takes them."""
+    minor = 1 if spec.output.column_major else 2
+    halves = 2 if spec.output.epilogue.gated and len(out.biases) < 2 else 1
+
+    def matrix(array: Strided | None, by_tma: bool) -> Sized | None:
+        return array and Sized(array, ("out_batches", "M", "N"), minor if by_tma else None)
+
+    return out._replace(
+        d=matrix(out.d, spec.route == "tma"),
+        z=matrix(out.z, spec.route == "tma"),
+        c=matrix(out.c, spec.stages_c),
+        biases=tuple(bias.cut(1, halves) for bias in out.biases),
+        scale_a=out.scale_a and out.scale_a.permuted(0, 1).cut(1, 1),
+        scale_b=out.scale_b and out.scale_b.permuted(0, 2).cut(1, halves),
     )
-    a, b = [given["a"]], list(joined.parts(given, joined.WEIGHTS).values())
-    d, c, z = given["d"], given.get("c"), given.get("z")
-    window = Window.of(given, channels=b[0].shape[3]) if spec.a.image else None
-    if t.swap:
-        a, b, (d, c, z) = b, a, (x and x.permute(0, 2, 1) for x in (d, c, z))
-
-    place = Place(spec)
-    work = Work(spec, place, given)
-    feeds = Feed(spec, 0, a, place, window), Feed(spec, 1, b, place, window)
-    ring = isa.Ring(t.stages, 4 * t.team * (t.cluster_m + t.cluster_n - 1), producers=2)
-    terms = Terms(spec, given)
-    stores = Stores(spec, terms, d, c, z)
-    split: ClusterSplit | StreamSplit | None = None
-    if t.cluster_k > 1:
-        split = ClusterSplit(spec, place, feeds[t.tile_n > t.tile_m].stages)
-    elif t.stream_k:
-        split = StreamSplit(spec, given["partials"], given["flags"])
-
-    with lang.when(isa.thread_index() == 32):
-        isa.prefetch_tensor_maps()
-    with lang.when(isa.thread_index() == 0):
-        ring.init()
-        stores.init()
-        if isinstance(split, ClusterSplit):
-            split.init()
-        isa.fence_mbarrier_init()
-    isa.sync_threads()
-    if t.cluster > 1:
-        isa.cluster_sync(relaxed=True)
-
-    budgets = spec.registers or (None, None)
-    with isa.role("producer", range(first_producer, warps), budgets[0]):
-        for feed in feeds:
-            with lang.when(isa.warp_index() == first_producer + feed.side):
-                with lang.when(isa.elect()):
-                    feed.produce(ring, work, given["prefetch"], given["lead"])
-    with isa.role("consumer", range(first_producer), budgets[1]):
-        consumer, scales = Consumer(t), (given.get("scale_a"), given.get("scale_b"))
-        multiplier = Multiplier(spec, ring, feeds, place, consumer.member, scales)
-        _consume(consumer, multiplier, work, stores, split)
-
-
-def _consume(
-    consumer: Consumer,
-    multiplier: Multiplier,
-    work: Work,
-    stores: Stores,
-    split: ClusterSplit | StreamSplit | None,
-) -> None:
-    spec = multiplier.spec
-    pingpong = spec.tiling.pingpong
-
-    def run(item: Item) -> None:
-        with lang.when(item.number < 2):
-            isa.wait_for_previous_kernel()
-        stores.begin(consumer, item)
-        consumer.take_turn(item.number)
-        meanwhile = stores.fetch_c if spec.stages_c else None
-        sums = multiplier.multiply(
-            item, meanwhile, lambda: consumer.pass_turn(item.number, work.count)
-        )
-        if isinstance(split, ClusterSplit):
-            split.exchange(consumer, sums)
-            stores.store(sums, lambda chunk: split.owns(consumer, chunk))
-        elif isinstance(split, StreamSplit):
-            with lang.when(item.last):
-                split.collect(consumer, sums, work.helpers(item))
-                stores.store(sums)
-            with lang.otherwise():
-                split.hand_on(consumer, sums)
-        else:
-            stores.store(sums)
-
-    if pingpong:
-        multiplier.cursor.advance(consumer.index * work.steps)
-    for item in work.items(consumer.index, 2) if pingpong else work.items():
-        run(item)
-        if pingpong:
-            multiplier.cursor.advance(work.steps)
-    stores.drain(consumer)
-
-
-def parameters(spec: Spec) -> dict[str, lang.Tensor | DType]:
-    """The parameters that this kernel has, in order."""
-    t, sink = spec.tiling, spec.sink
-    minor = 1 if sink.column_major else 2
-    outputs, stored = ("out_batches", "M", "N"), minor if spec.route == "tma" else None
-    count = max(1, len(spec.b.widths))
-    types: dict[str, Any] = {
-        "a": _operand("a", spec.a),
-        **{name: _operand(name, spec.b) for name in joined.WEIGHTS[:count]},
-        "d": _array("d", sink.epilogue.out, outputs, stored),
-        "z": sink.epilogue.keeps and _array("z", sink.epilogue.out, outputs, stored),
-        "c": sink.c and _array("c", sink.c, outputs, minor if spec.stages_c else None),
-    }
-    vectors = dict.fromkeys(joined.BIASES[:count], sink.bias)
-    for name, mode in (("scale_a", sink.scale_a), ("scale_b", sink.scale_b)):
-        vectors[name] = f32 if mode != "none" or spec.sums == "scaled" else None
-    for name, dtype in vectors.items():
-        types[name] = dtype and _array(name, dtype, [f"{name}_size_{n}" for n in range(3)])
-    if t.stream_k:
-        types["partials"] = lang.tensor(f32, "blocks", *t.partials_shape)
-        types["flags"] = lang.tensor(i32, "blocks", t.consumers)
-    types |= {"alpha": f32, "beta": sink.c and f32}
-    types |= dict.fromkeys(_COUNTS, i32)
-    for name, value in work_arguments(1, 1, (1, 1), 1, 1, 1).items():
-        types[name] = value.dtype if isinstance(value, launching.Typed) else i32
-    if spec.a.image:
-        types |= dict.fromkeys(GEOMETRY, i32)
-    return {name: kind for name, kind in types.items() if kind}
-
-
-def build(spec: Spec) -> Proc:
-    return launching.build(_Kernel(spec), tuple(parameters(spec).items()))
-
-
-def _operand(name: str, source: Source) -> lang.Tensor:
-    if source.image:
-        return _array(name, source.dtype, ("images", "height", "width", "channels"), 3)
-    shape = (f"{name}_batches", f"{name}_parts", f"{name}_lines", "K")
-    return _array(name, source.dtype, shape, 2 if source.transposed else 3, source.constant)
-
-
-def _array(
-    name: str, dtype: DType, shape: Sequence[str], minor: int | None = None, constant: bool = False
-) -> lang.Tensor:
-    strides = [1 if dim == minor else f"{name}_stride_{dim}" for dim in range(len(shape))]
-    return lang.tensor(dtype, *shape, strides=strides, constant=constant)

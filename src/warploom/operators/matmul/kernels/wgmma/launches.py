@@ -1,26 +1,38 @@
-"""From a configuration and a form to the kernel that runs them, and to the whole plan."""
+"""From a configuration and a canonical form to the kernel's launch, and to the whole plan."""
 
 import functools
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
+from warploom import lang
 from warploom.errors import Error
 from warploom.ir.dtypes import f32, i32
 from warploom.library import Config, Gpu
-from warploom.library.epilogue import Epilogue
-from warploom.library.plan import Plan, Recipe, Scalar, Step, Strided
-from warploom.library.repack import Copy, repack_all
+from warploom.library.launching import Sized, step
+from warploom.library.plan import Plan, Step, Strided
+from warploom.library.repack import zeroing
 from warploom.library.settings import POLICIES, read_settings
 from warploom.operators.conv.problem import Conv2d
-from warploom.operators.matmul.kernels import fma, joined, pieces, sums
-from warploom.operators.matmul.kernels.wgmma import kernel, scheduled
-from warploom.operators.matmul.kernels.wgmma.forms import Form, follows, halve, vector
-from warploom.operators.matmul.kernels.wgmma.spec import MAX_CLUSTER, Sink, Spec, Sums, Tiling
-from warploom.operators.matmul.kernels.wgmma.work import work_arguments
-from warploom.operators.matmul.operands import SCALE_BLOCK
+from warploom.operators.matmul.kernels import bf16x3, simt
+from warploom.operators.matmul.kernels.canonical import CanonicalForm, halve, suits_tma
+from warploom.operators.matmul.kernels.products import (
+    accumulation_of,
+    block_scales_of,
+    epilogue_of,
+    epilogue_operands,
+)
+from warploom.operators.matmul.kernels.split_k_reduction import add_slices
+from warploom.operators.matmul.kernels.wgmma import scheduled
+from warploom.operators.matmul.kernels.wgmma.kernel import (
+    WgmmaKernel,
+    factor_argument,
+    output_arguments,
+)
 from warploom.operators.matmul.problem import Matmul
+from warploom.tile.epilogue import Epilogue, EpilogueOperands
+from warploom.tile.scheduler import TileGrid
+from warploom.tile.spec import MAX_CLUSTER, SCALE_BLOCK, GemmSpec, Output, Tiling
+from warploom.tile.split_k import StreamKWorkspace
 
 MAX_SPLIT, MAX_GROUP = 1024, 128
 # Clusters cannot span GPCs, so larger ones leave more SMs out. These are an H200's, of 132.
@@ -78,10 +90,10 @@ def settings_of(config: Config) -> Settings:
 
 
 @dataclass(frozen=True, slots=True)
-class Launch:
+class GemmLaunch:
     """The main kernel's launch. `tiles` counts a cluster's tiles, over all batches and slices."""
 
-    spec: Spec
+    spec: GemmSpec
     settings: Settings
     slices: int
     fused: bool  # else it writes float32 sums, and a second kernel finishes them
@@ -92,20 +104,10 @@ class Launch:
     resident: int  # how many clusters run at once
 
 
-def sums_of(problem: Matmul | Conv2d) -> Sums:
-    if isinstance(problem, Conv2d):
-        return "promoted" if problem.dtype.is_fp8 else "running"
-    if problem.a == f32:
-        return "pieces"
-    if problem.scale_a == "block":
-        return "scaled"
-    return "promoted" if problem.a.is_fp8 and not problem.fast_accumulate else "running"
-
-
-def usual_depth(problem: Matmul | Conv2d, form: Form) -> int:
+def usual_depth(problem: Matmul | Conv2d, form: CanonicalForm) -> int:
     """128 bytes, or less where that would be mostly zeros or three pieces would not fit."""
-    size, kind = form.b.dtype.size_bytes, sums_of(problem)
-    if kind in ("scaled", "pieces"):
+    size, kind = form.b.dtype.size_bytes, accumulation_of(problem)
+    if kind in ("scaled", "bf16x3"):
         return SCALE_BLOCK if kind == "scaled" else 32
     depths = [n // size for n in (128, 64, 32) if not form.depths or n // size in form.depths]
     return min(depths, key=lambda depth: form.steps(depth) * (depth * size + 24))
@@ -116,15 +118,18 @@ def resident_clusters(blocks: int, gpu: Gpu) -> int:
     return max(1, _USABLE_SMS[blocks] * gpu.sms // _USABLE_SMS[1] // blocks)
 
 
-def launch_of(problem: Matmul | Conv2d, form: Form, settings: Settings, gpu: Gpu) -> Launch:
+def launch_of(
+    problem: Matmul | Conv2d, form: CanonicalForm, settings: Settings, gpu: Gpu
+) -> GemmLaunch:
     """Raises `Error` if the settings cannot serve."""
-    s, kind, epilogue = settings, sums_of(problem), Epilogue.of(problem)
+    s, kind, epilogue = settings, accumulation_of(problem), epilogue_of(problem)
     room = max(1, MAX_CLUSTER // (s.cluster_m * s.cluster_n))
     cluster_k = s.cluster_k or max(n for n in range(1, room + 1) if s.split_k % n == 0)
+    usual_consumers = 2 if s.pingpong or s.tile_m == 256 else s.tile_m // 64
     tiling = Tiling(
         s.tile_m, s.tile_n, s.tile_k or usual_depth(problem, form), s.stages,
-        s.consumers or (2 if s.pingpong or s.tile_m == 256 else s.tile_m // 64), s.pingpong, s.swap,
-        s.cluster_m, s.cluster_n, cluster_k, s.stream_k,
+        s.consumers or usual_consumers, s.pingpong, s.swap, s.cluster_m, s.cluster_n, cluster_k,
+        s.stream_k,
     )  # fmt: skip
     slices, steps = s.split_k // cluster_k, form.steps(tiling.tile_k)
     if s.split_k % cluster_k or s.split_k > steps:
@@ -136,19 +141,25 @@ def launch_of(problem: Matmul | Conv2d, form: Form, settings: Settings, gpu: Gpu
     if s.stream_k and steps * gpu.sms >= 2**28:
         raise Error("K is too deep for stream-K's 32-bit counts.")
 
-    fused = slices == 1 and not (epilogue.gated and kind in ("scaled", "pieces"))
-    sink = _sink(problem, form.outputs, s.direct) if fused else _partial_sink(s.direct)
-    a, b = form.sources
+    fused = slices == 1 and not (epilogue.gated and kind in ("scaled", "bf16x3"))
+    output = (
+        _output(problem, form.outputs, s.direct)
+        if fused
+        else Output(Epilogue(f32), "direct" if s.direct else "tma")
+    )
+    a, b = form.layouts
     if s.policy_a or s.policy_b:
         a, b = replace(a, policy=s.policy_a), replace(b, policy=s.policy_b)
     if s.policy_d or s.whole_rows:
-        sink = replace(sink, policy=s.policy_d, whole_rows=s.whole_rows)
-    spec = _spec(tiling, a, b, kind, sink)
+        output = replace(output, policy=s.policy_d, whole_rows=s.whole_rows)
+    spec = _spec(tiling, a, b, kind, output)
 
     batches, m, n = form.outputs["d"].shape
-    extents = (m, n * (1 + epilogue.gated - sink.epilogue.gated))[:: -1 if s.swap else 1]
-    rows = -(-extents[0] // (spec.outputs[0] * s.cluster_m))
-    columns = -(-extents[1] // (spec.outputs[1] * s.cluster_n))
+    if epilogue.gated and not fused:
+        n *= 2
+    left, right = (n, m) if s.swap else (m, n)
+    rows = lang.ceil_div(left, spec.outputs[0] * s.cluster_m)
+    columns = lang.ceil_div(right, spec.outputs[1] * s.cluster_n)
     tiles = slices * batches * rows * columns
     if max(tiles * tiling.cluster, s.group * columns) >= 2**31 - 2**16:
         raise Error(f"{tiles} tiles are too many to count in 32 bits.")
@@ -159,120 +170,102 @@ def launch_of(problem: Matmul | Conv2d, form: Form, settings: Settings, gpu: Gpu
     if s.stream_k:
         clusters = resident
     elif cluster_k == 1 and tiles:  # no more than finish in as many rounds
-        clusters = -(-tiles // -(-tiles // resident))
-    return Launch(spec, s, slices, fused, steps, (rows, columns), tiles, clusters, resident)
+        clusters = lang.ceil_div(tiles, lang.ceil_div(tiles, resident))
+    return GemmLaunch(spec, s, slices, fused, steps, (rows, columns), tiles, clusters, resident)
 
 
-_spec = functools.lru_cache(4096)(Spec)
+_spec = functools.lru_cache(4096)(GemmSpec)
 
 
-def _sink(problem: Matmul | Conv2d, outputs: Mapping[str, Strided], direct: bool) -> Sink:
+def _output(problem: Matmul | Conv2d, outputs: Mapping[str, Strided], direct: bool) -> Output:
     d, c, bias = outputs["d"], outputs.get("c"), outputs.get("bias")
     minor = 1 if d.strides[1] == 1 and d.strides[2] != 1 and d.shape[1] > 1 else 2
     # A TMA store writes whole 16 bytes, even past the end of a row.
-    by_tma = follows(d, minor) and d.shape[minor] * d.dtype.size_bytes % 16 == 0
-    by_tma &= follows(outputs.get("z", d), minor)
+    by_tma = suits_tma(d, minor) and d.shape[minor] * d.dtype.size_bytes % 16 == 0
+    by_tma &= suits_tma(outputs.get("z", d), minor)
     modes = (getattr(problem, name, "none") for name in ("scale_a", "scale_b"))
     scale_a, scale_b = ("none" if mode == "block" else mode for mode in modes)
-    return Sink(
-        Epilogue.of(problem),
+    return Output(
+        epilogue_of(problem),
         "direct" if direct else "tma" if by_tma else "staged",
         minor == 1,
         bias.dtype if bias else None,
         c.dtype if c else None,
-        c is not None and c.dtype == d.dtype and follows(c, minor),
+        c is not None and c.dtype == d.dtype and suits_tma(c, minor),
         scale_a,
         scale_b,
     )
 
 
-def _partial_sink(direct: bool) -> Sink:
-    return Sink(Epilogue(f32), "direct" if direct else "tma")
-
-
 def plan_of(
-    problem: Matmul | Conv2d, operands: Mapping[str, Strided], form: Form, launch: Launch, gpu: Gpu
+    problem: Matmul | Conv2d,
+    operands: Mapping[str, Strided],
+    form: CanonicalForm,
+    launch: GemmLaunch,
+    gpu: Gpu,
 ) -> Plan:
-    spec, outputs = launch.spec, form.outputs
-    if spec.sink.epilogue.gated and not spec.b.widths:
+    spec, s = launch.spec, launch.settings
+    if spec.output.epilogue.gated and not spec.b.widths:
         halve(form)
-    scalars: dict[str, Scalar | float] = {"alpha": 1.0, "beta": 1.0}
-    if isinstance(problem, Matmul):
-        scalars = {name: Scalar(name) for name in scalars}
-    s, batches = launch.settings, outputs["d"].shape[0]
-    walk = work_arguments(batches, launch.slices, launch.grid, s.group, launch.steps, s.split_k)
-    arguments: dict[str, Any] = {
-        "a": form.a, "b": form.b, **form.later_weights,
-        **_epilogue_arguments(outputs, spec), **scalars, **form.geometry,
-        **{name: getattr(value, "value", value) for name, value in walk.items()},
-        "clusters": launch.clusters,
-        "prefetch": s.prefetch, "lead": s.lead,
-    }  # fmt: skip
-
-    first: list[Step] = []
-    last: list[Step] = []
-    if spec.tiling.stream_k:
-        t, blocks = spec.tiling, launch.clusters * spec.tiling.cluster
-        arguments["partials"] = form.scratch("partials", f32, blocks, *t.partials_shape)
-        arguments["flags"] = flags = form.scratch("flags", i32, blocks, t.consumers)
-        form.before[0].append(Copy(replace(flags, shape=(0, 0)), flags))
+    out, first, last = epilogue_operands(problem, form.outputs), [], []
     if not launch.fused:
-        batches, m, n = outputs["d"].shape
-        n *= 1 + Epilogue.of(problem).gated
-        whole = form.scratch("sums", f32, launch.slices * batches, m, n + -n % 4)
-        arguments |= {"d": whole, "alpha": 1.0}
-        partials = Strided(
-            "sums",
-            f32,
-            (launch.slices, batches, m, n),
-            (batches * whole.strides[0], *whole.strides),
-        )
-        given = {k: v for k, v in outputs.items() if spec.sums != "scaled" or "scale" not in k}
-        alpha, beta = (s if isinstance(s, Scalar) else None for s in scalars.values())
-        beta = beta if "c" in outputs else None
-        last.append(sums.finish(partials, Epilogue.of(problem), given, alpha, beta, gpu))
-    if form.splits:
+        slices, stored = _slices(problem, form, launch.slices)
+        last.append(add_slices(slices, epilogue_of(problem), out, gpu))
+        out = EpilogueOperands(stored)
+    if form.bf16x3:
         assert isinstance(problem, Matmul)
-        first, guard = _guarded_splits(problem, operands, form, gpu)
+        first, guard = _guarded_bf16x3(problem, operands, form, gpu)
         last.append(guard)
-
-    main = Step(Recipe(kernel.build, (spec,)), tuple(arguments[n] for n in _parameter_names(spec)))
     if s.scheduled and scheduled.fits(spec, form):
-        main = scheduled.main_step(spec, form, scalars["alpha"], s.group)
-    copies = [step for group in form.before for step in repack_all(group, gpu)]
-    return Plan((*copies, *first, main, *last, *repack_all(form.after, gpu)), form.scratch_bytes)
+        return form.around([scheduled.main_step(spec, form, out.alpha, s.group)], gpu)
+
+    weights, batches = (form.b, *form.later_weights), form.outputs["d"].shape[0]
+    main = step(
+        WgmmaKernel(spec),
+        a=factor_argument("a", form.a, spec.a),
+        b=tuple(factor_argument(f"b{n}", weight, spec.b) for n, weight in enumerate(weights)),
+        out=output_arguments(out, spec),
+        clusters=launch.clusters,
+        prefetch=s.prefetch,
+        lead=s.lead,
+        grid=TileGrid.of(batches, launch.grid, s.group, launch.steps, launch.slices, s.split_k),
+        block_scales=block_scales_of(problem, form.outputs),
+        workspace=_workspace(form, launch) if spec.tiling.stream_k else None,
+        geometry=form.geometry,
+    )
+    return form.around([*first, main, *last], gpu)
 
 
-def _epilogue_arguments(outputs: Mapping[str, Strided], spec: Spec) -> dict[str, Strided]:
-    arguments = dict(outputs)
-    if spec.sums == "scaled":
-        return arguments | ({"bias": vector(outputs["bias"], 1)} if "bias" in outputs else {})
-    if spec.b.widths:
-        biases = joined.parts(outputs, joined.BIASES)
-        return arguments | {name: vector(bias, 1) for name, bias in biases.items()}
-    for name, unit_axis in (("bias", None), ("scale_a", 2), ("scale_b", 1)):
-        if array := outputs.get(name):
-            kept = [axis for axis in range(len(array.shape)) if axis != unit_axis]
-            halves = 1 if name == "scale_a" else math.prod(spec.halves)
-            arguments[name] = vector(array.permuted(*kept), halves)
-    return arguments
+def _slices(problem: Matmul | Conv2d, form: CanonicalForm, count: int) -> tuple[Strided, Strided]:
+    """Scratch for float32 sums, as [slice, batch, m, n], and as the kernel stores to it."""
+    batches, m, n = form.outputs["d"].shape
+    n *= 1 + epilogue_of(problem).gated
+    stored = form.scratch("sums", f32, count * batches, m, n + -n % 4)
+    return replace(stored.cut(0, count), shape=(count, batches, m, n)), stored
 
 
-def _guarded_splits(
-    problem: Matmul, operands: Mapping[str, Strided], form: Form, gpu: Gpu
+def _workspace(form: CanonicalForm, launch: GemmLaunch) -> StreamKWorkspace:
+    t = launch.spec.tiling
+    blocks = launch.clusters * t.cluster
+    partials = form.scratch("partials", f32, blocks, *t.partials_shape)
+    flags = form.scratch("flags", i32, blocks + 1, t.consumers)
+    form.before[0].append(zeroing(flags))
+    return StreamKWorkspace(
+        Sized(partials, ("blocks", *t.partials_shape), packed=True),
+        Sized(flags, ("flag_rows", t.consumers), packed=True),
+    )
+
+
+def _guarded_bf16x3(
+    problem: Matmul, operands: Mapping[str, Strided], form: CanonicalForm, gpu: Gpu
 ) -> tuple[list[Step], Step]:
     """Splits float32 into pieces. If they cannot carry some value, FMAs do the product again."""
-    counts = [pieces.flag_count(dst, gpu) for _, dst in form.splits]
+    counts = [bf16x3.flag_count(dst, gpu) for _, dst in form.bf16x3]
     flags = form.scratch("unfit", i32, sum(counts))
     steps = [
-        pieces.split(src, dst, replace(flags, shape=(counts[n],), offset=sum(counts[:n])), gpu)
-        for n, (src, dst) in enumerate(form.splits)
+        bf16x3.split(src, dst, replace(flags, shape=(counts[n],), offset=sum(counts[:n])), gpu)
+        for n, (src, dst) in enumerate(form.bf16x3)
     ]
     if "c" in operands:  # it may be the output, which is written by then
         operands = {**operands, "c": form.copied(operands["c"])}
-    return steps, fma.guarded(problem, operands, flags, gpu)
-
-
-@functools.lru_cache(1024)
-def _parameter_names(spec: Spec) -> tuple[str, ...]:
-    return tuple(kernel.parameters(spec))
+    return steps, simt.guarded(problem, operands, flags, gpu)

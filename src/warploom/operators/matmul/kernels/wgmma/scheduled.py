@@ -4,58 +4,53 @@ It has the explicit kernel's main loop. That kernel serves whatever a schedule c
 K, ping-pong, swapped operands, and terms that are fetched while the tensor cores work.
 """
 
-from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from dataclasses import dataclass
+from typing import ClassVar
 
 from warploom import ir
-from warploom.library.epilogue import Epilogue
+from warploom.lang import Array
 from warploom.library.launching import Sized, step
 from warploom.library.plan import Scalar, Step, Strided
+from warploom.operators.matmul.kernels.canonical import CanonicalForm
 from warploom.operators.matmul.kernels.loops import ProductLoops
-from warploom.operators.matmul.kernels.wgmma.forms import Form
-from warploom.operators.matmul.kernels.wgmma.spec import (
-    BLOCK_SHARED_BYTES,
-    Sink,
-    Source,
-    Spec,
-    Tiling,
-)
 from warploom.schedule import Schedule
 from warploom.schedule.auto.warps import onto_wgmma
+from warploom.tile.epilogue import Epilogue, EpilogueOperands
+from warploom.tile.spec import BLOCK_SHARED_BYTES, GemmSpec, Operand, Output, Tiling
 
 _STAGING_BYTES = 8 * 4096 + 1024  # for each warp of the consumers, and the barriers
 
 
-def fits(spec: Spec, form: Form) -> bool:
-    t, d, out = spec.tiling, form.outputs["d"], spec.sink.epilogue.out
+def fits(spec: GemmSpec, form: CanonicalForm) -> bool:
+    t, d, out = spec.tiling, form.outputs["d"], spec.output.epilogue.out
     simple = Tiling(
         t.tile_m, t.tile_n, 64, t.stages, 2, cluster_m=t.cluster_m, cluster_n=t.cluster_n
     )
     large = spec.registers is not None and t.tile_n % 64 == 0 and max(spec.sharers) <= 2
     roomy = t.stages * sum(spec.stage_bytes) + _STAGING_BYTES <= BLOCK_SHARED_BYTES
-    plain = spec.sums == "running" and spec.sink == Sink(Epilogue(out))
+    plain = spec.accumulation == "running" and spec.output == Output(Epilogue(out))
     narrow = spec.a.dtype.size_bytes == out.size_bytes == 2
-    matrices = all(each == Source(each.dtype, each.transposed) for each in spec.sources)
+    matrices = all(each == Operand(each.dtype, each.transposed) for each in spec.operands)
     steps = zip(d.shape, d.strides, Strided.packed("d", out, *d.shape).strides, strict=True)
     whole = all(size == 1 or stride == packed for size, stride, packed in steps)
     batched = form.a.shape[0] == form.b.shape[0] == d.shape[0]
     return all((t == simple, large, roomy, plain, narrow, matrices, whole, batched))
 
 
-def main_step(spec: Spec, form: Form, alpha: Scalar | float, group: int) -> Step:
-    """The launch for a `spec` that `fits`. An `alpha` that no call can change is 1."""
+def main_step(spec: GemmSpec, form: CanonicalForm, alpha: Scalar | None, group: int) -> Step:
+    """The launch for a `spec` that `fits`."""
 
-    def factor(array: Strided, source: Source, lines: str) -> Sized:
-        shape, strides = ((sizes[0], *sizes[2:]) for sizes in (array.shape, array.strides))
-        matrices = replace(array, shape=shape, strides=strides)
-        return Sized(matrices, ("batches", lines, "K"), 1 if source.transposed else 2)
+    def factor(array: Strided, operand: Operand, lines: str) -> Sized:
+        matrices = array.permuted(0, 2, 3)
+        return Sized(matrices, ("batches", lines, "K"), 1 if operand.transposed else 2)
 
     return step(
         _Kernel(spec.tiling, group),
         a=factor(form.a, spec.a, "M"),
         b=factor(form.b, spec.b, "N"),
-        d=Sized(form.outputs["d"], ("batches", "M", "N"), packed=True),
-        alpha=alpha if isinstance(alpha, Scalar) else None,
+        out=EpilogueOperands(
+            Sized(form.outputs["d"], ("batches", "M", "N"), packed=True), alpha=alpha
+        ),
     )
 
 
@@ -66,8 +61,8 @@ class _Kernel:
     tiling: Tiling
     group: int
 
-    def __call__(self, **given: Any) -> None:
-        ProductLoops(Epilogue(given["d"].dtype), self.tiling.tile_k)(given)
+    def __call__(self, a: Array, b: Array, out: EpilogueOperands) -> None:
+        ProductLoops(Epilogue(out.d.dtype), self.tiling.tile_k, "running", a, b, out).trace()
 
     def scheduled(self, proc: ir.Proc) -> ir.Proc:
         t = self.tiling
@@ -84,4 +79,4 @@ class _Kernel:
             s = s.multicast(cache, across, blocks) if blocks > 1 else s
         s = s.persistent("io", "jo", group=self.group * t.cluster_m)
         roles = ("producer", "consumer")
-        return s.pipeline("panel", ("a_shared", "b_shared"), t.stages, roles, stores=["d"]).proc
+        return s.pipeline("panel", ("a_shared", "b_shared"), t.stages, roles, stores=["out_d"]).proc

@@ -12,27 +12,26 @@ from typing import Any, NamedTuple
 
 from warploom.errors import Error
 from warploom.library import Gpu
-from warploom.library.epilogue import Epilogue
 from warploom.operators.conv.problem import Conv2d
-from warploom.operators.matmul.kernels.wgmma.forms import Form
+from warploom.operators.matmul.kernels.canonical import CanonicalForm
+from warploom.operators.matmul.kernels.products import accumulation_of, epilogue_of
 from warploom.operators.matmul.kernels.wgmma.launches import (
     Settings,
     launch_of,
     resident_clusters,
-    sums_of,
     usual_depth,
 )
-from warploom.operators.matmul.kernels.wgmma.spec import (
+from warploom.operators.matmul.problem import Matmul
+from warploom.tile.spec import (
     BLOCK_SHARED_BYTES,
     HALF_SHARED_BYTES,
     MAX_CLUSTER,
     PIECES,
     ROWS,
-    loaded_lines,
-    sum_registers_beside,
+    SCALE_BLOCK,
+    most_accumulator_registers,
+    padded_lines,
 )
-from warploom.operators.matmul.operands import SCALE_BLOCK
-from warploom.operators.matmul.problem import Matmul
 
 _HEIGHTS, _WIDTHS = (64, 128, 192, 256), range(8, 257, 8)
 _CLUSTERS = ((1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (1, 4))
@@ -45,7 +44,7 @@ _KEPT, _KEPT_OF_A_KIND, _KEPT_WITHIN = 10, 5, 1.4
 _REALIGNED_FLOPS, _REALIGNED_USES = 2e10, 2048
 
 
-class _Tile(NamedTuple):
+class _TileChoice(NamedTuple):
     m: int
     n: int
     swap: bool
@@ -55,7 +54,7 @@ class _Tile(NamedTuple):
     ways: int  # of the split, inside a cluster
 
 
-def realignments(problem: Matmul | Conv2d, form: Form) -> list[str]:
+def realignments(problem: Matmul | Conv2d, form: CanonicalForm) -> list[str]:
     """Rows that straddle lines of L2 load slowly, so an operand read often may repay a copy."""
     if not isinstance(problem, Matmul) or problem.flops < _REALIGNED_FLOPS:
         return [""]
@@ -65,7 +64,7 @@ def realignments(problem: Matmul | Conv2d, form: Form) -> list[str]:
 
 
 def settings_for(
-    problem: Matmul | Conv2d, form: Form, gpu: Gpu, split_k: int
+    problem: Matmul | Conv2d, form: CanonicalForm, gpu: Gpu, split_k: int
 ) -> Iterator[Settings]:
     space = _Space(problem, form, gpu)
     for tile in space.promising_tiles(split_k):
@@ -74,29 +73,29 @@ def settings_for(
 
 
 class _Space:
-    def __init__(self, problem: Matmul | Conv2d, form: Form, gpu: Gpu) -> None:
+    def __init__(self, problem: Matmul | Conv2d, form: CanonicalForm, gpu: Gpu) -> None:
         self.problem, self.form, self.gpu = problem, form, gpu
-        self.sums, self.gated = sums_of(problem), Epilogue.of(problem).gated
+        self.accumulation, self.gated = accumulation_of(problem), epilogue_of(problem).gated
         self.batches, m, n = form.outputs["d"].shape
         self.sizes = m, n * (1 + self.gated)
         self.depth = usual_depth(problem, form)
         self.steps = form.steps(self.depth)
-        self.line_bytes = self.depth * form.b.dtype.size_bytes * (PIECES if form.splits else 1)
+        self.line_bytes = self.depth * form.b.dtype.size_bytes * (PIECES if form.bf16x3 else 1)
 
-    def blocks(self, tile: _Tile) -> int:
+    def blocks(self, tile: _TileChoice) -> int:
         return self.batches * tile.rows * tile.columns * tile.split
 
-    def loaded(self, tile: _Tile) -> int:
-        return loaded_lines(tile.n, self.form.sources[not tile.swap])
+    def loaded(self, tile: _TileChoice) -> int:
+        return padded_lines(tile.n, self.form.layouts[not tile.swap])
 
-    def rounds(self, tile: _Tile, m: int = 1, n: int = 1) -> int:
+    def rounds(self, tile: _TileChoice, m: int = 1, n: int = 1) -> int:
         """With clusters of m by n tiles."""
         clusters = self.batches * -(-tile.rows // m) * -(-tile.columns // n)
         resident = resident_clusters(m * n * tile.ways, self.gpu)
         return -(-clusters * (tile.split // tile.ways) // resident)
 
-    def rough_cycles(self, tile: _Tile) -> float:
-        wgmmas = tile.m / ROWS * self.line_bytes / 32 * (2 if self.form.splits else 1)
+    def rough_cycles(self, tile: _TileChoice) -> float:
+        wgmmas = tile.m / ROWS * self.line_bytes / 32 * (2 if self.form.bf16x3 else 1)
         lines = tile.m + self.loaded(tile)
         step = max(wgmmas * max(tile.n / 2, 16 + tile.n / 4), lines * self.line_bytes / 90, 120)
         step += lines * self.line_bytes / 256
@@ -105,7 +104,7 @@ class _Space:
         finishing = (tile.split > tile.ways) * (3000 + outputs / 8)
         return self.rounds(tile) * (-(-self.steps // tile.split) * step + ending) + finishing
 
-    def promising_tiles(self, split_k: int) -> Iterator[_Tile]:
+    def promising_tiles(self, split_k: int) -> Iterator[_TileChoice]:
         """The best, and the best of each kind of split, which the rough count compares badly."""
         cycles = {tile: self.rough_cycles(tile) for tile in self.tiles(split_k)}
         limit, seen = _KEPT_WITHIN * min(cycles.values(), default=0), Counter[object]()
@@ -119,8 +118,8 @@ class _Space:
             if rank < _KEPT or near or (staple and tile.split == 1):
                 yield tile
 
-    def tiles(self, split_k: int) -> Iterator[_Tile]:
-        mirrors = self.sizes[0] == self.sizes[1] and len(set(self.form.sources)) == 1
+    def tiles(self, split_k: int) -> Iterator[_TileChoice]:
+        mirrors = self.sizes[0] == self.sizes[1] and len(set(self.form.layouts)) == 1
         swaps = (False,) if mirrors and not self.gated and self.sizes[0] <= 1024 else (False, True)
         for swap, m, n in itertools.product(swaps, _HEIGHTS, _WIDTHS):
             left, right = self.sizes[:: -1 if swap else 1]
@@ -130,21 +129,21 @@ class _Space:
             unit = 16 if self.gated and not swap else 8
             unit = 16 if count > 2 * self.gpu.sms and columns > 4 else unit
             snug = n % unit == 0 and (n - unit) * columns < right
-            if self.sums == "scaled":
+            if self.accumulation == "scaled":
                 snug = n < max(2 * right, 16)
             if (snug or ((m, n) in _STAPLES and n <= right)) and self._holds(m, n, swap, left):
                 for split, ways in self._splits(count, split_k):
-                    yield _Tile(m, n, swap, rows, columns, split, ways)
+                    yield _TileChoice(m, n, swap, rows, columns, split, ways)
 
     def _holds(self, m: int, n: int, swap: bool, left: int) -> bool:
-        if self.form.sources[swap].transposed and left <= ROWS // 2 < max(self.sizes):
+        if self.form.layouts[swap].transposed and left <= ROWS // 2 < max(self.sizes):
             return False  # most of each line would be past the edge
-        registers = (max(1, m // 128) + (self.sums != "running")) * n // 2
+        registers = (max(1, m // 128) + (self.accumulation != "running")) * n // 2
         least = ROWS * (1 + (self.gated and swap))
-        if m == 3 * ROWS and (n > 200 or n < 64 or self.sums != "running" or least > ROWS):
+        if m == 3 * ROWS and (n > 200 or n < 64 or self.accumulation != "running" or least > ROWS):
             return False
-        blocked = self.sums != "scaled" or (not swap and SCALE_BLOCK % n == 0)
-        most = sum_registers_beside(self.problem.out, self.problem.residual)
+        blocked = self.accumulation != "scaled" or (not swap and SCALE_BLOCK % n == 0)
+        most = most_accumulator_registers(self.problem.out, self.problem.residual)
         return registers <= most and least <= m <= max(least, left + 63) and blocked
 
     def _splits(self, count: int, wanted: int) -> Iterator[tuple[int, int]]:
@@ -160,7 +159,7 @@ class _Space:
             if 2 * ways <= split <= self.steps // 4:
                 yield split, ways
 
-    def variations(self, tile: _Tile) -> Iterator[Settings]:
+    def variations(self, tile: _TileChoice) -> Iterator[Settings]:
         sms, blocks, steps = self.gpu.sms, self.blocks(tile), self.steps // tile.split
         base = Settings(
             tile.m, tile.n, swap=tile.swap, split_k=tile.split,
@@ -188,7 +187,7 @@ class _Space:
             if idle > 0.1 and blocks < 4 * sms and tile.m * tile.n >= 128 * 96 and steps >= 32:
                 yield replace(sized, stream_k=True)
 
-    def _clusters(self, tile: _Tile) -> list[tuple[int, int]]:
+    def _clusters(self, tile: _TileChoice) -> list[tuple[int, int]]:
         if tile.m * tile.n < 64 * 48 or self.steps // tile.split < 3:
             return [(1, 1)]
         rounds = self.rounds(tile)
@@ -199,21 +198,21 @@ class _Space:
             and (m * n <= 2 or rounds == 1) and self.rounds(tile, m, n) <= rounds * 1.15
         ]  # fmt: skip
 
-    def _splits_sectors(self, tile: _Tile) -> bool:
+    def _splits_sectors(self, tile: _TileChoice) -> bool:
         """Whether stores take much of the time, and their rows start in the middle of sectors."""
         d = self.form.outputs["d"]
         ragged = d.strides[1] * d.dtype.size_bytes % 32 and not tile.swap
         return bool(ragged) and self.steps <= 8 and tile.n > 64
 
-    def _deepens(self, tile: _Tile) -> bool:
+    def _deepens(self, tile: _TileChoice) -> bool:
         """Small stages are cheaper two at a time, and memory likes the longer runs."""
         small = (tile.m + tile.n) * self.line_bytes <= _SMALL_STAGE_BYTES
         long = (
             self.steps // tile.split >= 8 and self.form.steps(2 * self.depth) <= self.steps * 0.55
         )
-        return small and long and self.sums == "running"
+        return small and long and self.accumulation == "running"
 
-    def _policies(self, tile: _Tile) -> dict[str, Any]:
+    def _policies(self, tile: _TileChoice) -> dict[str, Any]:
         """Weights that are read once, and outputs that L2 cannot hold, should leave it first."""
         (m, n), l2_bytes = self.sizes, self.gpu.l2_bytes
         once = (tile.columns if tile.swap else tile.rows) == 1 and n >= 4 * m
@@ -223,7 +222,7 @@ class _Space:
         }
         return {name: "evict_first" for name, wanted in passing.items() if wanted}
 
-    def with_stages(self, settings: Settings, tile: _Tile) -> Iterator[Settings]:
+    def with_stages(self, settings: Settings, tile: _TileChoice) -> Iterator[Settings]:
         """As many stages as fill shared memory, and as many as leave half to another block."""
         stage_bytes = (tile.m + self.loaded(tile)) * self.line_bytes * (2 if settings.tile_k else 1)
         steps = self.steps // tile.split

@@ -1,4 +1,4 @@
-"""All that is compiled into one kernel of the family, and the sizes that follow from it.
+"""All that is compiled into one warp-specialised GEMM, and the sizes that follow from it.
 
 wgmma multiplies a *left* tile, of rows in 64s, by a *right* one, of columns in 8s. Those are A and
 B, or with `swap` B and A, so that a few rows of A waste no lanes.
@@ -12,13 +12,13 @@ from typing import Literal, NamedTuple
 from warploom.errors import Error
 from warploom.ir import DType
 from warploom.ir.dtypes import f32
-from warploom.library.epilogue import Epilogue
-from warploom.operators.matmul.operands import SCALE_BLOCK
+from warploom.tile.epilogue import Epilogue
 
-ROWS = 64
+ROWS = 64  # of one wgmma
+SCALE_BLOCK = 128  # of K, and of N, that one block scale covers
 PIECES = 3  # of bf16, that add up to a float32
 MAX_CLUSTER = 8
-MAX_SUM_REGISTERS = 192  # of a consumer's 232
+MAX_ACCUMULATOR_REGISTERS = 192  # of a consumer's 232
 BLOCK_SHARED_BYTES = 232448
 # Below this, a block of the next kernel fits beside ours and starts while we finish.
 HALF_SHARED_BYTES = 115712
@@ -27,7 +27,7 @@ _DEDICATED_INBOX_BYTES = 32768
 _LONG_EPILOGUE = 20  # instructions for each output
 
 # "running" sums stay in the tensor core. The others are added up in float32 after each step.
-Sums = Literal["running", "promoted", "scaled", "pieces"]
+Accumulation = Literal["running", "promoted", "scaled", "bf16x3"]
 # "tma" and "staged" pass through shared memory; "staged" suits rows that TMA cannot follow.
 Route = Literal["tma", "staged", "direct"]
 
@@ -73,10 +73,11 @@ class Tiling:
 
 
 @dataclass(frozen=True, slots=True)
-class Source:
-    """An operand. It is contiguous along K unless `transposed`; an `image` is read by im2col.
+class Operand:
+    """A or B. It is contiguous along K unless `transposed`; an `image` is read by im2col.
 
-    With `widths`, it is that many separate arrays, of so many lines each.
+    With `widths`, it is that many separate arrays, of so many lines each. The lines of a `gathered`
+    one lie anywhere, so three warps load them with cp.async.
     """
 
     dtype: DType
@@ -85,10 +86,11 @@ class Source:
     constant: bool = False
     policy: str = ""
     widths: tuple[int, ...] = ()
+    gathered: bool = False
 
 
 @dataclass(frozen=True, slots=True)
-class Sink:
+class Output:
     """The output, and the types of what is added to it. A scale is "none", "tensor" or "row"."""
 
     epilogue: Epilogue
@@ -103,14 +105,16 @@ class Sink:
     whole_rows: bool = False  # a tile's rows leave uncut, which writes fewer parts of sectors
 
 
-def loaded_lines(needed: int, source: Source) -> int:
+def padded_lines(needed: int, operand: Operand) -> int:
     """A transposed tile is loaded with lines to spare, since narrow boxes are slow."""
-    return needed + -needed % min(64, 1 << (needed - 1).bit_length()) * source.transposed
+    if not operand.transposed:
+        return needed
+    return needed + -needed % min(64, 1 << (needed - 1).bit_length())
 
 
-def sum_registers_beside(out: DType, residual: bool) -> int:
+def most_accumulator_registers(out: DType, residual: bool) -> int:
     """The most that a thread can keep. FP8 is stored a byte at a time, which takes many others."""
-    return (96 if residual else 128) if out.is_fp8 else MAX_SUM_REGISTERS
+    return (96 if residual else 128) if out.is_fp8 else MAX_ACCUMULATOR_REGISTERS
 
 
 class Chunk(NamedTuple):
@@ -122,24 +126,28 @@ class Chunk(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Spec:
-    """Raises `Error` if the tiling cannot be built."""
+class GemmSpec:
+    """Raises `Error` if the tiling cannot be built.
+
+    `reserved_bytes` of shared memory are for the kernel's own use, such as its scheduler's tables.
+    """
 
     tiling: Tiling
-    a: Source
-    b: Source
-    sums: Sums
-    sink: Sink
+    a: Operand
+    b: Operand
+    accumulation: Accumulation
+    output: Output
+    reserved_bytes: int = 0
 
     def __post_init__(self) -> None:
         for holds, reason in self._rules():
             if not holds:
                 raise Error(f"this tiling cannot be built: {reason}.")
-        most = self._most_sum_registers()
-        if self.sum_registers > most:
+        most = self._most_accumulator_registers()
+        if self.accumulator_registers > most:
             raise Error(
-                f"a {self.tiling.tile_m}x{self.tiling.tile_n} tile keeps {self.sum_registers} "
-                f"registers of sums in each thread, and {most} fit."
+                f"a {self.tiling.tile_m}x{self.tiling.tile_n} tile keeps "
+                f"{self.accumulator_registers} registers of sums in each thread, and {most} fit."
             )
         if self.shared_bytes > BLOCK_SHARED_BYTES:
             raise Error(
@@ -147,56 +155,65 @@ class Spec:
                 f"shared memory, and a block has {BLOCK_SHARED_BYTES}."
             )
 
-    def _most_sum_registers(self) -> int:
+    def _most_accumulator_registers(self) -> int:
         """Less where the rest of the work is known to make the assembler spill."""
-        t, epilogue = self.tiling, self.sink.epilogue
-        most = sum_registers_beside(epilogue.out, self.sink.c is not None)
+        t, epilogue = self.tiling, self.output.epilogue
+        most = most_accumulator_registers(epilogue.out, self.output.c is not None)
         if t.consumers == 3:
-            return min(most, 80 if t.stream_k or self.sums != "running" else 100)
-        if t.stream_k or self.sums == "pieces" or self._threads_load_c:
+            return min(most, 80 if t.stream_k or self.accumulation != "running" else 100)
+        if t.stream_k or self.accumulation == "bf16x3" or self._threads_load_c:
             return min(most, 128)
         crowded = epilogue.out == f32 or epilogue.instructions >= _LONG_EPILOGUE
         return min(most, 144) if crowded else most
 
     def _rules(self) -> list[tuple[bool, str]]:
-        t, (left, right) = self.tiling, self.sources
+        t, (left, right) = self.tiling, self.operands
         row_halves, column_halves = self.halves
         depth_bytes = t.tile_k * self.a.dtype.size_bytes
         rules = [
             (t.tile_m % (ROWS * t.team * row_halves) == 0, "each consumer takes rows in 64s"),
             (t.tile_n % (8 * column_halves) == 0, "columns come in 8s"),
-            (
-                depth_bytes in [32 << n for n in range(6)],
-                "a step is 32, 64, ... 1024 bytes deep",
-            ),
+            (depth_bytes in [32 << n for n in range(6)], "a step is 32, 64, ... 1024 bytes deep"),
             (t.cluster <= MAX_CLUSTER, f"a cluster has at most {MAX_CLUSTER} blocks"),
             (t.consumers == 2 or not t.pingpong, "ping-pong takes two consumers"),
             (t.pingpong + t.stream_k + (t.cluster_k > 1) < 2, "ping-pong and splits do not mix"),
-            (self.sums != "promoted" or t.tile_k <= SCALE_BLOCK, "FP8 is promoted every 128 of K"),
+            (
+                self.accumulation != "promoted" or t.tile_k <= SCALE_BLOCK,
+                "FP8 is promoted every 128 of K",
+            ),
         ]
-        if self.sink.whole_rows:
-            plain = self.sink.route == "tma" and not self.stores_transposed and t.cluster_k == 1
+        if self.output.whole_rows:
+            plain = self.output.route == "tma" and not self.stores_transposed and t.cluster_k == 1
             rules.append((plain, "whole rows need an aligned row-major output and no split"))
-        if self.sums == "scaled":
+        if self.accumulation == "scaled":
             fits = t.tile_k == SCALE_BLOCK and SCALE_BLOCK % t.tile_n == 0 and not t.swap
             rules.append((fits, "a step of a tile must lie within one block of B's scales"))
         sides = zip((left, right), (t.tile_m, t.tile_n), self.halves, self.sharers, strict=True)
-        for source, extent, halves, sharers in sides:
-            lines = t.tile_k if source.transposed else extent // halves
+        for operand, extent, halves, sharers in sides:
+            lines = t.tile_k if operand.transposed else extent // halves
             rules.append((lines >= 8 * sharers, "blocks share a tile in eights of lines"))
-            if source.transposed and halves > 1:
+            if operand.transposed and halves > 1:
                 rules.append((extent % 128 == 0, "a transposed gate is a multiple of 64 wide"))
         return rules
 
     @property
-    def sources(self) -> tuple[Source, Source]:
+    def a_side(self) -> int:
+        """0 if A is the left operand, and 1 if it is the right."""
+        return int(self.tiling.swap)
+
+    @property
+    def b_side(self) -> int:
+        return 1 - self.a_side
+
+    @property
+    def operands(self) -> tuple[Operand, Operand]:
         """Left and right."""
         return (self.b, self.a) if self.tiling.swap else (self.a, self.b)
 
     @property
     def halves(self) -> tuple[int, int]:
         """A gated epilogue cuts B's side of the tile in two: the gate, then the value."""
-        count = 1 + self.sink.epilogue.gated
+        count = 1 + self.output.epilogue.gated
         return (count, 1) if self.tiling.swap else (1, count)
 
     @property
@@ -210,42 +227,47 @@ class Spec:
         return self.tiling.tile_m // self.halves[0], self.tiling.tile_n // self.halves[1]
 
     @property
+    def consumer_rows(self) -> int:
+        """How many of those rows one consumer stores."""
+        return self.outputs[0] // self.tiling.team
+
+    @property
     def planes(self) -> int:
         """How many arrays each output is stored to."""
-        return 1 + self.sink.epilogue.keeps
+        return 1 + self.output.epilogue.keeps
 
     @property
     def pieces(self) -> int:
-        return PIECES if self.sums == "pieces" else 1
+        return PIECES if self.accumulation == "bf16x3" else 1
 
     @property
-    def sum_registers(self) -> int:
-        partial = self.sums != "running"
+    def accumulator_registers(self) -> int:
+        partial = self.accumulation != "running"
         return (self.tiling.row_blocks + partial) * self.tiling.tile_n // 2
 
     @property
     def stores_transposed(self) -> bool:
         """Whether the output is contiguous down the tile's columns."""
-        return self.tiling.swap != self.sink.column_major
+        return self.tiling.swap != self.output.column_major
 
     @functools.cached_property
     def chunk_width(self) -> int:
         t, columns = self.tiling, self.outputs[1]
-        if self.sink.whole_rows:
+        if self.output.whole_rows:
             return columns
-        widest = min(64, 128 // self.sink.epilogue.out.size_bytes)
-        if self.sink.c and not self.sink.c_by_tma and t.row_blocks > 1:
+        widest = min(64, 128 // self.output.epilogue.out.size_bytes)
+        if self.output.c and not self.output.c_by_tma and t.row_blocks > 1:
             widest = min(widest, 32)  # a chunk's loads of C are all in flight at once
         if t.cluster_k > 1:  # narrow enough that each block has some to finish
             stacked = t.tile_m // self.halves[0] // ROWS
             while widest > 16 and stacked * (columns // widest) < t.cluster_k:
                 widest //= 2
-        by_threads = self.sink.route == "staged" and not self.stores_transposed
+        by_threads = self.output.route == "staged" and not self.stores_transposed
         return math.gcd(widest, columns) if by_threads else min(widest, columns)
 
     @functools.cached_property
     def chunks(self) -> tuple[Chunk, ...]:
-        rows, columns = self.outputs[0] // self.tiling.team, self.outputs[1]
+        rows, columns = self.consumer_rows, self.outputs[1]
         return tuple(
             Chunk(row, column, min(self.chunk_width, columns - column))
             for row in range(0, rows, ROWS)
@@ -254,7 +276,7 @@ class Spec:
 
     def parts_of(self, chunk: Chunk) -> list[tuple[int, int]]:
         """Where a consumer's sums for a chunk start: one place, or the gate's and the value's."""
-        rows, columns = self.outputs[0] // self.tiling.team, self.outputs[1]
+        rows, columns = self.consumer_rows, self.outputs[1]
         return [
             (chunk.row + down * rows, chunk.column + across * columns)
             for down in range(self.halves[0])
@@ -263,32 +285,31 @@ class Spec:
 
     @property
     def route(self) -> Route:
-        line_bytes = (
-            math.gcd(self.chunk_width, self.outputs[1], 64) * self.sink.epilogue.out.size_bytes
-        )
-        return "direct" if line_bytes < 16 and not self.stores_transposed else self.sink.route
+        narrowest = math.gcd(self.chunk_width, self.outputs[1], 64)
+        too_narrow = narrowest * self.output.epilogue.out.size_bytes < 16
+        return "direct" if too_narrow and not self.stores_transposed else self.output.route
 
     @property
     def stages_c(self) -> bool:
         """Whether TMA brings C to the very slots that the outputs leave from."""
         whole_tiles = self.tiling.cluster_k == 1 and not self.tiling.stream_k
-        return self.sink.c_by_tma and self.route == "tma" and whole_tiles
+        return self.output.c_by_tma and self.route == "tma" and whole_tiles
 
     @property
     def _threads_load_c(self) -> bool:
         """Each element then has an address of its own, and those take many registers."""
-        return self.sink.c is not None and not self.stages_c
+        return self.output.c is not None and not self.stages_c
 
     @functools.cached_property
-    def extents(self) -> tuple[int, int]:
+    def loaded_lines(self) -> tuple[int, int]:
         """The lines of each side that are loaded."""
-        return self.tiling.tile_m, loaded_lines(self.tiling.tile_n, self.sources[1])
+        return self.tiling.tile_m, padded_lines(self.tiling.tile_n, self.operands[1])
 
     @functools.cached_property
     def stage_bytes(self) -> tuple[int, int]:
         """Of the left tile and of the right."""
         line = self.pieces * self.tiling.tile_k * self.a.dtype.size_bytes
-        return self.extents[0] * line, self.extents[1] * line
+        return self.loaded_lines[0] * line, self.loaded_lines[1] * line
 
     @property
     def owned_chunks(self) -> int:
@@ -325,32 +346,39 @@ class Spec:
         """A producer's and a consumer's, where an even share is too few for the sums."""
         if self.tiling.consumers == 3:
             return 56, 152
-        epilogue = self.sink.epilogue
-        few = 32 if epilogue.instructions >= _LONG_EPILOGUE else 96 - 8 * (epilogue.out == f32)
-        if self.tiling.consumers == 2 and self._threads_load_c and self.sum_registers > 64:
+        epilogue = self.output.epilogue
+        few = 88 if epilogue.out == f32 else 96
+        if epilogue.instructions >= _LONG_EPILOGUE:
+            few = 32
+        if self.tiling.consumers == 2 and self._threads_load_c and self.accumulator_registers > 64:
             return 40, 232
-        if self.tiling.consumers == 1 or self.sum_registers <= few:
+        if self.tiling.consumers == 1 or self.accumulator_registers <= few:
             return None
-        return (72, 216) if self.sum_registers <= 144 else (40, 232)
+        return (72, 216) if self.accumulator_registers <= 144 else (40, 232)
+
+    @property
+    def warps(self) -> int:
+        """Only whole warpgroups can trade registers, so the producers may have idle warps."""
+        producers = 4 if self.registers or self.a.gathered else 2
+        return 4 * self.tiling.consumers + producers
 
     @property
     def blocks_per_sm(self) -> int:
-        few_registers = self.sum_registers <= {1: 96, 2: 32, 3: 0}[self.tiling.consumers]
+        few_registers = self.accumulator_registers <= {1: 96, 2: 32, 3: 0}[self.tiling.consumers]
         return 2 if few_registers and self.shared_bytes <= HALF_SHARED_BYTES else 1
 
     @property
     def _slot_bytes(self) -> int:
-        return self.tiling.consumers * ROWS * self.chunk_width * self.sink.epilogue.out.size_bytes
+        return self.tiling.consumers * ROWS * self.chunk_width * self.output.epilogue.out.size_bytes
 
     @functools.cached_property
     def _fixed_bytes(self) -> int:
-        t, sink = self.tiling, self.sink
+        t, output = self.tiling, self.output
         small, large = sorted(t.stages * size for size in self.stage_bytes)
         inbox = self.inbox_bytes
         tiles = small + (max(large, inbox) if self.inbox_reuses_stages else large + inbox)
-        along_m, along_n = (t.row_blocks * ROWS, t.tile_n)[:: -1 if t.swap else 1]
-        vectors = along_m * (sink.scale_a == "row")
-        vectors += along_n * ((sink.scale_b == "row") + (sink.bias is not None))
-        return (
-            tiles + -tiles % 1024 + t.consumers * vectors * 4 + _BOOKKEEPING_BYTES + 16 * t.stages
-        )
+        lengths = (t.row_blocks * ROWS, t.tile_n)
+        vectors = lengths[self.a_side] * (output.scale_a == "row")
+        vectors += lengths[self.b_side] * ((output.scale_b == "row") + (output.bias is not None))
+        barriers = _BOOKKEEPING_BYTES + 16 * t.stages
+        return tiles + -tiles % 1024 + t.consumers * vectors * 4 + barriers + self.reserved_bytes

@@ -1,6 +1,5 @@
 """A thread's short runs of elements, and sums over the threads of a block."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,23 +7,8 @@ from warploom import isa, lang
 from warploom.ir.dtypes import DType, e4m3, e5m2, f16, f32, i32, u32
 from warploom.isa import fragments
 from warploom.lang import Array, Value
-from warploom.library.plan import Strided
 
 VECTOR_BYTES = 16
-_LEAST_SKEWED_BYTES = 128  # shorter rows are mostly edge
-
-
-def vector_length(array: Strided, axis: int = -1, *multiples: int) -> int:
-    """The elements in the widest access along `axis` whose length divides `multiples`."""
-    size = array.dtype.size_bytes
-    length = math.gcd(array.vector_bytes(axis) // size, *multiples)
-    return length if length * size >= 4 else 1
-
-
-def can_skew(array: Strided) -> bool:
-    """Whether a kernel can find the 16-byte boundaries of each row, and gains by it."""
-    long = array.shape[-1] * array.dtype.size_bytes >= _LEAST_SKEWED_BYTES
-    return long and array.strides[-1] == 1 and array.alignment_bytes == VECTOR_BYTES
 
 
 def phase_of(array: Array, indices: Sequence[Any], first_phase: Value) -> Value:
@@ -98,7 +82,9 @@ def multiply_vectors(sums: Array, lefts: Array, right: Array, *dtypes: DType) ->
         isa.mma(sums, a, b)
 
 
-def combine(value: Value, how: Callable[[Value, Value], Value], lanes: int, threads: int) -> Value:
+def all_reduce(
+    value: Value, how: Callable[[Value, Value], Value], lanes: int, threads: int
+) -> Value:
     """`value` combined over each group of `lanes` neighbouring threads, in a fixed order.
 
     All `threads` of the block take part and get their group's result. `lanes` is a power of two.

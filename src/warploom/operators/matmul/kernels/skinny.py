@@ -1,4 +1,4 @@
-"""Linear layers on at most 16 rows, which are all memory traffic.
+"""The skinny GEMM, stored as the family "thin": at most 16 rows, so all memory traffic.
 
 Weights go straight from global memory to the registers that mma.sync reads. There is no ring to set
 up and nothing to exchange between blocks, so loads start at once and blocks can be small and many.
@@ -17,14 +17,15 @@ from warploom.ir.dtypes import f32, i64
 from warploom.isa.policies import LINE_BYTES
 from warploom.lang import Array, Value
 from warploom.library import Config, Gpu, Problem
-from warploom.library.epilogue import Epilogue
-from warploom.library.launching import Contiguous, launches_early, step
+from warploom.library.launching import Contiguous, has_dependent_launch, step
 from warploom.library.plan import Plan, Strided
+from warploom.library.roofline import slowest
 from warploom.library.settings import POLICIES, as_config, read_settings
-from warploom.library.vectors import VECTOR_BYTES, multiply_vectors, words_of
 from warploom.operators.matmul.kernels import joined
-from warploom.operators.matmul.kernels.products import MatmulProduct
+from warploom.operators.matmul.kernels.products import epilogue_of, epilogue_operands
 from warploom.operators.matmul.problem import Matmul
+from warploom.tile.epilogue import Epilogue, EpilogueOperands
+from warploom.tile.vectors import VECTOR_BYTES, multiply_vectors, words_of
 
 _ROWS = 16
 _PIECE_BYTES = 4 * VECTOR_BYTES  # of a row, that one load of a warp takes
@@ -92,7 +93,7 @@ def candidates(problem: Problem, gpu: Gpu, split_k: int) -> list[Config]:
         problem = _served(problem)
     except Error:
         return []
-    policy = "evict_first" * (problem.bytes_moved >= gpu.l2_bytes // 8)
+    policy = "evict_first" if problem.bytes_moved >= gpu.l2_bytes // 8 else ""
     return [
         as_config("thin", Settings(columns, warps, unroll, policy_b=policy))
         for columns, warps, unroll in _SHAPES
@@ -112,7 +113,7 @@ def estimate(problem: Problem, config: Config, gpu: Gpu) -> float:
 
 def demands(problem: Problem, config: Config, gpu: Gpu) -> Demands:
     problem, s = _served(problem), _settings(config)
-    if Epilogue.of(problem).gated and s.columns % 16:
+    if epilogue_of(problem).gated and s.columns % 16:
         raise Error("a gate and a value each take columns in 8s.")
     row_bytes = problem.k * problem.b.size_bytes
     blocks = math.ceil(problem.batch * math.ceil(problem.n / s.columns) / gpu.sms)
@@ -139,27 +140,28 @@ def time_us(d: Demands, r: Rates = RATES) -> float:
     loads = r.weights_kb * d.weights_kb + r.rows_kb * d.rows_kb + r.cached_kb * d.cached_kb
     loads *= 1 + r.ragged_loads * d.ragged + r.fp8 * d.fp8
     memory = d.memory_us * (r.memory + r.ragged_memory * d.ragged)
-    times = r.round_trip * d.round_trips, memory, loads
-    slowest = sum(time**r.sharpness for time in times) ** (1 / r.sharpness)
-    return r.launch + slowest + r.wave * d.waves + r.warp * d.warps
+    busy = slowest(r.round_trip * d.round_trips, memory, loads, sharpness=r.sharpness)
+    return r.launch + busy + r.wave * d.waves + r.warp * d.warps
 
 
 def joins(problem: Matmul, config: Config, operands: Mapping[str, Strided]) -> bool:
     """A block reads one weight, or a gate and its value."""
-    columns = 1 if Epilogue.of(problem).gated else _settings(config).columns
+    columns = 1 if epilogue_of(problem).gated else _settings(config).columns
     return joined.is_regular(problem, operands, columns)
 
 
 def plan(problem: Problem, config: Config, operands: Mapping[str, Strided], gpu: Gpu) -> Plan:
     problem, s = _served(problem), _settings(config)
-    rows, epilogue = 8 if problem.m <= 8 else _ROWS, Epilogue.of(problem)
-    kernel = _Thin(rows, s.columns, s.warps, s.unroll, s.policy_b, epilogue, launches_early(gpu))
-    weights = joined.parts(operands, joined.WEIGHTS)
+    rows, epilogue = 8 if problem.m <= 8 else _ROWS, epilogue_of(problem)
+    kernel = _Kernel(
+        rows, s.columns, s.warps, s.unroll, s.policy_b, epilogue, has_dependent_launch(gpu)
+    )
+    weights = joined.parts(operands, joined.WEIGHTS).values()
     launch = step(
         kernel,
         a=Contiguous(operands["a"]),
-        **{name: Contiguous(weight.permuted(0, 2, 1)) for name, weight in weights.items()},
-        **MatmulProduct(False).outputs(operands),
+        b=tuple(Contiguous(weight.permuted(0, 2, 1)) for weight in weights),
+        out=epilogue_operands(problem, operands),
         prefetch=min(s.prefetch, problem.k * problem.b.size_bytes) // LINE_BYTES,
         prefetching_blocks=gpu.sms * 32 // s.warps,
     )
@@ -187,8 +189,8 @@ class _Columns:
 
 
 @dataclass(frozen=True, slots=True)
-class _Thin:
-    """`a` is [batch, row, k], with at most `rows` rows, and `b` is [batch, column, k]."""
+class _Kernel:
+    """`a` is [batch, row, k], with at most `rows` rows, and each of `b` is [batch, column, k]."""
 
     name: ClassVar[str] = "thin_gemm"
 
@@ -204,19 +206,26 @@ class _Thin:
     def outputs(self) -> int:
         return self.columns // (1 + self.epilogue.gated)
 
-    def __call__(self, a: Array, **given: Any) -> None:
-        batches, _, n = given["d"].shape
+    def __call__(
+        self,
+        a: Array,
+        b: Sequence[Array],
+        out: EpilogueOperands,
+        prefetch: Value,
+        prefetching_blocks: Value,
+    ) -> None:
+        batches, _, n = out.d.shape
         blocks = lang.ceil_div(n, self.outputs)
         isa.launch(blocks, batches, threads=32 * self.warps, dependent=self.dependent)
         batch = isa.block_index("y")
-        weights = [b[batch] for b in joined.parts(given, joined.WEIGHTS).values()]
-        sums = lang.alloc(f32, _ROWS, self.columns, space="fragment", name="sums")
-        for b in self._columns(weights, isa.block_index() * self.outputs, n):
+        weights = [weight[batch] for weight in b]
+        accumulator = lang.alloc(f32, _ROWS, self.columns, space="fragment", name="accumulator")
+        for columns in self._columns(weights, isa.block_index() * self.outputs, n):
             if self.dependent:
-                self._prefetch(b, given["prefetch"], given["prefetching_blocks"])
+                self._prefetch(columns, prefetch, prefetching_blocks)
                 isa.wait_for_previous_kernel()
-            self._multiply(sums, a[batch], b)
-        self._finish(sums, batch, given)
+            self._multiply(accumulator, a[batch], columns)
+        self._finish(accumulator, batch, out)
 
     def _columns(self, weights: Sequence[Array], first: Value, n: Value) -> Iterator[_Columns]:
         """The block's columns. Of separate weights, each is a traced branch."""
@@ -242,8 +251,8 @@ class _Thin:
                     first = (turn * sharers + place) * line
                     isa.prefetch(row[first : first + 1])
 
-    def _multiply(self, sums: Array, a: Array, b: _Columns) -> None:
-        """Sets each warp's sums over its share of K."""
+    def _multiply(self, accumulator: Array, a: Array, b: _Columns) -> None:
+        """Sets each warp's accumulator to the sums over its share of K."""
         (m, k), length = a.shape, VECTOR_BYTES // a.dtype.size_bytes
         piece, groups = 4 * length, self.columns // 8
         line, span = isa.lane_index() // 4, self.warps * self.unroll * piece
@@ -254,8 +263,8 @@ class _Thin:
 
         held = lang.alloc(a.dtype, self.unroll, self.rows // 8, length, name="rows")
         weights = lang.alloc(b.weights[0].dtype, self.unroll, groups, length, name="weights")
-        for i, j in isa.elements(sums):
-            sums[i, j] = 0.0
+        for i, j in isa.elements(accumulator):
+            accumulator[i, j] = 0.0
 
         def load(first: Value, whole: bool) -> None:
             for u in range(self.unroll):
@@ -276,23 +285,23 @@ class _Thin:
                 _clear(held)
                 _clear(weights)
                 load(first, False)
-            self._add_products(sums, held, weights)
+            self._add_products(accumulator, held, weights)
         if self.dependent:
             isa.let_next_kernel_start()
 
-    def _add_products(self, sums: Array, rows: Array, weights: Array) -> None:
+    def _add_products(self, accumulator: Array, rows: Array, weights: Array) -> None:
         lefts, rights = words_of(rows), words_of(weights)
         for u, g in lang.loops("unroll", u=self.unroll, g=self.columns // 8):
-            part = sums[:, 8 * g : 8 * g + 8]
+            part = accumulator[:, 8 * g : 8 * g + 8]
             multiply_vectors(part, lefts[u], rights[u, g], rows.dtype, weights.dtype)
 
-    def _finish(self, sums: Array, batch: Value, given: Mapping[str, Any]) -> None:
-        """Adds the warps' sums in a fixed order."""
-        d, threads = given["d"], 32 * self.warps
+    def _finish(self, accumulator: Array, batch: Value, out: EpilogueOperands) -> None:
+        """Adds the warps' accumulators in a fixed order."""
+        d, threads = out.d, 32 * self.warps
         shares = lang.alloc(f32, self.warps, self.rows, self.columns + 8, space="shared")
-        for i, j in isa.elements(sums):
+        for i, j in isa.elements(accumulator):
             with lang.when(i < self.rows):
-                shares[isa.warp_index(), i, j] = sums[i, j]
+                shares[isa.warp_index(), i, j] = accumulator[i, j]
         isa.sync_threads()
 
         def total(i: Value, j: Value) -> Value:
@@ -305,7 +314,7 @@ class _Thin:
             with lang.when((i < lang.minimum(d.shape[1], self.rows)) & (column < d.shape[2])):
                 totals = [total(i, first + j) for first in range(0, self.columns, self.outputs)]
                 place = (batch, i, column)
-                d[place] = MatmulProduct(False).finish(given, self.epilogue, place, totals)
+                d[place] = out.output(self.epilogue, place, totals)
 
 
 def _clear(vectors: Array) -> None:

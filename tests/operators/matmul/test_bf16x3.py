@@ -4,7 +4,7 @@ from plans import Memory, everywhere, spread
 
 from warploom.ir.dtypes import bf16, f32, i32
 from warploom.library import H100, Strided
-from warploom.operators.matmul.kernels import pieces
+from warploom.operators.matmul.kernels import bf16x3
 
 LARGEST = np.finfo(np.float32).max
 
@@ -14,10 +14,10 @@ def cut(values, place, change=lambda array: array, blocks=None):
     batch, rows, columns = values.shape
     src = change(Strided.packed("src", f32, *values.shape))
     dst = Strided.packed("dst", bf16, 3, batch, rows, columns + -columns % 8)
-    flags = Strided.packed("flags", i32, blocks or pieces.flag_count(dst, H100))
+    flags = Strided.packed("flags", i32, blocks or bf16x3.flag_count(dst, H100))
     memory = Memory([src, dst, flags])
     memory[src][...] = values
-    memory.run([pieces.split(src, dst, flags, H100)], place)
+    memory.run([bf16x3.split(src, dst, flags, H100)], place)
     memory.assert_only_written(dst)
     return memory[dst].astype(np.float64), memory[flags]
 

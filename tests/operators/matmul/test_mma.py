@@ -2,12 +2,12 @@ from dataclasses import replace
 
 import pytest
 from plans import check, everywhere, spread
-from warploom.operators.conv.problem import Conv2d
-from warploom.operators.matmul.problem import Matmul
 
 from warploom.calls.programs import load
 from warploom.ir.dtypes import e4m3, e5m2, f16, f32
 from warploom.library import GPUS, H100, Config, families
+from warploom.operators.conv.problem import Conv2d
+from warploom.operators.matmul.problem import Matmul
 
 A100, L40S = GPUS["A100"], GPUS["L40S"]
 SQUARE = Config.of("mma", rows=64, columns=64)

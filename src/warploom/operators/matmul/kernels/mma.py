@@ -11,35 +11,46 @@ from typing import Any, ClassVar
 from warploom import ir, isa
 from warploom.errors import Error
 from warploom.ir.dtypes import DType, f32
+from warploom.lang import Array
 from warploom.library import Config, Gpu, Problem
-from warploom.library.epilogue import Epilogue
-from warploom.library.indexing import divisors
-from warploom.library.launching import LAUNCH_US, Argument, Contiguous, Sized, launches_early, step
-from warploom.library.plan import Plan, Scalar, Step, Strided
-from warploom.library.repack import repack_all, repack_us
+from warploom.library.launching import Argument, Contiguous, Sized, has_dependent_launch, step
+from warploom.library.plan import Plan, Strided, vector_length
+from warploom.library.repack import repack_us
+from warploom.library.roofline import ROUND_TRIP_US, launch_us, memory_us
 from warploom.library.settings import as_config, read_settings
-from warploom.library.vectors import VECTOR_BYTES, vector_length
 from warploom.operators.conv.problem import Conv2d
 from warploom.operators.dot.problem import Dot
-from warploom.operators.matmul.kernels import sums
+from warploom.operators.matmul.kernels.canonical import (
+    CanonicalForm,
+    canonical_form,
+    set_conv_outputs,
+)
 from warploom.operators.matmul.kernels.loops import ProductLoops
-from warploom.operators.matmul.kernels.products import product_sizes
-from warploom.operators.matmul.kernels.tiles import adding_us, block_count, split_counts
-from warploom.operators.matmul.kernels.wgmma.forms import Form, cut, form_of, set_conv_outputs
-from warploom.operators.matmul.kernels.wgmma.launches import sums_of
+from warploom.operators.matmul.kernels.products import (
+    ImplicitGemm,
+    ProductSizes,
+    accumulation_of,
+    block_scales_of,
+    epilogue_of,
+    epilogue_operands,
+)
+from warploom.operators.matmul.kernels.split_k_reduction import (
+    add_slices,
+    block_count,
+    reduction_us,
+    split_counts,
+)
 from warploom.operators.matmul.problem import Matmul
 from warploom.schedule import Schedule
 from warploom.schedule.auto.warps import onto_mma
+from warploom.tile.epilogue import Epilogue, EpilogueOperands
+from warploom.tile.mainloop import BlockScales
+from warploom.tile.spec import Accumulation
+from warploom.tile.vectors import VECTOR_BYTES
 
 _LINE_BYTES = 128  # a panel's depth, and the span of its swizzle
 _SIDES = (16, 32, 64, 128, 256)
-_ROUND_TRIP_US = 0.6
 _SIZES = ("parts", "batches", "M", "N")
-_VECTORS: dict[str, tuple[str | int, ...]] = {
-    "bias": ("batches", "N"),
-    "scale_a": ("batches", "M", 1),
-    "scale_b": ("batches", 1, "N"),
-}
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,20 +83,19 @@ def candidates(problem: Problem, gpu: Gpu, split_k: int) -> list[Config]:
     grouped = isinstance(problem, Conv2d) and problem.groups > 1
     if isinstance(problem, Dot) or (gpu.capability == (9, 0) and not grouped):
         return []
-    return [
-        as_config("mma", replace(settings, split_k=count))
-        for settings in _SHAPES
-        for count in (
-            [split_k] if split_k else split_counts(problem, _shape(problem, settings), gpu, (1, 2))
-        )
-    ]
+    found = []
+    for s in _SHAPES:
+        tile = s.rows, s.columns, _shape(problem, s).depth
+        counts = [split_k] if split_k else split_counts(ProductSizes.of(problem), tile, gpu, (1, 2))
+        found += [as_config("mma", replace(s, split_k=count)) for count in counts]
+    return found
 
 
 def estimate(problem: Problem, config: Config, gpu: Gpu) -> float:
     served, shape, splits = _served(problem, config, gpu)
-    blocks, size = block_count(served, shape, splits), shape.dtype.size_bytes
-    panels = math.ceil(product_sizes(served)[3] / (shape.depth * splits))
-    per_sm = math.ceil(blocks / gpu.sms)
+    sizes, size = ProductSizes.of(served), shape.dtype.size_bytes
+    panels = math.ceil(sizes.k / (shape.depth * splits))
+    per_sm = math.ceil(block_count(sizes, shape.rows, shape.columns, splits) / gpu.sms)
     resident = max(1, min(gpu.shared_bytes // shape.shared_bytes, 512 // shape.threads, per_sm))
     # Small warp tiles wait for ldmatrix, and on Hopper mma.sync has 0.6 of wgmma's rate.
     fed = min(0.85, 0.033 / (1 / shape.warp_rows + 1 / shape.warp_columns))
@@ -95,49 +105,51 @@ def estimate(problem: Problem, config: Config, gpu: Gpu) -> float:
     staging = pieces * (30 if isinstance(served, Conv2d) else 14) / 150e3
     finishing = shape.rows * shape.columns * 25 / 150e3
     computing = per_sm * (panels * math.hypot(multiplying, staging) + finishing)
-    waiting = math.ceil(per_sm / resident) * math.ceil(panels / (shape.stages - 1)) * _ROUND_TRIP_US
-    streaming = served.bytes_moved / (0.9 * gpu.bytes_per_us)
-    busy = (computing**3 + waiting**3 + streaming**3) ** (1 / 3)
-    return LAUNCH_US + busy + adding_us(served, splits, gpu) + _repacking_us(served, gpu)
+    waiting = math.ceil(per_sm / resident) * math.ceil(panels / (shape.stages - 1)) * ROUND_TRIP_US
+    main = launch_us(computing, waiting, memory_us(served.bytes_moved, gpu))
+    return main + reduction_us(sizes, splits, gpu) + _repacking_us(served, gpu)
 
 
 def plan(problem: Problem, config: Config, operands: Mapping[str, Strided], gpu: Gpu) -> Plan:
     served, shape, splits = _served(problem, config, gpu)
-    epilogue = Epilogue.of(served)
+    epilogue = epilogue_of(served)
     if isinstance(served, Conv2d):
-        form, inputs, run = _image_inputs(served, operands)
-        alpha = beta = None
+        form, inputs = _image_inputs(served, operands)
     else:
-        form, run = form_of(served, operands), 0
+        form = canonical_form(served, operands)
         inputs = _matrix_inputs(form, epilogue.gated and splits == 1)
-        alpha, beta = Scalar("alpha"), Scalar("beta") if "c" in operands else None
+    if scales := block_scales_of(served, form.outputs):
+        inputs["scales"] = BlockScales(
+            Sized(scales.a, ("batches", "M", "blocks")),
+            Sized(scales.b, ("batches", "blocks", "columns")),
+        )
 
-    terms, kind = dict(form.outputs), sums_of(served)
-    if kind == "scaled":
-        inputs["blocks_a"] = Sized(terms.pop("scale_a"), ("batches", "M", "blocks"))
-        inputs["blocks_b"] = Sized(terms.pop("scale_b"), ("batches", "blocks", "columns"))
-    last: list[Step] = []
-    if splits == 1:
-        d = terms["d"]
-        outputs: dict[str, Argument] = {**terms, "alpha": alpha, "beta": beta}
-        if not epilogue.gated:
-            outputs |= {n: Sized(terms[n], sizes) for n, sizes in _VECTORS.items() if n in terms}
-        if "c" in terms:
-            outputs["c"] = Sized(terms["c"], _SIZES[1:], 2 if terms["c"].strides[2] == 1 else None)
-    else:
-        batches, m, n, _ = product_sizes(served)
-        whole = form.scratch("partial", f32, splits, batches, m, n + -n % 4)
-        d, outputs = replace(whole, shape=(splits, batches, m, n)), {}
-        last.append(sums.finish(d, epilogue, terms, alpha, beta, gpu))
-        epilogue = Epilogue(f32)
-    wide = d.vector_bytes() == VECTOR_BYTES
-    sizes = _SIZES[splits == 1 :]
-    outputs["d"] = Sized(d, sizes, len(sizes) - 1 if wide else None)
+    out, last = epilogue_operands(served, form.outputs), []
+    if splits > 1:
+        batches, m, n, _ = ProductSizes.of(served)
+        padded = form.scratch("partial", f32, splits, batches, m, n + -n % 4)
+        slices = replace(padded, shape=(splits, batches, m, n))
+        last.append(add_slices(slices, epilogue, out, gpu))
+        epilogue, out = Epilogue(f32), EpilogueOperands(slices)
+    kernel = _Kernel(epilogue, accumulation_of(served), shape, has_dependent_launch(gpu))
+    return form.around([step(kernel, **inputs, out=_sized(out, epilogue.gated)), *last], gpu)
 
-    kernel = _Kernel(ProductLoops(epilogue, shape.depth, kind, run), shape, launches_early(gpu))
-    first = [each for copies in form.before for each in repack_all(copies, gpu)]
-    main = step(kernel, **inputs, **outputs)
-    return Plan((*first, main, *last, *repack_all(form.after, gpu)), form.scratch_bytes)
+
+def _sized(out: EpilogueOperands, gated: bool) -> EpilogueOperands:
+    """With names for their sizes. A gated epilogue's vectors are not as long as a row of D."""
+    sizes = _SIZES[-len(out.d.shape) :]
+    wide = out.d.vector_bytes() == VECTOR_BYTES
+    out = out._replace(
+        d=Sized(out.d, sizes, len(sizes) - 1 if wide else None),
+        c=out.c and Sized(out.c, sizes, 2 if out.c.strides[2] == 1 else None),
+    )
+    if gated:
+        return out
+    return out._replace(
+        biases=tuple(Sized(bias, ("batches", "N")) for bias in out.biases),
+        scale_a=out.scale_a and Sized(out.scale_a, ("batches", "M", 1)),
+        scale_b=out.scale_b and Sized(out.scale_b, ("batches", 1, "N")),
+    )
 
 
 @dataclass(frozen=True, slots=True)
@@ -168,22 +180,35 @@ class _Shape:
 class _Kernel:
     name: ClassVar[str] = "mma_tiles"
 
-    loops: ProductLoops
+    epilogue: Epilogue
+    accumulation: Accumulation
     shape: _Shape
     dependent: bool
 
-    def __call__(self, **given: Any) -> None:
-        self.loops(given)
+    def __call__(
+        self,
+        a: Array,
+        b: Array,
+        out: EpilogueOperands,
+        values: Array | None = None,
+        scales: BlockScales | None = None,
+        conv: ImplicitGemm | None = None,
+    ) -> None:
+        depth = self.shape.depth
+        ProductLoops(
+            self.epilogue, depth, self.accumulation, a, b, out, values, scales, conv
+        ).trace()
 
     def scheduled(self, proc: ir.Proc) -> ir.Proc:
-        shape, gated = self.shape, self.loops.epilogue.gated
+        shape, gated = self.shape, self.epilogue.gated
+        is_conv = any(param.name.startswith("conv_") for param in proc.params)
         # A gated tile is half gates and half values: two products that share A.
         products = [("k", "b"), ("value_k", "values")][: 1 + gated]
         columns, warp_columns = shape.columns // len(products), shape.warp_columns // len(products)
 
         s = Schedule(proc).split("i", shape.rows).split("j", columns)
         # Neighbouring groups of an image share its lines, so they run together.
-        outer = ("io", "batch") if self.loops.run else ("batch", "io")
+        outer = ("io", "batch") if is_conv else ("batch", "io")
         s = s.reorder(*outer, "jo", "panel", "ii", "ji")
         s = s.cache_read("a", "shared", at="panel", by=None if gated else ("ii", "k"))
         for k, factor in products:
@@ -194,7 +219,9 @@ class _Kernel:
         for k, factor in products:
             s = onto_mma(s, k, ("a_shared", f"{factor}_shared"), shape.warp_rows, warp_columns)
         caches = ["a_shared", *(f"{factor}_shared" for _, factor in products)]
-        proc = s.bind("jo", "block.x").pipeline("panel", caches, shape.stages, stores=["d"]).proc
+        proc = (
+            s.bind("jo", "block.x").pipeline("panel", caches, shape.stages, stores=["out_d"]).proc
+        )
         return _dependent(proc) if self.dependent else proc
 
 
@@ -205,7 +232,7 @@ def _dependent(proc: ir.Proc) -> ir.Proc:
     return replace(proc, body=(*turn, *proc.body), grid=replace(proc.grid, dependent=True))
 
 
-def _matrix_inputs(form: Form, gated: bool) -> dict[str, Argument]:
+def _matrix_inputs(form: CanonicalForm, gated: bool) -> dict[str, Argument]:
     batches = form.outputs["d"].shape[0]
     inputs: dict[str, Argument] = {}
 
@@ -216,20 +243,20 @@ def _matrix_inputs(form: Form, gated: bool) -> dict[str, Argument]:
         )
         inputs[name] = Sized(array, ("batches", lines, "K"), 1 if transposed else 2)
 
-    add("a", form.a, "M", form.sources[0].transposed)
+    add("a", form.a, "M", form.layouts[0].transposed)
     lines = form.b.shape[2] // (1 + gated)
     half = replace(form.b, shape=(*form.b.shape[:2], lines, form.b.shape[3]))
     for number, name in enumerate(("b", "values")[: 1 + gated]):
         offset = half.offset + number * lines * half.strides[2]
-        add(name, replace(half, offset=offset), "N", form.sources[1].transposed)
+        add(name, replace(half, offset=offset), "N", form.layouts[1].transposed)
     return inputs
 
 
 def _image_inputs(
     problem: Conv2d, operands: Mapping[str, Strided]
-) -> tuple[Form, dict[str, Argument], int]:
+) -> tuple[CanonicalForm, dict[str, Argument]]:
     """Channels become last, and whole runs: as many as one cp.async moves."""
-    form, run = Form(), _piece_bytes(problem) // problem.dtype.size_bytes
+    form, run = CanonicalForm(), _piece_bytes(problem) // problem.dtype.size_bytes
     set_conv_outputs(form, problem, operands)
     padding = -problem.in_channels % run
 
@@ -239,17 +266,14 @@ def _image_inputs(
         return array
 
     x, w = in_runs(operands["x"]), in_runs(operands["w"])
-    filters = cut(form.merged(w, 1, 3), 0, problem.groups)
-    filters = cut(filters, 2, filters.shape[2] // run)
+    filters = form.merged(w, 1, 3).cut(0, problem.groups)
+    filters = filters.cut(2, filters.shape[2] // run)
     inputs: dict[str, Argument] = {
         "a": Contiguous(x),
         "b": Sized(filters, ("batches", "N", "runs", run), 3),
-        **divisors(taps_across=w.shape[2], channels=w.shape[3]),
-        **divisors(out_height=problem.out_size[0], out_width=problem.out_size[1]),
+        "conv": ImplicitGemm.of(problem, w.shape[3]),
     }
-    for name in ("stride", "dilation", "padding"):
-        inputs[f"{name}_y"], inputs[f"{name}_x"] = getattr(problem, name)
-    return form, inputs, run
+    return form, inputs
 
 
 def _piece_bytes(problem: Matmul | Conv2d) -> int:
@@ -298,7 +322,7 @@ def _served(problem: Problem, config: Config, gpu: Gpu) -> tuple[Matmul | Conv2d
         )
     if not 32 <= shape.threads <= 256:
         raise Error(f"{config} does not make a block of 1 to 8 warps.")
-    if sums_of(problem) != "running" and shape.warp_rows * shape.warp_columns > 32 * 32:
+    if accumulation_of(problem) != "running" and shape.warp_rows * shape.warp_columns > 32 * 32:
         raise Error(f"{config} has no registers left to promote FP8 sums in.")
     if isinstance(problem, Conv2d) and (shape.rows + shape.columns) * _LINE_BYTES > (
         16 * shape.threads * _piece_bytes(problem)

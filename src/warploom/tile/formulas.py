@@ -19,6 +19,13 @@ from warploom.lang import Value
 
 MOST_OPERATIONS = 256
 
+# Issue slots of the operations that are not one instruction. A negation or an absolute value is a
+# modifier of the instruction that uses it.
+_SLOTS = {"neg": 0, "abs": 0, "bitcast": 0, "div": 8, "floordiv": 20, "mod": 20}
+_SLOTS |= dict.fromkeys(APPROXIMATIONS, 4)
+_SLOTS |= dict.fromkeys(("exp", "exp2", "sqrt", "rsqrt"), 8)
+_SLOTS |= dict.fromkeys(("log", "log2", "sin", "cos", "tanh", "erf"), 16)
+
 _ARGUMENT = Var("x", f32)
 _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add,
@@ -71,7 +78,7 @@ def trace_epilogue(function: Callable[[Any], Any]) -> str:
     return print_expr(expr)
 
 
-def apply_epilogue(text: str | None, x: Value) -> Value:
+def apply_formula(text: str | None, x: Value) -> Value:
     """The epilogue of `x`, inside a kernel that is being traced. None leaves `x` as it is."""
     if text is None:
         return x
@@ -79,6 +86,17 @@ def apply_epilogue(text: str | None, x: Value) -> Value:
         return lang.cast(_evaluate(_parse(text), x), f32)
     except (SyntaxError, TypeError, ValueError, KeyError, ArithmeticError, RecursionError):
         raise Error(f"{text!r} is not an epilogue that Warploom printed.") from None
+
+
+@functools.lru_cache(maxsize=64)
+def formula_instructions(text: str) -> int:
+    """About how many issue slots the epilogue takes. A repeated subexpression is computed once."""
+    operations, pending = set(), [apply_formula(text, Value(_ARGUMENT)).expr]
+    while pending:
+        if isinstance(node := pending.pop(), Op) and node not in operations:
+            operations.add(node)
+            pending += node.args
+    return sum(_SLOTS.get(operation.kind, 1) for operation in operations)
 
 
 def _check(expr: Expr) -> None:

@@ -1,14 +1,15 @@
-"""What happens to a float32 sum on its way out: an activation, then a user's function."""
+"""From an accumulator to an output: a linear combination, an activation, a user's function."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from warploom import isa, lang
 from warploom.ir.dtypes import DType, f16, f32
 from warploom.lang import Value
-from warploom.library.formulas import apply_epilogue
-from warploom.operators.conv.problem import Conv2d
-from warploom.operators.matmul.problem import Matmul
+from warploom.tile.formulas import apply_formula, formula_instructions
+from warploom.tile.indexing import concatenated
 
 _LOG2_E = math.log2(math.e)
 _PEAK = 1 / math.sqrt(2 * math.pi)  # of the normal density
@@ -23,12 +24,14 @@ _TAILS = {
     ("gelu_tanh", False): (-0.0071309435, -0.0032833473, -0.51483234, -1.1293669, -1.0013484),
 }  # fmt: skip
 _TAIL_END = 16.0
+# Issue slots for one output, with the fast forms. The exact ones take three times as many.
+_INSTRUCTIONS = {None: 0, "relu": 1, "gelu": 9, "gelu_tanh": 9, "silu": 16, "swiglu": 16}
 _SLOPE_INSTRUCTIONS = 3  # more than the activation itself takes
 
 
 @dataclass(frozen=True, slots=True)
 class Epilogue:
-    """`formula(activation(x))`, where `x` has alpha, the scales, `beta * C` and the bias in it.
+    """`formula(activation(x))`, where `x` is the `linear_combination`.
 
     The result is float32, and storing it rounds it to `out`. An activation is as accurate as
     that rounding needs, and no more: in a tensor-core kernel each instruction here counts.
@@ -40,14 +43,9 @@ class Epilogue:
     formula: str | None = None
     training: str | None = None
 
-    @staticmethod
-    def of(problem: Matmul | Conv2d) -> "Epilogue":
-        training = problem.training if isinstance(problem, Matmul) else None
-        return Epilogue(problem.out, problem.activation, problem.epilogue, training)
-
     @property
     def gated(self) -> bool:
-        """Whether each output takes two sums, and so comes from `swiglu` and not from a call."""
+        """Whether each output takes two arguments: a gate and a value."""
         return self.activation == "swiglu"
 
     @property
@@ -57,39 +55,34 @@ class Epilogue:
 
     @property
     def backward(self) -> bool:
-        """Whether each output comes from `gradient`, and C is not added."""
+        """Whether the output is `x` times the activation's slope at C, and C is not added."""
         return self.training == "backward"
 
     @property
     def instructions(self) -> int:
         """About how many issue slots one output takes, for cost models."""
-        costs = {None: 0, "relu": 1, "gelu": 9, "gelu_tanh": 9, "silu": 16, "swiglu": 16}
-        formula = (
-            self.formula.count(" ") // 2 + 8 * self.formula.count("wl.") if self.formula else 0
-        )
-        slope = _SLOPE_INSTRUCTIONS * self.backward
-        return costs[self.activation] * (3 if self._exact else 1) + formula + slope
+        count = _INSTRUCTIONS[self.activation] * (3 if self._exact else 1)
+        if self.formula:
+            count += formula_instructions(self.formula)
+        return count + _SLOPE_INSTRUCTIONS * self.backward
 
-    def __call__(self, x: Value) -> Value:
-        assert not (self.gated or self.backward), "this epilogue takes two values"
-        return self._finish(self._activate(self.activation, x))
-
-    def gradient(self, x: Value, c: Value) -> Value:
-        """`x` times the activation's slope at `c`."""
-        return x * self._slope(lang.let(lang.cast(c, f32), "z"))
-
-    def swiglu(self, gate: Value, value: Value) -> Value:
-        """`formula(silu(gate) * value)`."""
-        return self._finish(self._activate("silu", gate) * value)
+    def __call__(self, x: Value, value: Value | None = None, c: Value | None = None) -> Value:
+        """A gated epilogue takes the `value` after its gate, and a backward one takes `c`."""
+        if self.backward:
+            return x * self._slope(lang.let(lang.cast(c, f32), "z"))
+        y = self._activate("silu", x) * value if self.gated else self._activate(self.activation, x)
+        if self.formula is not None:
+            y = apply_formula(self.formula, lang.let(y, "y"))
+        if self.out.is_fp8:
+            # Rounding would saturate an infinity to a finite number. This makes it NaN.
+            y = lang.let(y, "unrounded")
+            y = lang.fma(y, 0.0, y)
+        return y
 
     @property
     def _exact(self) -> bool:
         # A user's function may magnify any error.
         return self.out == f32 or self.formula is not None
-
-    def _finish(self, x: Value) -> Value:
-        y = x if self.formula is None else apply_epilogue(self.formula, lang.let(x, "y"))
-        return keep_non_finite(y, self.out)
 
     def _activate(self, name: str | None, x: Value) -> Value:
         if name is None:
@@ -136,12 +129,71 @@ class Epilogue:
         return 1.0 + (lang.exp if self._exact else isa.fast_exp2)(x * slope)
 
 
-def keep_non_finite(x: Value, out: DType) -> Value:
-    """`x`, but NaN for an infinity that rounding to FP8 would saturate to a finite number."""
-    if not out.is_fp8:
-        return x
-    x = lang.let(x, "unrounded")
-    return lang.fma(x, 0.0, x)
+def linear_combination(
+    x: Value,
+    *,
+    alpha: Value | None = None,
+    scale_a: Value | None = None,
+    scale_b: Value | None = None,
+    bias: Value | None = None,
+    beta: Value | None = None,
+    c: Value | None = None,
+) -> Value:
+    """`alpha * scale_a * scale_b * x + bias + beta * c`, without the terms that are None."""
+    if scale_a is not None:
+        alpha = scale_a if alpha is None else alpha * scale_a
+    for factor in (alpha, scale_b):
+        if factor is not None:
+            x = x * factor
+    if bias is not None:
+        x = x + bias
+    if c is not None:
+        x = x + (c if beta is None else beta * c)
+    return x
+
+
+class EpilogueOperands(NamedTuple):
+    """A kernel parameter: the output `d`, and whatever else the epilogue reads or writes.
+
+    `z` and `c` are like `d`, whose last axis is the columns. There is a bias for each weight.
+    """
+
+    d: Any
+    z: Any = None
+    c: Any = None
+    biases: tuple[Any, ...] = ()
+    scale_a: Any = None
+    scale_b: Any = None
+    alpha: Any = None
+    beta: Any = None
+
+    def output(self, epilogue: Epilogue, place: Sequence[Any], sums: Sequence[Value]) -> Value:
+        """The element of `d` at `place`, from its sum or its gate's and value's. Stores `z`'s.
+
+        This reads global memory directly. A bias is [column] or [batch, column], `scale_a` is
+        [batch, row, 1], and `scale_b` is [batch, 1, column].
+        """
+        *row, column = place
+        c = self.c[*place] if self.c else None
+        biases = [bias[row[0]] if bias.ndim == 2 else bias for bias in self.biases]
+
+        def argument(total: Value, column: Any) -> Value:
+            return linear_combination(
+                total,
+                alpha=self.alpha,
+                scale_a=self.scale_a[*row, 0] if self.scale_a else None,
+                scale_b=self.scale_b[row[0], 0, column] if self.scale_b else None,
+                bias=concatenated(biases, column) if biases else None,
+                beta=self.beta,
+                c=None if epilogue.backward else c,
+            )
+
+        x = argument(sums[0], column)
+        if epilogue.gated:
+            return epilogue(x, argument(sums[1], column + self.d.shape[-1]))
+        if epilogue.keeps:
+            x = self.z[*place] = lang.let(x, "kept")
+        return epilogue(x, c=c)
 
 
 def _tail(x: Value, coefficients: tuple[float, ...]) -> tuple[Value, Value]:

@@ -1,46 +1,57 @@
-"""Brings any product to the one form that the kernel takes, copying what TMA cannot follow."""
+"""Brings any product to the canonical form of the tensor-core kernels, by copies if need be."""
 
 import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 from warploom.errors import Error
 from warploom.ir.dtypes import DType, bf16, f32
 from warploom.isa.policies import LINE_BYTES
-from warploom.library.plan import Strided
+from warploom.library import Gpu
+from warploom.library.plan import Plan, Step, Strided
 from warploom.library.problem import MAX_SIZE, TMA_ALIGNMENT_BYTES
-from warploom.library.repack import Copy
+from warploom.library.repack import Copy, repack_all
 from warploom.operators.conv.problem import Conv2d
 from warploom.operators.matmul.kernels import joined
-from warploom.operators.matmul.kernels.wgmma.feed import GEOMETRY
-from warploom.operators.matmul.kernels.wgmma.spec import PIECES, Source
 from warploom.operators.matmul.problem import Matmul
+from warploom.tile.spec import PIECES, Operand
 
 _MAX_STRIDE, _MAX_CORNER, _MAX_TAP_OFFSET = 8, 127, 255  # of im2col
 # A convolution's copies may take this much, or this many times its operands if that is more.
 _FREE_SCRATCH_BYTES, _MAX_GROWTH = 1 << 30, 64
 
 
-@dataclass
-class Form:
-    """`a` and `b` are as `Feed` takes them. `outputs` has d, c, z, the bias and the scales, as a
-    Matmul has them, with groups as batches. `later_weights` are those that are joined to `b`.
+class Im2colGeometry(NamedTuple):
+    """A kernel parameter. Pairs are (height, width)."""
 
-    Each list in `before` is one launch of copies, and so is `after`. `splits` pairs float32
-    arrays with their pieces. `depths` lists the steps of K that keep groups apart, if that matters.
+    filter_width: Any
+    out_size: tuple[Any, Any]
+    stride: tuple[Any, Any]
+    padding: tuple[Any, Any]
+    dilation: tuple[Any, Any]
+
+
+@dataclass
+class CanonicalForm:
+    """`a` and `b` are as a `TmaProducer` takes them, and `later_weights` are joined to `b`.
+    `outputs` has d, c, z, the bias and the scales, as a Matmul has them, with groups as batches.
+
+    Each list in `before` is one launch of copies, and so is `after`. `bf16x3` pairs float32 arrays
+    with their pieces. `depths` lists the steps of K that keep groups apart, if that matters.
     """
 
     a: Strided = field(init=False)
     b: Strided = field(init=False)
-    sources: tuple[Source, Source] = field(init=False)
-    later_weights: dict[str, Strided] = field(default_factory=dict)
+    layouts: tuple[Operand, Operand] = field(init=False)
+    later_weights: list[Strided] = field(default_factory=list)
     outputs: dict[str, Strided] = field(default_factory=dict)
-    geometry: dict[str, int] = field(default_factory=dict)
+    geometry: Im2colGeometry | None = None
     depths: tuple[int, ...] = ()
     before: tuple[list[Copy], ...] = field(default_factory=lambda: ([], [], [], []))
     after: list[Copy] = field(default_factory=list)
-    splits: list[tuple[Strided, Strided]] = field(default_factory=list)
+    bf16x3: list[tuple[Strided, Strided]] = field(default_factory=list)
     scratch_bytes: dict[str, int] = field(default_factory=dict)
 
     def scratch(self, name: str, dtype: DType, *shape: int) -> Strided:
@@ -61,7 +72,7 @@ class Form:
 
     def for_tma(self, array: Strided, minor: int = -1, copies: bool = False) -> Strided:
         """The array, or a copy of it, contiguous along `minor` and with aligned rows."""
-        if follows(array, minor) and not copies:
+        if suits_tma(array, minor) and not copies:
             return array
         order = _minor_last(len(array.shape), minor)
         *outer, length = array.permuted(*order).shape
@@ -78,17 +89,22 @@ class Form:
         assert view is not None
         return view
 
+    def around(self, steps: Sequence[Step], gpu: Gpu) -> Plan:
+        """The plan of these launches, between the copies."""
+        first = [each for copies in self.before for each in repack_all(copies, gpu)]
+        return Plan((*first, *steps, *repack_all(self.after, gpu)), self.scratch_bytes)
+
     @property
     def pitches(self) -> list[int]:
         """The bytes from one of A's contiguous runs to the next, and of B's."""
-        pairs = zip((self.a, self.b), self.sources, strict=True)
+        pairs = zip((self.a, self.b), self.layouts, strict=True)
         return [x.strides[3 if each.transposed else 2] * x.dtype.size_bytes for x, each in pairs]
 
     def steps(self, tile_k: int) -> int:
         return -(-self.b.shape[3] // tile_k) * (self.b.shape[1] if self.geometry else 1)
 
 
-def follows(array: Strided, minor: int) -> bool:
+def suits_tma(array: Strided, minor: int) -> bool:
     """Whether TMA can follow the array, reading along `minor`."""
     steps = [stride for stride, n in zip(array.strides, array.shape, strict=True) if n > 1]
     reach = 2**40 // array.dtype.size_bytes
@@ -97,23 +113,24 @@ def follows(array: Strided, minor: int) -> bool:
     )
 
 
-def form_of(problem: Matmul | Conv2d, operands: Mapping[str, Strided], realign: str = "") -> Form:
+def canonical_form(
+    problem: Matmul | Conv2d, operands: Mapping[str, Strided], realign: str = ""
+) -> CanonicalForm:
     """`realign` names a GEMM's operands that are copied even if TMA could follow them."""
-    form = Form()
+    form = CanonicalForm()
     if isinstance(problem, Matmul):
         factors = ("a", *joined.WEIGHTS)
         form.outputs = {name: array for name, array in operands.items() if name not in factors}
         for name, bias in joined.parts(operands, joined.BIASES).items():
-            form.outputs[name] = _with_axis(bias, 0, problem.batch, 0)
+            form.outputs[name] = bias.with_axis(0, problem.batch)
         a, b = operands["a"], operands["b"].permuted(0, 2, 1)
         # TMA must be able to follow a transposed gate and value apart.
         halves_apart = problem.activation != "swiglu" or problem.n % 16 == 0
         _set_matrices(form, a, b, (problem.trans_a, not problem.trans_b and halves_apart), realign)
-        for name, weight in joined.parts(operands, joined.WEIGHTS[1:]).items():
-            form.later_weights[name], _ = _factor(
-                form, weight.permuted(0, 2, 1), False, "b" in realign
-            )
-        form.sources = form.sources[0], replace(form.sources[1], widths=joined.widths(operands))
+        for weight in joined.parts(operands, joined.WEIGHTS[1:]).values():
+            lines = weight.permuted(0, 2, 1)
+            form.later_weights.append(as_factor(form, lines, False, "b" in realign)[0])
+        form.layouts = form.layouts[0], replace(form.layouts[1], widths=joined.widths(operands))
         return form
     if problem.dtype == f32:
         raise Error("a float32 convolution does not run on tensor cores.")
@@ -132,7 +149,7 @@ def form_of(problem: Matmul | Conv2d, operands: Mapping[str, Strided], realign: 
     return form
 
 
-def _check_copies(form: Form, room_bytes: int) -> None:
+def _check_copies(form: CanonicalForm, room_bytes: int) -> None:
     """Padding and windows can make a copy any size, however small the operands are."""
     arrays = (form.a, form.b, *(copy.dst for copies in form.before for copy in copies))
     if (longest := max(max(array.shape) for array in arrays)) > MAX_SIZE:
@@ -144,68 +161,70 @@ def _check_copies(form: Form, room_bytes: int) -> None:
 
 
 def _set_matrices(
-    form: Form, a: Strided, b: Strided, transposed: tuple[bool, bool], realign: str = ""
+    form: CanonicalForm, a: Strided, b: Strided, transposed: tuple[bool, bool], realign: str = ""
 ) -> None:
     """Both are [batch, line, k]."""
-    form.a, source_a = _factor(form, a, transposed[0], "a" in realign)
-    form.b, source_b = _factor(form, b, transposed[1], "b" in realign)
-    form.sources = source_a, source_b
+    form.a, operand_a = as_factor(form, a, transposed[0], "a" in realign)
+    form.b, operand_b = as_factor(form, b, transposed[1], "b" in realign)
+    form.layouts = operand_a, operand_b
 
 
-def _factor(form: Form, array: Strided, flipped: bool, copies: bool) -> tuple[Strided, Source]:
+def as_factor(
+    form: CanonicalForm, array: Strided, flipped: bool, copies: bool = False
+) -> tuple[Strided, Operand]:
+    """A [batch, line, k] array as a `TmaProducer` takes it. It is read along K unless `flipped`."""
     if array.strides[0] == 0:
         array = replace(array, shape=(1, *array.shape[1:]))
     flipped &= not array.dtype.is_fp8  # wgmma reads FP8 only along K
     if array.dtype == f32:
         array = _pieces(form, array, flipped)
     else:
-        array = _with_axis(form.for_tma(array, 1 if flipped else 2, copies), 1, 1, 0)
-    return array, Source(array.dtype, flipped, constant=array.constant)
+        array = form.for_tma(array, 1 if flipped else 2, copies).with_axis(1, 1)
+    return array, Operand(array.dtype, flipped, constant=array.constant)
 
 
-def _pieces(form: Form, array: Strided, flipped: bool) -> Strided:
+def _pieces(form: CanonicalForm, array: Strided, flipped: bool) -> Strided:
     stored = array.permuted(0, 2, 1) if flipped else array
     *outer, length = stored.shape
     padded = _padded(length, bf16, LINE_BYTES if length >= 256 else TMA_ALIGNMENT_BYTES)
     pieces = form.scratch(f"{array.base} pieces", bf16, PIECES, *outer, padded)
-    form.splits.append((stored, pieces))
-    return replace(pieces, shape=(PIECES, *stored.shape)).permuted(
-        1, 0, *(2, 3)[:: 1 - 2 * flipped]
-    )
+    form.bf16x3.append((stored, pieces))
+    order = (1, 0, 3, 2) if flipped else (1, 0, 2, 3)
+    return replace(pieces, shape=(PIECES, *stored.shape)).permuted(*order)
 
 
-def halve(form: Form) -> None:
+def halve(form: CanonicalForm) -> None:
     """B's parts become its gate and its value."""
     batches, _, lines, depth = form.b.shape
     strides = (form.b.strides[0], form.b.strides[2] * lines // 2, *form.b.strides[2:])
     form.b = replace(form.b, shape=(batches, 2, lines // 2, depth), strides=strides)
 
 
-def set_conv_outputs(form: Form, problem: Conv2d, operands: Mapping[str, Strided]) -> None:
+def set_conv_outputs(form: CanonicalForm, problem: Conv2d, operands: Mapping[str, Strided]) -> None:
     d = operands["d"]
     if _merged(d, (3, 1)) is None:
         d = form.scratch("d copy", d.dtype, *d.shape)
         form.after.append(Copy(d, operands["d"]))
     for name, array in (("d", d), ("c", operands.get("c"))):
         if array:
-            form.outputs[name] = cut(form.merged(array, 3, 1), 1, problem.groups).permuted(1, 0, 2)
+            form.outputs[name] = form.merged(array, 3, 1).cut(1, problem.groups).permuted(1, 0, 2)
     if "bias" in operands:
-        form.outputs["bias"] = cut(operands["bias"], 0, problem.groups)
+        form.outputs["bias"] = operands["bias"].cut(0, problem.groups)
 
 
-def _set_planes(form: Form, problem: Conv2d, operands: Mapping[str, Strided]) -> bool:
+def _set_planes(form: CanonicalForm, problem: Conv2d, operands: Mapping[str, Strided]) -> bool:
     """A 1x1 convolution on channels-first images is a batch of products, and needs no copies."""
     plain = problem.filter == problem.stride == (1, 1) and problem.out_size == problem.size
     if problem.channels_last or not plain or problem.groups > 1 or problem.dtype.is_fp8:
         return False
     images = {name: operands[name] for name in ("x", "d", "c") if name in operands}
     planes = {name: view for name, x in images.items() if (view := _merged(x, (1, 2, 1)))}
-    if len(planes) < len(images) or not follows(planes["x"], 1):
+    if len(planes) < len(images) or not suits_tma(planes["x"], 1):
         return False
     form.outputs = {name: view for name, view in planes.items() if name != "x"}
     if "bias" in operands:
-        form.outputs["bias"] = _with_axis(operands["bias"], 0, problem.batch, 0)
-    filters = _with_axis(form.merged(operands["w"], 1, 3), 0, 1, 0)
+        form.outputs["bias"] = operands["bias"].with_axis(0, problem.batch)
+    filters = form.merged(operands["w"], 1, 3).with_axis(0, 1)
     _set_matrices(form, planes["x"], filters, (True, False))
     return True
 
@@ -216,7 +235,9 @@ def _is_narrow(problem: Conv2d) -> bool:
     return single and problem.filter[1] > 1 and problem.in_channels * problem.dtype.size_bytes < 32
 
 
-def _folded(form: Form, problem: Conv2d, x: Strided, w: Strided) -> tuple[Conv2d, Strided, Strided]:
+def _folded(
+    form: CanonicalForm, problem: Conv2d, x: Strided, w: Strided
+) -> tuple[Conv2d, Strided, Strided]:
     """Takes each row of a window as one wide pixel. Those pixels overlap, which TMA allows."""
     vector = TMA_ALIGNMENT_BYTES // problem.dtype.size_bytes
     (height, width), across, taps = problem.size, problem.stride[1], problem.filter[1]
@@ -253,25 +274,23 @@ def _suits_im2col(problem: Conv2d) -> bool:
     return fits(0) and fits(1)
 
 
-def _set_image(form: Form, problem: Conv2d, x: Strided, w: Strided) -> None:
+def _set_image(form: CanonicalForm, problem: Conv2d, x: Strided, w: Strided) -> None:
     if problem.groups > 1:
         # A step may not reach into the next group, whose infinities would spoil our sums.
         channels = _padded(w.shape[3], w.dtype, 32)
         if channels != w.shape[3]:
-            groups = form.copied(
-                cut(x, 3, problem.groups), (*x.shape[:3], problem.groups, channels)
-            )
+            groups = form.copied(x.cut(3, problem.groups), (*x.shape[:3], problem.groups, channels))
             x, w = form.merged(groups, 1, 1, 1, 2), form.copied(w, (*w.shape[:3], channels))
         depths = (size // w.dtype.size_bytes for size in (32, 64, 128, 256))
         form.depths = tuple(depth for depth in depths if channels % depth == 0)
     form.a = form.for_tma(x)
-    form.b = cut(form.for_tma(form.merged(w, 1, 2, 1)), 0, problem.groups).permuted(0, 2, 1, 3)
-    form.sources = Source(x.dtype, image=True), Source(w.dtype, constant=form.b.constant)
-    pairs = (*problem.out_size, *problem.stride, *problem.padding, *problem.dilation)
-    form.geometry = dict(zip(GEOMETRY, (problem.filter[1], *pairs), strict=True))
+    form.b = form.for_tma(form.merged(w, 1, 2, 1)).cut(0, problem.groups).permuted(0, 2, 1, 3)
+    form.layouts = Operand(x.dtype, image=True), Operand(w.dtype, constant=form.b.constant)
+    pairs = problem.out_size, problem.stride, problem.padding, problem.dilation
+    form.geometry = Im2colGeometry(problem.filter[1], *pairs)
 
 
-def _set_windows(form: Form, problem: Conv2d, x: Strided, w: Strided) -> None:
+def _set_windows(form: CanonicalForm, problem: Conv2d, x: Strided, w: Strided) -> None:
     """Each window becomes a row of a matrix, by a copy unless it is one pixel."""
     if any((*problem.padding, *problem.extra_padding)):
         sizes = [
@@ -289,7 +308,7 @@ def _set_windows(form: Form, problem: Conv2d, x: Strided, w: Strided) -> None:
         shape=(problem.groups, problem.batch, *problem.out_size, *w.shape[1:]),
         strides=(w.shape[3] * channel, image, *steps, channel),
     )
-    filters = form.merged(cut(w, 0, problem.groups), 1, 1, 3)
+    filters = form.merged(w.cut(0, problem.groups), 1, 1, 3)
     _set_matrices(form, form.merged(windows, 1, 3, 3), filters, (False, False))
 
 
@@ -303,26 +322,6 @@ def _merged(array: Strided, counts: Sequence[int]) -> Strided | None:
         shape.append(math.prod(n for n, _ in run))
         strides.append(run[-1][1])
     return replace(array, shape=tuple(shape), strides=tuple(strides))
-
-
-def cut(array: Strided, axis: int, parts: int) -> Strided:
-    """`axis` becomes two: so many parts, and the index within one."""
-    inner = array.shape[axis] // parts
-    shape = (*array.shape[:axis], inner, *array.shape[axis + 1 :])
-    return _with_axis(replace(array, shape=shape), axis, parts, inner * array.strides[axis])
-
-
-def _with_axis(array: Strided, axis: int, size: int, stride: int) -> Strided:
-    return replace(
-        array,
-        shape=(*array.shape[:axis], size, *array.shape[axis:]),
-        strides=(*array.strides[:axis], stride, *array.strides[axis:]),
-    )
-
-
-def vector(array: Strided, halves: int) -> Strided:
-    """A [batch, n] array as the kernel takes a bias or a scale: [batch, half, index]."""
-    return cut(array, 1, halves)
 
 
 def _minor_last(rank: int, minor: int) -> list[int]:

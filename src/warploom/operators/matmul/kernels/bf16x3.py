@@ -2,16 +2,17 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from warploom import isa, lang
 from warploom.ir.dtypes import bf16, f32, i32, u32
 from warploom.lang import Array, Value
 from warploom.library import Gpu
-from warploom.library.indexing import Box
-from warploom.library.launching import Contiguous, contiguous_if, launches_early, step, take_turn
-from warploom.library.plan import Step, Strided
-from warploom.library.vectors import combine, move, vector_length
+from warploom.library.launching import Contiguous, contiguous_if, has_dependent_launch, step
+from warploom.library.plan import Step, Strided, vector_length
+from warploom.tile.indexing import Box
+from warploom.tile.pipeline import wait_and_launch_dependents
+from warploom.tile.vectors import all_reduce, move
 
 _THREADS, _RUNS, _LENGTH = 512, 2, 4
 _BLOCKS_PER_SM = 3
@@ -34,15 +35,14 @@ def split(src: Strided, dst: Strided, flags: Strided, gpu: Gpu) -> Step:
     some flag is not 0 if a value is infinite, NaN, or so small that a piece would underflow.
     """
     assert vector_length(dst, -1, dst.shape[-1]) >= _LENGTH, "the pieces' rows are aligned"
-    box, walk = Box.of((*dst.shape[1:3], dst.shape[3] // _LENGTH))
     aligned = vector_length(src) == _LENGTH
     return step(
-        _Split(box, aligned, launches_early(gpu)),
+        _Split(aligned, has_dependent_launch(gpu)),
         src=contiguous_if(aligned, src),
         dst=Contiguous(dst),
         flags=flags,
         groups=_groups(dst),
-        **walk,
+        runs=Box.of((*dst.shape[1:3], dst.shape[3] // _LENGTH)),
     )
 
 
@@ -56,21 +56,20 @@ class _Split:
 
     name: ClassVar[str] = "split_pieces"
 
-    box: Box
     aligned: bool
     dependent: bool
 
-    def __call__(self, src: Array, dst: Array, flags: Array, groups: Value, **walk: Any) -> None:
+    def __call__(self, src: Array, dst: Array, flags: Array, groups: Value, runs: Box) -> None:
         (blocks,), block = flags.shape, isa.block_index()
         isa.launch(blocks, threads=_THREADS, dependent=self.dependent, blocks_per_sm=_BLOCKS_PER_SM)
-        take_turn(self.dependent)
+        wait_and_launch_dependents(self.dependent)
         lost = lang.alloc(i32)
         lost[()] = 0
         for turn in lang.loops(turn=lang.ceil_div(groups - block, blocks)):
             pending = []
             for run in range(_RUNS):
                 place = run * _THREADS + isa.thread_index()
-                exists, at = self.box.point(walk, turn * blocks + block, _THREADS * _RUNS, place)
+                exists, at = runs.point(turn * blocks + block, _THREADS * _RUNS, place)
                 at[2] *= _LENGTH
                 pending.append((exists, at, self._load(src, exists, *at)))
             for exists, (batch, row, first), values in pending:
@@ -80,7 +79,7 @@ class _Split:
                 with lang.when(exists):
                     for piece in range(3):
                         move(dst[piece, batch, row, first : first + _LENGTH], pieces[piece])
-        flag = combine(lost[()], lambda x, y: x | y, _THREADS, _THREADS)
+        flag = all_reduce(lost[()], lambda x, y: x | y, _THREADS, _THREADS)
         with lang.when(isa.thread_index() == 0):
             flags[block] = flag
 

@@ -2,11 +2,11 @@ from dataclasses import replace
 
 import pytest
 from plans import check, everywhere, spread
-from warploom.operators.matmul.problem import Matmul
 
 import warploom as wl
 from warploom.calls.programs import load
 from warploom.library import GPUS, H100, Config, families
+from warploom.operators.matmul.problem import Matmul
 
 FP8 = {"a": wl.e4m3, "b": wl.e5m2, "scale_a": "row", "scale_b": "row"}
 

@@ -4,14 +4,15 @@ import ml_dtypes
 import numpy as np
 import pytest
 from plans import Memory, everywhere
-from warploom.operators.conv.problem import Conv2d
-from warploom.operators.dot.problem import Dot
-from warploom.operators.matmul.problem import Matmul
 
 from warploom import isa, lang
 from warploom.ir.dtypes import bf16, e4m3, e5m2, f16, f32
 from warploom.library import H100, Config, Recipe, Step, Strided, families
-from warploom.library.epilogue import Epilogue
+from warploom.operators.conv.problem import Conv2d
+from warploom.operators.dot.problem import Dot
+from warploom.operators.matmul.problem import Matmul
+from warploom.tile.epilogue import Epilogue
+from warploom.tile.formulas import trace_epilogue
 
 
 def sigmoid(x):
@@ -31,7 +32,7 @@ def build(epilogue):
     def finish(x, y):
         isa.launch(x.shape[0] // 1024, threads=1024)
         i = isa.block_index() * 1024 + isa.thread_index()
-        y[i] = epilogue.gradient(1.0, x[i]) if epilogue.backward else epilogue(x[i])
+        y[i] = epilogue(1.0, c=x[i]) if epilogue.backward else epilogue(x[i])
 
     return finish.trace(lang.tensor(f32, "n"), lang.tensor(f32, "n"))
 
@@ -111,3 +112,12 @@ def test_an_fp8_output_saturates_only_finite_sums(problem, config, place):
     found, most = d.astype(np.float32).reshape(4, -1), float(ml_dtypes.finfo(d.dtype).max)
     assert np.isnan(found[:2]).all()
     assert (found[2] == most).all() and (found[3] == -most).all()
+
+
+def test_a_formula_is_costed_by_its_distinct_operations():
+    def instructions(function):
+        return Epilogue(bf16, formula=trace_epilogue(function)).instructions
+
+    assert instructions(lambda x: x * 3.0 + 1.0) == 2
+    assert instructions(lambda x: lang.exp(x) * lang.exp(x)) == instructions(lang.exp) + 1
+    assert instructions(lang.erf) > instructions(isa.fast_exp2) > instructions(abs)

@@ -9,10 +9,10 @@ from plans import Memory, check, everywhere, filled, flipped, spread
 import warploom as wl
 from warploom.ir.dtypes import bf16, e4m3, e5m2, f16, f32, i32
 from warploom.library import H100, Config, Plan, Strided, families
-from warploom.library.formulas import trace_epilogue
 from warploom.operators.conv.problem import Conv2d
-from warploom.operators.matmul.kernels import fma
+from warploom.operators.matmul.kernels import simt
 from warploom.operators.matmul.problem import Matmul
+from warploom.tile.formulas import trace_epilogue
 from warploom.tuning.reference import reference
 
 SMALL = {"rows": 16, "columns": 16, "depth": 32, "slices": 4}
@@ -113,7 +113,7 @@ def test_a_guarded_product_runs_only_if_a_flag_is_set(raised, place):
     memory = filled(problem, operands, Plan((), {"flags": 1200}))
     memory[flags][...] = np.arange(300) == raised
 
-    memory.run([fma.guarded(problem, operands, flags, H100)], place, alpha=1.0)
+    memory.run([simt.guarded(problem, operands, flags, H100)], place, alpha=1.0)
 
     arrays = {name: memory[array] for name, array in operands.items()}
     if raised is None:

@@ -1,0 +1,187 @@
+"""The consumers' main loops: from the ring of stages to a float32 accumulator."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from warploom import isa, lang
+from warploom.ir.dtypes import DType, f32
+from warploom.isa.fragments import accumulator_layout
+from warploom.lang import Array
+from warploom.tile.cluster import ClusterCoordinate, Consumer
+from warploom.tile.pipeline import DeferredRelease
+from warploom.tile.producer import Producer
+from warploom.tile.scheduler import WorkTile
+from warploom.tile.spec import ROWS, SCALE_BLOCK, GemmSpec
+
+# Which pieces of A and of B are multiplied. The smallest products come first, since the tensor core
+# truncates its sums. The three that are left out are below 2**-23 of the result.
+_BF16X3_PRODUCTS = ((1, 1), (0, 2), (2, 0), (0, 1), (1, 0), (0, 0))
+
+Hook = Callable[[], None]
+
+
+class BlockScales(NamedTuple):
+    """A kernel parameter. `a` is [batch, row, K / 128], and `b` is [batch, K / 128, N / 128].
+
+    With a gated epilogue, B's values start at column `first_value`.
+    """
+
+    a: Any
+    b: Any
+    first_value: Any = None
+
+    def of_b(self, batch: Any, block: Any, column: Any) -> lang.Value:
+        return self.b[batch, block, column // SCALE_BLOCK]
+
+
+def fragment(dtype: DType, rows: int, columns: int, name: str) -> Array:
+    """Held by a warpgroup as wgmma's accumulator is."""
+    layout = accumulator_layout(8).tiled((rows, columns), "register")
+    return lang.alloc(dtype, rows, columns, space="fragment", layout=layout, name=name)
+
+
+class MainLoop:
+    """Owns the ring. `producers` are the left one and the right one."""
+
+    def __init__(
+        self,
+        spec: GemmSpec,
+        producers: tuple[Producer, Producer],
+        block_scales: BlockScales | None = None,
+    ) -> None:
+        t = spec.tiling
+        self.spec, self.producers, self.block_scales = spec, producers, block_scales
+        self.coordinate = ClusterCoordinate(t)
+        # Each warp of a team releases a stage in every block that it multicasts with.
+        self.ring = isa.Ring(t.stages, 4 * t.team * (t.cluster_m + t.cluster_n - 1), producers=2)
+
+    def start(self, consumer: Consumer) -> None:
+        self.consumer, self.cursor = consumer, self.ring.cursor()
+
+    def multiply(self, tile: WorkTile, beside_first: Hook | None, after_issue: Hook) -> Array:
+        """This consumer's part of the tile's product. The tile has at least one step.
+
+        `beside_first` runs beside the first step, and `after_issue` once the last has started.
+        """
+        t = self.spec.tiling
+        accumulator = fragment(f32, t.row_blocks * ROWS, t.tile_n, "accumulator")
+        if self.spec.accumulation == "running":
+            self.accumulate(accumulator, tile, beside_first, after_issue)
+        else:
+            self.promote(accumulator, tile, beside_first, after_issue)
+        return accumulator
+
+    def accumulate(
+        self, accumulator: Array, tile: WorkTile, beside_first: Hook | None, after_issue: Hook
+    ) -> None:
+        """The sums stay in the tensor core. `accumulator` may be narrower than the tile."""
+        cursor = self.cursor
+        deferred = DeferredRelease(self.release) if self.ring.stages > 1 else None
+        for step in lang.loops(step=tile.steps):
+            cursor.wait()
+            isa.wgmma_fence()
+            for block in range(self.spec.tiling.row_blocks):
+                rows = accumulator[block * ROWS : (block + 1) * ROWS]
+                isa.wgmma(rows, *self.operands(block, rows.shape[1]), accumulate=step > 0)
+            isa.wgmma_commit()
+            if beside_first:
+                with lang.when(step == 0):
+                    beside_first()
+            if deferred:
+                isa.wgmma_wait(1)
+                deferred.exchange(cursor.stage, step > 0)
+            else:
+                isa.wgmma_wait(0)
+                self.release(cursor.stage)
+            cursor.advance()
+        after_issue()
+        if deferred:
+            deferred.finish()
+        else:
+            isa.wgmma_wait(0)
+
+    def promote(
+        self, accumulator: Array, tile: WorkTile, beside_first: Hook | None, after_issue: Hook
+    ) -> None:
+        """Adds up each step's sums in float32. While one consumer adds, the other multiplies."""
+        spec, cursor, columns = self.spec, self.cursor, self.spec.tiling.tile_n
+        blocks, groups = spec.tiling.row_blocks, columns // 8
+        partial = fragment(f32, ROWS, columns, "partial")
+        # A thread's registers, by group of 8 columns, upper or lower row, and column of a pair.
+        totals = lang.alloc(f32, blocks, groups, 2, 2, over=accumulator)
+        addends = lang.alloc(f32, groups, 2, 2, over=partial)
+        for i, j in isa.elements(accumulator):
+            accumulator[i, j] = 0.0
+        scales = self.block_scales and _HeldScales(self, self.block_scales, tile)
+        if beside_first:
+            beside_first()
+        for step in lang.loops(step=tile.steps):
+            cursor.wait()
+            for block in range(blocks):
+                isa.wgmma_fence()
+                for n, pieces in enumerate(_BF16X3_PRODUCTS if spec.pieces > 1 else [(0, 0)]):
+                    isa.wgmma(partial, *self.operands(block, columns, *pieces), accumulate=n > 0)
+                isa.wgmma_commit()
+                isa.wgmma_wait(0)
+                if block == blocks - 1:
+                    self.release(cursor.stage)
+                for h, g, e in lang.loops("unroll", h=2, g=groups, e=2):
+                    addend = addends[g, h, e]
+                    if scales:
+                        addend *= scales.factor(block, h, g * spec.halves[1] // groups)
+                    totals[block, g, h, e] += addend
+                if scales:
+                    scales.fetch(lang.minimum(step + 1, tile.steps - 1), block)
+            cursor.advance()
+        after_issue()
+
+    def operands(
+        self, block: int, columns: int, left_piece: int = 0, right_piece: int = 0
+    ) -> tuple[Array, Array]:
+        """The current stage's, for one of this consumer's blocks of 64 rows."""
+        spec, stage = self.spec, self.cursor.stage
+        blocks_per_half = spec.tiling.row_blocks // spec.halves[0]
+        half, within = divmod(block, blocks_per_half)
+        row = half * spec.outputs[0] + (self.consumer.member * blocks_per_half + within) * ROWS
+        left, right = self.producers
+        right_tile = right.tile(stage, right_piece)[:columns]
+        return left.tile(stage, left_piece)[row : row + ROWS], right_tile.T
+
+    def release(self, stage: Any, condition: Any = True) -> None:
+        """Each warp tells every block that loads into this one, with one lane for each."""
+        t, own, lane = self.spec.tiling, self.coordinate, isa.lane_index()
+        if t.cluster_m * t.cluster_n == 1:
+            with lang.when((lane == 0) & condition):
+                self.ring.release(stage)
+            return
+        m, n = lane % t.cluster_m, lane // t.cluster_m
+        with lang.when((n < t.cluster_n) & ((m == own.m) | (n == own.n)) & condition):
+            self.ring.release(stage, own.rank_of(m=m, n=n))
+
+
+class _HeldScales:
+    """The block scales of this thread's rows. Each is fetched as soon as the last has been used."""
+
+    def __init__(self, loop: MainLoop, scales: BlockScales, tile: WorkTile) -> None:
+        self.scales, self.tile, self.blocks = scales, tile, loop.spec.tiling.row_blocks
+        top = tile.origin[0] + loop.consumer.member * self.blocks * ROWS
+        self.row = lang.let(top + isa.warp_index() % 4 * 16 + isa.lane_index() // 4, "row")
+        self.held_a = lang.alloc(f32, self.blocks, 2)
+        self.held_b = lang.alloc(f32, loop.spec.halves[1])
+        for block in range(self.blocks):
+            self.fetch(0, block)
+
+    def factor(self, block: int, h: Any, half: Any) -> lang.Value:
+        return self.held_a[block, h] * self.held_b[half]
+
+    def fetch(self, step: Any, block: int) -> None:
+        (a, b, first_value), tile = self.scales, self.tile
+        k = tile.first_step + step
+        for h in lang.loops("unroll", h=2):
+            row = lang.minimum(self.row + block * ROWS + h * 8, a.shape[1] - 1)
+            self.held_a[block, h] = a[tile.batch, row, k]
+        if block == self.blocks - 1:
+            for half in range(self.held_b.shape[0]):
+                column = tile.origin[1] + (first_value if half else 0)
+                scale_column = lang.minimum(column // SCALE_BLOCK, b.shape[2] - 1)
+                self.held_b[half] = b[tile.batch, k, scale_column]
