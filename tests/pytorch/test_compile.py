@@ -9,7 +9,9 @@ from torch import nn
 from torch._inductor.utils import run_and_get_code
 
 import warploom.torch as wt
+from warploom.calls.torch_ops import TorchOp
 from warploom.torch.inductor.editing import arguments
+from warploom.torch.sites import Site
 
 
 class Mlp(nn.Module):
@@ -199,3 +201,55 @@ def test_freezing_folds_batch_norm_into_our_convolution(device, problems, monkey
     x = torch.randn(2, 32, 6, 6, device=device, dtype=BF16).to(memory_format=torch.channels_last)
     assert_near(wt.compile(model)(x), model(x))
     assert [(p.bias, p.activation, p.channels_last) for p in problems] == [(True, "relu", True)]
+
+
+def promises_in(function, *inputs):
+    promises = []
+
+    def note(graph):
+        calls = graph.find_nodes(op="call_function", target=torch.ops.warploom.matmul.default)
+        promises.extend(arguments(call)["constant_weights"] for call in calls)
+
+    with torch.no_grad():
+        wt.compile(function, options={"post_grad_custom_post_pass": note})(*inputs)
+    return promises
+
+
+def test_weights_are_read_early_with_no_promise_only_after_an_ordinary_kernel():
+    def block(x, tokens, table, changed):
+        first = x @ table
+        second = F.embedding(tokens, table) @ table @ table
+        third = second @ changed
+        changed.add_(1)
+        return first, third, second @ table.sin()
+
+    inputs = torch.ones(2, 8), torch.tensor([0, 1]), torch.ones(8, 8), torch.ones(8, 8)
+    assert promises_in(block, *inputs) == [False, True, True, False, False]
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_compiled_code_launches_without_the_dispatcher_or_the_checks(device, dynamic, monkeypatch):
+    def block(x, first, second):
+        return torch.cat([F.linear(x, first), F.linear(x, second)], -1) @ torch.cat([first, second])
+
+    def check(rows, shift=0):
+        x, first = integers(device, rows, 16), integers(device, 16, 16, low=-1, high=1)
+        second = integers(device, 16 * 16 + shift, low=-1, high=1)[shift:].view(16, 16)
+        assert_exact(compiled(x, first, second), block(*(y.double() for y in (x, first, second))))
+
+    compiled = wt.compile(block, dynamic=dynamic)
+    counts = [3, 5] if dynamic else [3]
+    for rows in counts:
+        check(rows)
+    with monkeypatch.context() as patch:
+        patch.setattr(TorchOp, "run", lambda *_: pytest.fail("the call was prepared again"))
+        for rows in counts:
+            check(rows)
+    check(3, shift=1)
+
+
+def test_a_call_site_tells_apart_arguments_that_were_first_one_tensor():
+    site, (x, y) = Site("dot"), integers("cpu", 2, 8, dtype=torch.float32)
+    for other in x, y:
+        assert site.call(x, other, None, None, None) == x @ other

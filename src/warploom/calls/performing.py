@@ -32,6 +32,7 @@ watchers: list[Callable[[Problem, int], None]] = []
 
 _lock = threading.Lock()
 _asked = contextvars.ContextVar[list[Request] | None]("asked", default=None)
+_observed = contextvars.ContextVar[list[Any] | None]("observed", default=None)
 _prepared: dict[Hashable, tuple[Request, Program]] = {}
 _quick: dict[Hashable, Callable[[list[Any], Any], Any]] = {}
 
@@ -93,6 +94,19 @@ def request_of(call: Callable[..., Any], *arguments: Any, **options: Any) -> Req
     return asked[0]
 
 
+@contextlib.contextmanager
+def observed() -> Iterator[list[tuple[Program, list[Any], list[Any]]]]:
+    """Lists each call in the block: its program, its numbers, and its arrays with its results."""
+    calls: list[tuple[Program, list[Any], list[Any]]] = []
+    token = _observed.set(calls)
+    watchers.append(ignore := lambda problem, times: None)  # so that no call takes the quick path
+    try:
+        yield calls
+    finally:
+        watchers.remove(ignore)
+        _observed.reset(token)
+
+
 def _describe_all(operator: Operator, arrays: Sequence[Any]) -> dict[str, Array]:
     """The arrays that were given, by role. The first two are required."""
     named = enumerate(zip(operator.keywords.items(), arrays, strict=True))
@@ -140,6 +154,8 @@ def _perform_any(
         _check_output(given)
         given["d"].mark_written()
     values = [*numbers, *(given[r].address if r in given else 0 for r in operator.keywords)]
+    if (calls := _observed.get()) is not None:
+        calls.append((program, numbers, [*arrays[:-1], out]))
     for watcher in tuple(watchers):
         watcher(request.problem, request.repeats)
     with _scratch(place, program.scratch_bytes) as address:

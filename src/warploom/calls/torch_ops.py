@@ -80,7 +80,7 @@ class TorchOp:
         self.defaults = {each.name: each.default_value for each in self.op._schema.arguments}
         self.names, self._defaults = tuple(self.defaults), tuple(self.defaults.values())
 
-        _library.impl(self.name, self._run, "CompositeExplicitAutograd")
+        _library.impl(self.name, self.run, "CompositeExplicitAutograd")
         _library.impl(self.name, self._track, "Autograd", with_keyset=True)
         torch.library.register_fake(self.op, self._checked_fake, lib=_library)
         if autocast:
@@ -123,8 +123,8 @@ class TorchOp:
         """The dispatcher leaves out the last arguments if they have their defaults."""
         return *arguments, *self._defaults[len(arguments) :]
 
-    def _run(self, *arguments: Any) -> Any:
-        # Below autograd a tensor may still ask for a gradient, and the operator would come back.
+    def run(self, *arguments: Any) -> Any:
+        """The kernel, for a caller that has already dealt with gradients."""
         with torch.no_grad():
             return self.kernel(*self._filled(arguments))
 

@@ -14,7 +14,9 @@ from warploom.runtime.cache import SOURCE_HASH
 from warploom.torch.inductor.editing import Editor
 from warploom.torch.inductor.folding import fold
 from warploom.torch.inductor.joining import fold_gated_pairs, join_siblings
+from warploom.torch.inductor.lowering import launch_directly
 from warploom.torch.inductor.padding import pad
+from warploom.torch.inductor.prefetching import mark_constant_weights
 from warploom.torch.inductor.routing import resolve_negations, route
 from warploom.torch.inductor.training import fold_for_training
 
@@ -34,12 +36,14 @@ class WarploomPass(CustomGraphPass):
             each(graph)
         editor = Editor(graph)
         resolve_negations(editor)
-        route(editor, self.constant_weights)
+        route(editor)
         fold_gated_pairs(editor)
         fold(editor)
         fold_for_training(editor)
         join_siblings(editor)
         pad(editor)
+        mark_constant_weights(editor, self.constant_weights)
+        launch_directly(graph)
         graph.lint()
 
     def uuid(self) -> Any:

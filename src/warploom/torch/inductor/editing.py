@@ -53,6 +53,9 @@ class Editor:
         """Equal for nodes on one stream, with no wait or write in place between them."""
         return self._regions[node]
 
+    def stream(self, node: Node) -> Hashable:
+        return self._regions[node][0]
+
     def may_fuse(self, end: Node, operands: Any) -> bool:
         """Whether all the work from the nodes among `operands` to `end` is in one region."""
         seen, waiting = {x for x in tree_leaves(operands) if isinstance(x, Node)}, [end]
@@ -157,12 +160,19 @@ def source(node: Node) -> Node:
     return node
 
 
+def viewed(node: Node) -> Node:
+    """The node whose memory this one shows, through transposes and views that never copy."""
+    while node.target in (aten.permute.default, *RESHAPES[1:]):
+        node = node.args[0]
+    return node
+
+
 def writes(node: Node) -> bool:
     return isinstance(node.target, OpOverload) and node.target._schema.is_mutable
 
 
-def _regions(graph: Graph) -> dict[Node, Hashable]:
-    regions: dict[Node, Hashable] = {}
+def _regions(graph: Graph) -> dict[Node, tuple[Hashable, int]]:
+    regions: dict[Node, tuple[Hashable, int]] = {}
     barriers = 0
     for node in graph.nodes:
         op = node.target

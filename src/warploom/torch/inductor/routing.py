@@ -14,18 +14,17 @@ from warploom.torch import targets
 from warploom.torch.aten import Arguments, translate, why_not, with_beta
 from warploom.torch.inductor.editing import (
     CONVERSIONS,
-    RESHAPES,
     Editor,
     arguments,
     aten,
     keeps_values,
     value,
+    viewed,
     writes,
 )
 
 _OPS = {"matmul": targets.MATMUL, "conv2d": targets.CONV2D, "dot": targets.DOT}
 _FACTORS = {"matmul": ("a", "b"), "conv2d": ("x", "weight"), "dot": ("x", "y")}
-_WEIGHTS = {"matmul": ("b", 2), "conv2d": ("weight", 4)}  # the argument, and its rank
 
 
 def resolve_negations(editor: Editor) -> None:
@@ -41,7 +40,7 @@ def resolve_negations(editor: Editor) -> None:
                 node.replace_all_uses_with(resolved, readers.__contains__)
 
 
-def route(editor: Editor, constant_weights: bool) -> None:
+def route(editor: Editor) -> None:
     """CPU products go to the simulator, unless the graph has work for a GPU."""
     tensors = [node.meta.get("val") for node in editor.graph.nodes]
     on_gpu = any(isinstance(x, torch.Tensor) and x.is_cuda for x in tensors)
@@ -71,10 +70,6 @@ def route(editor: Editor, constant_weights: bool) -> None:
             continue  # our result's layout might not be the one that the graph counts on
         if name == "matmul":
             given |= {role: _with_fixed_order(editor, node, given[role]) for role in "ab"}
-        if name in _WEIGHTS:
-            role, rank = _WEIGHTS[name]
-            if _is_constant(given[role], rank, constant_weights):
-                given["constant_weights"] = True
         editor.replace(node, editor.add(node, _OPS[name], **given))
 
 
@@ -119,31 +114,7 @@ def _channels_last(editor: Editor, before: Node, images: Node) -> Node:
 
 def _with_fixed_order(editor: Editor, before: Node, matrix: Node) -> Node:
     """FP8 is read only along K, so Inductor must not drop a transposing copy of it."""
-    fake, computed = value(matrix), _viewed(matrix).op == "call_function"
+    fake, computed = value(matrix), viewed(matrix).op == "call_function"
     if fake.element_size() > 1 or not computed or any(type(s) is not int for s in fake.stride()):
         return matrix
     return editor.add(before, inductor_prims.force_stride_order, matrix, fake.stride())
-
-
-def _viewed(node: Node) -> Node:
-    while node.target in (aten.permute.default, *RESHAPES[1:]):
-        node = node.args[0]
-    return node
-
-
-def _is_constant(weight: Node, rank: int, promised: bool) -> bool:
-    """A frozen weight is never written. An input is a weight only if the caller says so."""
-    weight = _viewed(weight)
-    if weight.op == "get_attr":
-        return str(weight.target).startswith("_frozen_param")
-    context = torch._guards.TracingContext.try_get()
-    if not (promised and weight.op == "placeholder" and context and context.fw_metadata):
-        return False
-    if "desc" not in weight.meta:
-        return False  # the input of a nested graph, which the outer one may have just computed
-    inputs = weight.graph.find_nodes(op="placeholder")
-    if not all(node.name.startswith("arg") for node in inputs):
-        return False  # a graph with gradients, whose inputs are numbered differently
-    is_parameter = inputs.index(weight) in context.fw_metadata.static_input_indices
-    is_weight = is_parameter and value(weight).ndim == rank  # a cache of keys is no weight
-    return is_weight and not any(map(writes, weight.users))
