@@ -1,13 +1,14 @@
 """Whole models on Warploom, beside the faster of eager PyTorch and torch.compile.
 
-    python benchmarks/models.py [CASE...] [--tune DIR] [--layers N] [--together] [--profile]
+    python -m benchmarks.models [CASE...] [--tune DIR] [--layers N] [--together] [--profile]
 
 The baselines of a case compile in one process and our side in another. As soon as both are ready,
-all other processes are paused, and the sides take turns to replay one CUDA graph of the whole step.
-With `--tune`, our side's problems are first tuned into that folder, and it is timed both ways.
+all other processes are paused, and the sides take turns: first to replay one CUDA graph of the
+whole step, then to make plain calls. With `--tune`, our side's problems are first tuned into that
+folder, and its graph is timed with that too.
 
-This needs the transformers and torchvision packages. `--together` holds six copies of Llama at
-once, so on an 80 GB card it needs `--layers 8` or fewer.
+This needs the transformers and torchvision packages. `--together` holds two copies of every model
+at once, so name a few cases, or cut them with `--layers`.
 """
 
 import argparse
@@ -20,24 +21,29 @@ from multiprocessing.connection import wait
 from pathlib import Path
 
 import numpy as np
-from model_steps import CASES, LLAMA_LAYERS
-from model_worker import Ready, Worker
-from verdicts import at_least, at_most, finish
 
+from benchmarks.models.cases import CASES
+from benchmarks.models.worker import Ready, Worker
+from benchmarks.verdicts import at_least, at_most, finish
 from warploom import cli, workloads
 from warploom.tuning.bench import usable_gpu
 from warploom.tuning.compilers import usable_cores
 from warploom.tuning.timing import interleave
 from warploom.tuning.turns import card_turn
 
-PROCESSES = (("compile", "eager"), ("warploom",))
+BASELINES = ("compile", "eager")
 ROUNDS = 7
 LEAST_TOLERANCE = 2**-6  # a few units in bf16's last place
 
 
+def processes(case: str) -> list[tuple[str, ...]]:
+    """The sides that each of the case's processes serves."""
+    return [BASELINES, ("warploom",), *[("accelerate",)] * bool(CASES[case].accelerated)]
+
+
 def run(cases: list[str], settings: argparse.Namespace) -> list[bool]:
     met = dict.fromkeys(cases, False)
-    workers = [Worker(case, sides, settings) for case in cases for sides in PROCESSES]
+    workers = [Worker(case, sides, settings) for case in cases for sides in processes(case)]
     try:
         for case, ready in as_ready(workers, settings.time_limit):
             try:
@@ -93,35 +99,59 @@ def tune(case: str, ready: dict[Worker, Ready], folder: Path) -> None:
             each.results["tuned"] = worker.ask("result", "tuned")
 
 
-def judge(case: str, ready: dict[Worker, Ready]) -> bool:
-    laps = {side: partial(w.ask, "lap", side) for w, each in ready.items() for side in each.results}
+def measure(case: str, ready: dict[Worker, Ready], request: str) -> dict[str, float]:
+    """Each side's microseconds a step, as a graph or in plain calls."""
+    laps = {
+        side: partial(worker.ask, request, side)
+        for worker, each in ready.items()
+        for side in each.results
+        if (side, request) != ("tuned", "plain_us")  # only its graph keeps the tuned kernels
+    }
     with card_turn(0):
         interleave(laps, 1)  # meanwhile, what the others had queued drains
         timings = interleave(laps, ROUNDS)
     figures = (f"{side} {t.median_us:.1f} us ± {t.spread:.1%}" for side, t in timings.items())
-    print(f"{case}: {', '.join(figures) or 'nothing to time'}", flush=True)
-    if len(ready) < len(PROCESSES):
+    way = request.removesuffix("_us")
+    print(f"{case}, {way}: {', '.join(figures) or 'nothing to time'}", flush=True)
+    return {side: timing.median_us for side, timing in timings.items()}
+
+
+def judge(name: str, ready: dict[Worker, Ready]) -> bool:
+    case = CASES[name]
+    graph, plain = (measure(name, ready, request) for request in ("graph_us", "plain_us"))
+    if len(ready) < len(processes(name)):
         return False
     results = {side: result for each in ready.values() for side, result in each.results.items()}
+    peaks = {side: size for each in ready.values() for side, size in each.peak_bytes.items()}
 
     def distance(side: str) -> float:
         eager = results["eager"]
         return float(np.linalg.norm(results[side] - eager) / np.linalg.norm(eager))
 
-    baseline = min(timings[side].median_us for side in PROCESSES[0])
+    def speed(times: dict[str, float], side: str) -> float:
+        return min(times[baseline] for baseline in BASELINES) / times[side]
+
     # Twice torch.compile's own distance, since rounding errors grow with the depth.
     bound, met = max(2 * distance("compile"), LEAST_TOLERANCE), []
-    for side in (side for side in results if side not in PROCESSES[0]):
-        ratio, name = baseline / timings[side].median_us, f"{case}, {side}"
-        met.append(at_least(f"{name}, the baseline's time over ours", ratio, CASES[case].target))
-        met.append(at_most(f"{name}, distance from eager's result", distance(side), bound))
+    for side in (side for side in results if side not in BASELINES):
+        label = f"{name}, {side}"
+        met.append(at_most(f"{label}, distance from eager's result", distance(side), bound))
+        if side == "accelerate":
+            ratio = plain["eager"] / plain[side]
+            met.append(at_least(f"{label}, speed against eager's", ratio, case.accelerated))
+        else:
+            met.append(at_least(f"{label}, speed as a graph", speed(graph, side), case.target))
+    met.append(at_least(f"{name}, speed in plain calls", speed(plain, "warploom"), 1.0))
+    if case.memory:
+        share = peaks["warploom"] / peaks["compile"]
+        met.append(at_most(f"{name}, peak memory over torch.compile's", share, case.memory))
     return all(met)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"of {', '.join(CASES)}")
-    parser.add_argument("--layers", type=int, default=LLAMA_LAYERS, help="cut Llama to this many")
+    parser.add_argument("--layers", type=int, default=32, help="cut language models to this many")
     parser.add_argument("--together", action="store_true", help="compile every case at once")
     parser.add_argument("--time-limit", type=float, default=900, help="seconds to get ready")
     parser.add_argument("--constant-weights", action="store_true", help="make that promise")
@@ -133,11 +163,11 @@ def main() -> None:
     cases = list(dict.fromkeys(settings.cases or CASES))
     batches = [cases] if settings.together else [[case] for case in cases]
     # Inductor would start a pool of compilers as large as the machine in every process.
-    threads = 3 * usable_cores() // (len(PROCESSES) * len(batches[0]))
+    threads = 3 * usable_cores() // (2 * len(batches[0]))
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(max(threads, 1)))
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     print(
-        f"{usable_gpu(0).name}; Llama has {settings.layers} of its {LLAMA_LAYERS} layers; "
+        f"{usable_gpu(0).name}; at most {settings.layers} layers; "
         f"constant_weights={settings.constant_weights}",
         flush=True,
     )

@@ -1,4 +1,4 @@
-"""A process that builds and compiles a model, then replays its CUDA graphs when it is asked to."""
+"""A process that builds and compiles a model, then times its step when it is asked to."""
 
 import argparse
 import collections
@@ -6,6 +6,7 @@ import contextlib
 import multiprocessing
 import os
 import signal
+import time
 import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -14,10 +15,8 @@ from multiprocessing.connection import Connection
 
 import numpy as np
 import torch
-from model_steps import CASES
 
-from warploom import ops
-from warploom.tuning.calls import tuned_by
+from benchmarks.models.cases import CASES
 
 LAP_US = 30_000
 KERNELS_SHOWN = 24
@@ -26,14 +25,15 @@ ANSWER_S = 30
 
 @dataclass(frozen=True)
 class Ready:
-    """A worker's first message: each side's result, and the count of each problem of ours."""
+    """A worker's first message: each side's result and peak memory, and our problems' counts."""
 
     results: dict[str, np.ndarray]
+    peak_bytes: dict[str, int]
     counts: dict
 
 
 class Worker:
-    """Serves some `sides` of one case: "eager", "compile" or "warploom"."""
+    """Serves some `sides` of one case: "eager", "compile", "warploom" or "accelerate"."""
 
     def __init__(self, case: str, sides: tuple[str, ...], settings: argparse.Namespace) -> None:
         context = multiprocessing.get_context("spawn")
@@ -55,8 +55,7 @@ class Worker:
         return reply
 
     def ask(self, request: str, side: str):
-        """`request` is "lap", for microseconds a step, "result", or "profile", for the slowest
-        kernels. Our worker captures the side "tuned" when it is first asked about it."""
+        """`request` names a method of `_Side`. The side "tuned" is made when first asked about."""
         with contextlib.suppress(OSError):  # `answer` then says what became of it
             self.pipe.send((request, side))
         return self.answer()
@@ -78,30 +77,47 @@ class Worker:
             os.kill(self._process.pid, number)
 
 
-class _Replay:
-    """One CUDA graph of a whole step."""
+class _Side:
+    """A whole step, as plain calls and as one CUDA graph."""
 
     def __init__(self, step: Callable[[], torch.Tensor]) -> None:
-        self._graph = torch.cuda.CUDAGraph()
+        self._step, self._graph = step, torch.cuda.CUDAGraph()
+        torch.cuda.reset_peak_memory_stats()
+        step()
+        self.peak_bytes = torch.cuda.max_memory_allocated()
         with torch.cuda.graph(self._graph, stream=torch.cuda.current_stream()):
             self._result = step()
-        self._replays = 0
+        self._replays = self._calls = 0
 
     def result(self) -> np.ndarray:
         self._graph.replay()
         return self._result.float().cpu().numpy()
 
-    def lap(self) -> float:
+    def graph_us(self) -> float:
         self._replays = self._replays or max(1, int(LAP_US / self._time_us(1)))
         return self._time_us(self._replays)
 
+    def plain_us(self) -> float:
+        self._calls = self._calls or max(2, int(LAP_US / self._wall_us(1)))
+        return self._wall_us(self._calls)
+
     def profile(self) -> str:
+        """The slowest kernels. A dependent launch's time includes its wait for the one before."""
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
             self._graph.replay()
             torch.cuda.synchronize()
         events = sorted(profile.key_averages(), key=lambda event: -event.device_time_total)
         lines = [f"{e.device_time_total:12.1f} us {e.count:4} x {e.key[:110]}" for e in events]
-        return "\n".join(lines[:KERNELS_SHOWN])
+        return "\n".join([*lines[:KERNELS_SHOWN], f"{sum(e.count for e in events)} kernels in all"])
+
+    def _wall_us(self, calls: int) -> float:
+        self._step()
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(calls):
+            self._step()
+        torch.cuda.synchronize()
+        return 1e6 * (time.perf_counter() - start) / calls
 
     def _time_us(self, replays: int) -> float:
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
@@ -121,39 +137,47 @@ def _serve(
         torch.manual_seed(0)
         torch.backends.cudnn.benchmark = True
         torch.cuda.set_stream(torch.cuda.Stream())  # the default stream cannot be captured
-        model, step = CASES[case].build(settings.layers)
-        replays, counts = {}, collections.Counter()
+        model, step = CASES[case].build(min(CASES[case].layers, settings.layers))
+        made, counts = {}, collections.Counter()
         for side in sides:
-            call = partial(step, _compiled(model, side, settings))
+            call = partial(step, _prepared(model, side, settings))
             call()
-            with _counting(counts) if side == "warploom" else contextlib.nullcontext():
-                call()
-            replays[side] = _Replay(call)
-        pipe.send(Ready({side: replay.result() for side, replay in replays.items()}, counts))
+            if side == "warploom" and settings.tune:
+                with _counting(counts):
+                    call()
+            made[side] = _Side(call)
+        results = {name: side.result() for name, side in made.items()}
+        pipe.send(Ready(results, {name: side.peak_bytes for name, side in made.items()}, counts))
         while True:
             request, side = pipe.recv()
-            if side not in replays:
+            if side not in made:
+                from warploom.tuning.calls import tuned_by
+
                 with tuned_by([settings.tune]):
-                    call()
-                    replays[side] = _Replay(call)
-            pipe.send(getattr(replays[side], request)())
+                    made[side] = _Side(call)
+            pipe.send(getattr(made[side], request)())
     except Exception:
         pipe.send(RuntimeError(traceback.format_exc()[-4000:]))
 
 
-def _compiled(model, side: str, settings: argparse.Namespace):
+def _prepared(model, side: str, settings: argparse.Namespace):
     if side == "eager":
         return model
     if side == "compile":
         return torch.compile(model, dynamic=False)
     import warploom.torch
 
+    if side == "accelerate":
+        warploom.torch.accelerate(model)
+        return model
     return warploom.torch.compile(model, dynamic=False, constant_weights=settings.constant_weights)
 
 
 @contextlib.contextmanager
 def _counting(counts: collections.Counter) -> Iterator[None]:
     """Unlike `warploom.torch.record`, this leaves out the products that stayed with PyTorch."""
-    ops.watchers.append(lambda problem, times: counts.update({problem: times}))
+    from warploom.calls.performing import watchers
+
+    watchers.append(lambda problem, times: counts.update({problem: times}))
     yield
-    ops.watchers.pop()
+    watchers.pop()
