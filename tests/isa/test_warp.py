@@ -153,3 +153,21 @@ def test_cp_async_groups_guards_and_policies(conforms):
     wanted = np.stack([x, x])
     wanted[0, 2] = 0
     conforms(two_groups, x, gives=[wanted], target="sm_80")
+
+
+@pytest.mark.parametrize("dtype", [wl.f32, wl.i32, wl.u32], ids=str)
+def test_a_warp_reduces_a_shared_vector(conforms, dtype):
+    @wl.kernel
+    def reduce(x, out):
+        isa.launch(1, threads=96)
+        parts = wl.alloc(dtype, 96, space="shared")
+        parts[isa.thread_index()] = x[isa.thread_index()]
+        isa.sync_threads()
+        for warp, operation in enumerate(("add", "max", "min")):
+            with wl.when(isa.warp_index() == warp):
+                isa.warp_reduce(out[warp, ...], parts, operation)
+
+    x = np.random.default_rng(0).integers(-200, 200, 96).astype(dtype.numpy)
+    every = np.append(x, dtype.numpy.type(112))
+    wanted = np.array([every.sum(dtype=x.dtype), every.max(), every.min()], x.dtype)
+    conforms(reduce, x, gives=[wanted], target="sm_80")

@@ -1,3 +1,4 @@
+import re
 from types import SimpleNamespace
 
 import numpy as np
@@ -405,6 +406,149 @@ def test_a_block_shares_each_row_of_a_reduction(device):
 
     assert_exact(y, x - x.max(axis=1, keepdims=True))
     assert "rfactor" in [step.name for step in s.steps]
+
+
+@wl.kernel
+def row_statistics(x, y, sums):
+    for i in wl.loops(i=x.shape[0]):
+        most, squares = wl.alloc(wl.f32), wl.alloc(wl.f32)
+        most[()], squares[()], sums[i] = -np.inf, 0, 0
+        for j in wl.loops(j=x.shape[1]):
+            value = wl.let(wl.cast(x[i, j], wl.f32))
+            most[()] = wl.maximum(most[()], value)
+            squares[()] += value * value
+        for j in wl.loops(j=x.shape[1]):
+            sums[i] += x[i, j]
+        for j in wl.loops(j=x.shape[1]):
+            y[i, j] = x[i, j] * most[()] + squares[()]
+
+
+@on_each_device
+@pytest.mark.parametrize("width, traced", [(512, 512), (2304, 2304), (1001, 1001), (333, "N")])
+def test_rows_are_read_in_vectors_and_combined_by_shuffles(device, width, traced):
+    x = integers(11, width) * np.arange(11).astype(wl.bf16.numpy)[:, None]
+    y, sums = unset(11, width, dtype=wl.f32), unset(11, dtype=wl.f32)
+    types = wl.tensor(wl.bf16, "M", traced), wl.tensor(wl.f32, "M", traced), wl.tensor(wl.f32, "M")
+    s = wl.Schedule(row_statistics.trace(*types)).auto()
+
+    run(device, s.proc, x, y, sums)
+
+    x = wide(x)
+    assert_exact(y, x * x.max(1, keepdims=True) + (x * x).sum(1, keepdims=True))
+    assert_exact(sums, x.sum(1))
+    sass = wl.compile(s.proc).sass
+    assert sass.count("LDG.E.128") >= 3 and sass.count("SHFL.BFLY") == 15
+
+
+def test_rows_may_start_anywhere():
+    x, y, sums = integers(1 + 3 * 256)[1:].reshape(3, 256), *np.zeros((2, 3, 256), np.float32)
+    sums = sums[:, 0].copy()
+
+    auto("simulator", row_statistics, x, y, sums)
+
+    assert_exact(sums, wide(x).sum(1))
+
+
+@wl.kernel
+def picked(a, b, index, d, *, row=lambda index, i: i, expert=lambda index, i: 0):
+    for i, j in wl.loops(i=d.shape[0], j=d.shape[1]):
+        acc = wl.alloc(wl.f32)
+        acc[()] = 0
+        for k in wl.loops(k=a.shape[1]):
+            acc[()] += product(a[row(index, i), k], b[expert(index, i), j, k])
+        d[i, j] = acc[()]
+
+
+@on_each_device
+@pytest.mark.parametrize("target, loads", [("sm_90a", "tma_load"), ("sm_80", "cp_async")])
+@pytest.mark.parametrize("group", [128, 80])
+def test_an_index_that_is_constant_over_a_tile_picks_an_operand(device, target, loads, group):
+    a, b, d = integers(3 * group - 9, 72), integers(4, 40, 72), unset(3 * group - 9, 40)
+    experts = np.int32([2, 0, 3])
+
+    s = auto(device, picked, a, b, experts, d, expert=lambda e, i: e[i // group], target=target)
+
+    assert_exact(d, np.einsum("ik,ijk->ij", wide(a), wide(b)[experts.repeat(group)[:-9]]))
+    assert loads in instructions(s)
+    assert not any("tensor cores" in note or "threads load" in note for note in s.notes)
+
+
+@on_each_device
+def test_each_batch_has_its_expert(device):
+    @wl.kernel
+    def experts(a, b, expert, d):
+        for t in wl.loops(t=a.shape[0]):
+            chosen = wl.let(expert[t])
+            for i, j, k in wl.loops(i=a.shape[1], j=b.shape[1], k=a.shape[2]):
+                d[t, i, j] += product(a[t, i, k], b[chosen, j, k])
+
+    a, b, expert = integers(3, 70, 40), integers(4, 24, 40), np.int64([3, 3, 1])
+    d = np.zeros((3, 70, 24), np.float32)
+
+    s = auto(device, experts, a, b, expert, d)
+
+    assert_exact(d, wide(a) @ wide(b)[expert].swapaxes(1, 2))
+    assert {"wgmma", "tma_load"} <= instructions(s) and not s.notes
+
+
+@on_each_device
+@pytest.mark.parametrize("target, multiply", [("sm_90a", "wgmma"), ("sm_80", "mma")])
+def test_rows_are_gathered_through_an_array_of_indices(device, target, multiply):
+    a, b, d = integers(30, 40), integers(1, 24, 40), unset(70, 24)
+    rows = np.random.default_rng(0).integers(0, 30, 70, np.int32)
+
+    s = auto(device, picked, a, b, rows, d, row=lambda rows, i: rows[i], target=target)
+
+    assert_exact(d, wide(a)[rows] @ wide(b)[0].T)
+    assert multiply in instructions(s)
+
+
+def with_a_side_effect(a, b, index, d):
+    for i, j in wl.loops(i=64, j=64):
+        for k in wl.loops(k=64):
+            d[i, j] += product(a[i, k], b[0, j, k])
+            a[i, k] = 0
+
+
+def triangular(a, b, index, d):
+    for i, j in wl.loops(i=64, j=64):
+        for k in wl.loops(k=i + 1):
+            d[i, j] += product(a[i, k], b[0, j, k])
+
+
+def scattered(a, b, index, d):
+    for i, j, k in wl.loops(i=64, j=64, k=64):
+        d[index[i], j] += product(a[i, k], b[0, j, k])
+
+
+def with_changing_indices(a, b, index, d):
+    for t in wl.loops(t=1):
+        index[t] = 0
+        for i, j, k in wl.loops(i=64, j=64, k=64):
+            d[i, j] += product(a[i, k], b[index[t], j, k])
+
+
+def with_an_expert_a_row(a, b, index, d):
+    picked.function(a, b, index, d, expert=lambda experts, i: experts[i])
+
+
+@pytest.mark.parametrize(
+    "function, says",
+    [
+        (with_a_side_effect, "`a` cannot be loaded a tile at a time: the copy would be stale"),
+        (triangular, "the extent of `k` depends on `i`"),
+        (scattered, "`d`"),
+        (with_changing_indices, "`index`"),
+        (with_an_expert_a_row, "index[i] picks another for each `i`"),
+    ],
+)
+def test_it_gives_up_in_the_authors_own_words(function, says):
+    arrays = integers(64, 64), integers(2, 64, 64), np.zeros(64, np.int32)
+    note = (
+        wl.Schedule(wl.kernel(function).trace(*arrays, unset(64, 64, dtype=wl.f32))).auto().notes[0]
+    )
+    assert says in note
+    assert set(re.findall(r"`(\w+)`", note)) <= {"a", "b", "d", "index", "i", "j", "k", "t"}
 
 
 def test_a_recurrence_stays_serial_and_says_so():

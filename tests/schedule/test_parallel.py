@@ -161,14 +161,14 @@ def test_what_stays_with_a_thread_stays_in_its_registers():
 
 
 @on_each_device
-@pytest.mark.parametrize(("columns", "wide"), [(8, True), (12, True), (7, False)])
-def test_vectorize_widens_only_aligned_accesses(device, columns, wide):
+@pytest.mark.parametrize("columns", [8, 12, 7, 9])
+def test_vectorize_takes_rows_of_any_alignment(device, columns):
     plain = start(doubled, ("M", columns), ("M", columns))
 
     s = plain.split("j", 8).vectorize("ji").bind("i", "block.x")
 
     assert_same(plain, s, device=device)
-    assert ("copy" in calls(s)) == wide
+    assert "copy" in calls(s)
 
 
 def test_vectorize_refuses_dependent_lanes_and_outer_loops():

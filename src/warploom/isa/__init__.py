@@ -25,6 +25,7 @@ from warploom.isa.bits import bf16x2, f16x2, lop3, popcount, prmt
 from warploom.isa.declare import instruction, operand
 from warploom.isa.memory import copy, cp_async, cp_async_commit, cp_async_wait, store_async
 from warploom.isa.policies import apply_priority, cache_policy, create_policy, discard, prefetch
+from warploom.isa.reducing import warp_reduce
 from warploom.isa.ring import Ring, grouped_tile
 from warploom.isa.threads import (
     ballot,
@@ -72,6 +73,6 @@ __all__ = [
     "popcount", "prefetch", "prefetch_tensor_maps", "prmt", "role", "shuffle", "shuffle_xor",
     "stmatrix", "store_async", "sync_threads", "sync_warp", "thread_index", "tma_load",
     "tma_load_im2col", "tma_prefetch", "tma_store", "wait_for_previous_kernel", "warp_index",
-    "wgmma", "wgmma_commit", "wgmma_fence", "wgmma_wait", "wmma_fill", "wmma_load_a", "wmma_load_b",
-    "wmma_mma", "wmma_store",
+    "warp_reduce", "wgmma", "wgmma_commit", "wgmma_fence", "wgmma_wait", "wmma_fill", "wmma_load_a",
+    "wmma_load_b", "wmma_mma", "wmma_store",
 ]  # fmt: skip

@@ -1,5 +1,6 @@
 """One thread's wide loads, stores and asynchronous copies."""
 
+import dataclasses
 import functools
 import math
 from typing import Any
@@ -80,6 +81,13 @@ def _copy(
         needs=ir.Needs("sm_90", (7, 8)) if remote else ir.Needs("sm_80", (7, 4 * bool(hints))),
         options={"once": True} if once else {},
     )
+
+
+@functools.cache
+def with_tested_alignment(instr: ir.Instr) -> ir.Instr:
+    """The same copy, for a kernel that tests its address and so asks nothing of the launch."""
+    ports = tuple(dataclasses.replace(port, tested=True) for port in instr.ports)
+    return dataclasses.replace(instr, ports=ports)
 
 
 @Instruction

@@ -82,6 +82,7 @@ class _Stage:
         self.depth = len(self.outer)
         self._find_uses()
         self.inner = tree.bound_variables(self.region)
+        self.loaded = frozenset(var for use in self.uses for var in use.loaded)
         self.source = self.uses[0].stmt.source
         self.names, self.simplify = tree.Names(proc), tree.simplifier(proc)
         if by is None:
@@ -147,7 +148,6 @@ class _Stage:
                     (use.depth(loop) or 0) < self.depth or use.depth(loop) is None for loop in loops
                 )
                 or used & self.inner - allowed
-                or any(map(tree.loads, use.indices))
             ):
                 refuse(
                     f"{self.what} by {tuple(by)}: those loops alone must pick "
@@ -155,18 +155,42 @@ class _Stage:
                     use.stmt,
                     "List each loop inside `at` that the indices use, or leave `by` out.",
                 )
+        changed = walk.written(self.proc.body)
+        for load in (load for index in self.uses[0].indices for load in tree.loads(index)):
+            if self.writes or load.buffer in changed or load.buffer.space != "global":
+                refuse(
+                    f"{self.what} by {tuple(by)}: an index is read from `{load.buffer.name}`, "
+                    + ("so two cells may hold one element" if self.writes else "which is no input"),
+                    self.uses[0].stmt,
+                    "Only cache_read gathers through an array of indices, which must be an input.",
+                )
         return loops
 
     def loop_names(self, suffix: str) -> list[str]:
         return [f"{self.cache.name}{suffix}_{dim}" for dim in range(len(self.cache.shape))]
 
-    def element(self, cell: Sequence[ir.Expr]) -> Indices:
+    def element(self, cell: Sequence[ir.Var]) -> Indices:
         """The buffer's element that a cell of the cache holds."""
         if self.by is None:
             whole = ir.View(self.buffer, self.box.origin, self.cache.shape, self.box.moving)
             return tuple(map(self.simplify, whole.indices(cell)))
         values = {loop.var: index for loop, index in zip(self.gathered, cell, strict=True)}
-        return tuple(walk.substitute_expr(index, values) for index in self.uses[0].indices)
+        indices = (walk.substitute_expr(index, values) for index in self.uses[0].indices)
+        loops = self._loops_around(cell)
+
+        def clipped(node: ir.Expr) -> ir.Expr:
+            """A cell that nothing uses must not read an array of indices past its end."""
+            if not isinstance(node, ir.Load):
+                return node
+            tests = ir.in_bounds(node.buffer, node.indices)
+            unsure = (test for test in tests if not analysis.always(test, loops, (), self.loaded))
+            return tree.zero_unless(tree.conjunction(unsure), node)
+
+        return tuple(walk.rewrite_expr(index, clipped) for index in indices)
+
+    def _loops_around(self, cell: Sequence[ir.Var]) -> list[ir.For]:
+        own = (ir.For(var, extent, ()) for var, extent in zip(cell, self.cache.shape, strict=True))
+        return [*self.outer, *own]
 
     def cell(self, element: Indices) -> Indices:
         if self.by is not None:
@@ -211,11 +235,7 @@ class _Stage:
 
     def _condition(self, indices: Sequence[ir.Var], guards: list[ir.Expr]) -> ir.Expr:
         """That the cell's element exists and passes `guards`, less the tests that cannot fail."""
-        loops = [
-            *self.outer,
-            *(ir.For(v, n, ()) for v, n in zip(indices, self.cache.shape, strict=True)),
-        ]
-        loaded = frozenset(var for use in self.uses for var in use.loaded)
+        loops, loaded = self._loops_around(indices), self.loaded
         bounds = ir.in_bounds(self.buffer, self.element(indices))
         kept = [test for test in bounds if not analysis.always(test, loops, (), loaded)]
         kept += [test for test in guards if not analysis.always(test, loops, kept, loaded)]

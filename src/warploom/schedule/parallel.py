@@ -59,7 +59,8 @@ def check(proc: ir.Proc, step: str = "bind") -> None:
     for loop, around in parallel:
         what = _what(loop, step)
         _check_place(proc, loop, around, what)
-        if found := analysis.carried(every, loop):
+        # One thread runs the lanes of a vector, so they may reduce into one element.
+        if found := analysis.carried(every, loop, commuting=loop.kind == "vector"):
             name = loop.var.name
             reduces = found.first.commutes_with(found.second)
             indexed = any(loop.var in walk.variables(index) for index in found.first.indices)

@@ -127,7 +127,7 @@ class Schedule:
         return self._apply(unit_loops.squeeze, *names)
 
     def vectorize(self, loop: str) -> Schedule:
-        """Makes the contiguous, aligned accesses of an innermost loop up to 16 bytes wide."""
+        """Makes the contiguous accesses of an innermost loop up to 16 bytes wide, where aligned."""
         return self._apply(parallel.vectorize, loop)
 
     def cache_read(
@@ -148,7 +148,7 @@ class Schedule:
 
         With `by`, the cache has one dimension for each of those loops instead, and holds the
         element that each iteration reads: it gathers strided, dilated and im2col reads. Reads that
-        other loops index are left as they are.
+        other loops index are left as they are. An index may itself be read from an input.
         """
         return self._apply(caches.cache_read, buffer, space, at=at, name=name, into=into, by=by)
 

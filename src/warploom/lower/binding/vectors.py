@@ -7,10 +7,11 @@ from typing import Any
 from warploom import ir, isa
 from warploom.errors import Error
 from warploom.ir import walk
-from warploom.ir.dtypes import i32, i64
+from warploom.ir.dtypes import i32
 from warploom.ir.exprs import arithmetic_type, with_args
 from warploom.ir.simplify import linear
 from warploom.isa import encoding
+from warploom.isa.memory import with_tested_alignment
 from warploom.schedule import parallel, tree
 
 
@@ -25,9 +26,29 @@ class _Widener:
         self.lane, self.lanes = loop.var, parallel.count(loop)
 
     def block(self, body: ir.Block) -> ir.Block:
-        if any(isinstance(stmt, ir.Let) for stmt in walk.statements(body)):
-            return self.each_lane(body)
-        return sum(map(self.statement, body), ())
+        result: list[ir.Stmt] = []
+        for number, stmt in enumerate(body):
+            if isinstance(stmt, ir.Let):
+                return (*result, *self.named(stmt, body[number + 1 :]))
+            result += self.statement(stmt)
+        return tuple(result)
+
+    def named(self, let: ir.Let, rest: ir.Block) -> ir.Block:
+        """A named value takes a register for each lane."""
+        name = self.names.fresh(f"{let.var.name}_lanes")
+        held = ir.Load(
+            ir.Buffer(name, let.var.dtype, (ir.Const(self.lanes),), "local"), (self.lane,)
+        )
+
+        def setting(value: ir.Expr) -> ir.Stmt:
+            if isinstance(value, ir.Op) and value.kind == "select":
+                test, yes, no = value.args
+                if isinstance(no, ir.Const) and not tree.loads(test):  # the guard of a ragged edge
+                    return ir.If(test, (setting(yes),), (setting(no),), source=let.source)
+            return ir.Store(held.buffer, held.indices, value, source=let.source)
+
+        body = (setting(let.value), *walk.substitute(rest, {let.var: held}))
+        return (ir.Alloc(held.buffer, source=let.source), *self.block(body))
 
     def statement(self, stmt: ir.Stmt) -> ir.Block:
         """Lanes are independent, so each statement may run for all of them before the next."""
@@ -69,23 +90,28 @@ class _Widener:
             if pieces := self.pieces(load):
                 registers = self.registers(load, result)
                 held[read] = ir.Load(registers, (self.lane,))
-                wide = tuple(self.copies(registers, pieces, loading=True))
-                if read is not load:  # only the load branches, so that several can be in flight
-                    edge = read if self.lane in walk.variables(condition) else read.args[2]
-                    slow = self.each_lane((ir.Store(registers, (self.lane,), edge),))
-                    wide = (ir.If(self.in_all_lanes(condition), wide, slow),)
-                result += wide
+                # Only the load branches, so that several can be in flight.
+                wide = self.copies(registers, pieces, loading=True)
+                slow = self.each_lane((ir.Store(registers, (self.lane,), read),))
+                test = self.in_all_lanes(condition) & self.alignment_test(pieces[0])
+                result += _either(test, wide, slow)
         direct = held.get(value)
         value = _replaced(value, held)
         pieces = self.pieces(target)
         if direct and pieces:
-            return (*result, *self.copies(direct.buffer, pieces, loading=False))
+            return (*result, *self.stores(direct.buffer, store, pieces))
         if pieces:
             target = ir.Load(self.registers(target, result), (self.lane,))
         result += self.each_lane(
             (ir.Store(target.buffer, target.indices, value, source=store.source),)
         )
-        return (*result, *self.copies(target.buffer, pieces, loading=False))
+        return (*result, *(self.stores(target.buffer, store, pieces) if pieces else ()))
+
+    def stores(self, registers: ir.Buffer, store: ir.Store, pieces: list[ir.View]) -> ir.Block:
+        value = ir.Load(registers, (self.lane,))
+        slow = self.each_lane((dataclasses.replace(store, value=value, reduce=None),))
+        wide = self.copies(registers, pieces, loading=False)
+        return _either(self.alignment_test(pieces[0]), wide, slow)
 
     def registers(self, element: ir.Load, block: list[ir.Stmt]) -> ir.Buffer:
         name = self.names.fresh(f"{element.buffer.name}_lanes")
@@ -93,16 +119,17 @@ class _Widener:
         block.append(ir.Alloc(buffer, source=self.loop.source))
         return buffer
 
-    def copies(self, registers: ir.Buffer, pieces: list[ir.View], loading: bool) -> list[ir.Stmt]:
+    def copies(self, registers: ir.Buffer, pieces: list[ir.View], loading: bool) -> ir.Block:
         result: list[ir.Stmt] = []
         for number, piece in enumerate(pieces):
             own = ir.View(registers, (piece.shape[0] * number,), piece.shape, (0,))
             call = isa.copy.select(own, piece) if loading else isa.copy.select(piece, own)
-            result.append(dataclasses.replace(call, source=self.loop.source))
-        return result
+            tested = with_tested_alignment(call.callee)
+            result.append(ir.Call(tested, call.args, source=self.loop.source))
+        return tuple(result)
 
     def pieces(self, element: ir.Load) -> list[ir.View]:
-        """The widest aligned views that cover the element's lanes; none if they are scattered."""
+        """The widest views that cover the element's lanes; none if they are scattered."""
         buffer, size = element.buffer, element.dtype.size_bytes
         if buffer.space not in ("global", "shared") or size > 4 or element.dtype.kind == "bool":
             return []
@@ -114,27 +141,43 @@ class _Widener:
         if len(dims) != 1 or steps[dims[0]] != self.lane:
             return []
         whole = ir.View(buffer, origin, (ir.Const(self.lanes),), tuple(dims))
-        for count in (width // size for width in (16, 8, 4) if width > size):
-            if self.lanes % count == 0:
-                views = [encoding.box(whole, (n,), (count,)) for n in range(0, self.lanes, count)]
-                if all(map(self.is_aligned, views)):
-                    return views
-        return []
+        counts = [width // size for width in (16, 8, 4) if width > size]
+        choices = [
+            [encoding.box(whole, (start,), (count,)) for start in range(0, self.lanes, count)]
+            for count in counts
+            if self.lanes % count == 0
+        ]
+        choices = [views for views in choices if all(map(self.may_be_aligned, views))]
+        # A width that suits every row beats a wider one that suits only some.
+        return max(choices, key=lambda views: self.is_aligned_in_array(views[0]), default=[])
 
-    def is_aligned(self, view: ir.View) -> bool:
-        (count,), buffer = view.extents, view.buffer
+    def may_be_aligned(self, view: ir.View) -> bool:
+        """In shared memory, that makes it certain."""
         try:
             encoding.require_contiguous(view, self.facts)
-            if buffer.space == "shared":
-                encoding.require_aligned(view, self.facts, count * view.dtype.size_bytes)
-                return True
+            encoding.require_aligned(view, self.facts, view.extents[0] * view.dtype.size_bytes)
         except Error:
             return False
-        # A symbolic stride could be anything, and the step must not narrow what the kernel takes.
-        pairs = list(zip(view.origin, buffer.element_strides, strict=True))
-        offset = sum((ir.cast(i, i64) * stride for i, stride in pairs), ir.as_expr(0, i64))
-        fixed = all(isinstance(stride, ir.Const) or i == ir.Const(0) for i, stride in pairs)
-        return fixed and self.facts.is_multiple(offset, count)
+        return True
+
+    def is_aligned_in_array(self, view: ir.View) -> bool:
+        """Whether the view is aligned wherever its buffer's first element is."""
+        if view.buffer.space == "shared":
+            return True
+        offset = encoding.offset_bytes(view.buffer, view.origin)
+        return self.facts.is_multiple(offset, view.extents[0] * view.dtype.size_bytes)
+
+    def alignment_test(self, view: ir.View) -> ir.Expr:
+        """An array may start anywhere, and a symbolic stride could be anything."""
+        if view.buffer.space == "shared":
+            return tree.TRUE
+        known = self.is_aligned_in_array(view)
+        address = ir.Address(view.buffer) if known else encoding.address(view)
+        return ir.op("eq", address % (view.extents[0] * view.dtype.size_bytes), 0)
+
+
+def _either(test: ir.Expr, wide: ir.Block, slow: ir.Block) -> ir.Block:
+    return wide if test == tree.TRUE else (ir.If(test, wide, slow),)
 
 
 def _reads(expr: ir.Expr) -> list[tuple[Any, ir.Expr, ir.Load]]:

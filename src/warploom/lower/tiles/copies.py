@@ -19,6 +19,7 @@ from warploom.errors import Error
 from warploom.ir.dtypes import boolean, u32
 from warploom.isa import encoding
 from warploom.isa.encoding import layout_of
+from warploom.isa.memory import with_tested_alignment
 from warploom.isa.targets import Target
 from warploom.lang.constructs import call
 from warploom.lower.fragments import thread_digit
@@ -110,7 +111,7 @@ class Copy:
         views = (vector.view, place) if self.loads else (place, vector.view)
         chosen = isa.copy.select(*views)
         with lang.when(self.reaches(indices)):
-            call(_with_tested_alignment(chosen.callee), chosen.args)
+            call(with_tested_alignment(chosen.callee), chosen.args)
 
     def box(
         self, indices: Sequence[lang.Value], axis: int | None = None, length: int = 1
@@ -230,9 +231,3 @@ def _transposed_in_quad(words: list[lang.Value]) -> list[lang.Value]:
             words[low] = lang.let(lang.select(is_upper, got, words[low]), "word")
             words[low | mask] = lang.let(lang.select(is_upper, words[low | mask], got), "word")
     return words
-
-
-@functools.cache
-def _with_tested_alignment(instr: ir.Instr) -> ir.Instr:
-    ports = tuple(dataclasses.replace(port, tested=True) for port in instr.ports)
-    return dataclasses.replace(instr, ports=ports)

@@ -82,10 +82,18 @@ def find(proc: ir.Proc) -> Contraction:
     rows, columns = used_by(True, False), used_by(False, True)
     depth = tuple(loop for loop in loops if loop.var not in spatial)
     if not (rows and columns and depth):
+        _refuse_a_choice_for_each_row(a, b, batch)
         raise ScheduleError(
             "they multiply matrices, which takes a loop that indexes each operand alone and a loop "
             "to sum over."
         )
+    for loop in (*rows, *columns, *depth):
+        outer = [x.var.name for x in (*rows, *columns) if x.var in walk.variables(loop.extent)]
+        if outer:
+            raise ScheduleError(
+                f"they compute whole tiles, and the extent of `{loop.var.name}` depends on "
+                f"`{outer[0]}`. Loop to the largest extent, and read wl.select(inside, x[...], 0)."
+            )
     sides = [{loop.var for loop in each} for each in (rows + columns, depth)]
     tests = tree.conjuncts(*(stmt.condition for stmt in around if isinstance(stmt, ir.If)))
     if any(all(walk.variables(test) & side for side in sides) for test in tests):
@@ -94,6 +102,21 @@ def find(proc: ir.Proc) -> Contraction:
             "for Inf and NaN: if that will do, read wl.select(inside, x[...], 0) instead."
         )
     return Contraction(update.buffer, a, b, result, batch, rows, columns, depth)
+
+
+def _refuse_a_choice_for_each_row(a: ir.Load, b: ir.Load, batch: Loops) -> None:
+    """Explains `a[i, k] * b[expert[i], j, k]`, where `i` would be the rows but for `expert`."""
+    for factor in a, b:
+        direct = _variables([index for index in factor.indices if not tree.loads(index)])
+        for choice in (load for index in factor.indices for load in tree.loads(index)):
+            for loop in batch:
+                if loop.var in _variables(choice.indices) - direct:
+                    name, array = loop.var.name, choice.buffer.name
+                    raise ScheduleError(
+                        f"a tile's rows share one part of `{factor.buffer.name}`, and "
+                        f"{ir.print_expr(choice)} picks another for each `{name}`. Group the rows, "
+                        f"and pick once for each group, as in {array}[{name} // 128]."
+                    )
 
 
 def group_sizes(proc: ir.Proc) -> dict[str, int]:

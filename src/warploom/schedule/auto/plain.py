@@ -6,20 +6,20 @@ import contextlib
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from warploom import analysis, ir
+from warploom import ir
 from warploom.errors import ScheduleError
 from warploom.ir import walk
 from warploom.schedule import tree
-from warploom.schedule.auto.contraction import contiguous_variables, extent
+from warploom.schedule.auto import rows
+from warploom.schedule.auto.contraction import extent
 from warploom.schedule.auto.merging import independent_first
-from warploom.schedule.pipelining import nests
+from warploom.schedule.auto.rows import coalescing
 
 if TYPE_CHECKING:
     from warploom.schedule.schedule import Schedule
 
 _THREADS = 256
-_ROW_THREADS = 64  # one of them adds up their partial results, so more would cost more
-_SHORTEST_ROW = 128  # for a block to share; a shorter one stays in L1 while its thread walks it
+_SHORTEST_ROW = 128  # for threads to share; a shorter one stays in L1 while its thread walks it
 _SYMBOLIC = 1 << 16
 
 
@@ -28,11 +28,11 @@ def schedule(s: Schedule) -> tuple[Schedule, list[str]]:
     if len(tops) == 1:
         ready, free = independent_first(s, tops[0])
         if free:
-            for attempt in (_block_a_row, _thread_an_iteration):
+            for attempt in (_team_a_row, _thread_an_iteration):
                 with contextlib.suppress(ScheduleError):
                     return attempt(ready, free), []
     try:
-        return _in_one_block(s, s.proc.body), [
+        return rows.share_nests(s, s.proc.body, _THREADS), [
             "it runs in one block: no loop around all of it has independent iterations."
         ]
     except ScheduleError:
@@ -40,7 +40,7 @@ def schedule(s: Schedule) -> tuple[Schedule, list[str]]:
 
 
 def _thread_an_iteration(s: Schedule, free: Sequence[ir.For]) -> Schedule:
-    lead = max(reversed(free), key=_coalescing)
+    lead = max(reversed(free), key=coalescing)
     # Only the outermost of the loops that are fused can have a symbolic extent.
     order = sorted(free, key=lambda loop: (loop is lead, isinstance(loop.extent, ir.Const)))
     if order != list(free):
@@ -52,7 +52,7 @@ def _thread_an_iteration(s: Schedule, free: Sequence[ir.For]) -> Schedule:
     return _on_blocks(s, [*names[:-1], block]).bind(thread, "thread.x")
 
 
-def _block_a_row(s: Schedule, free: Sequence[ir.For]) -> Schedule:
+def _team_a_row(s: Schedule, free: Sequence[ir.For]) -> Schedule:
     """Where only an inner loop walks along memory, as in a sum over rows, threads share that."""
     body = tree.find_loop(s.proc, free[-1].var.name)[0].body
     inner = [
@@ -60,52 +60,18 @@ def _block_a_row(s: Schedule, free: Sequence[ir.For]) -> Schedule:
         for loop in tree.loops_of(walk.statements(body))
         if extent([loop], _SYMBOLIC) >= _SHORTEST_ROW
     ]
-    if max(map(_coalescing, inner), default=0) <= max(map(_coalescing, free)):
+    best_outer = max(map(coalescing, free))
+    if not any(coalescing(loop) > best_outer for loop in inner):
         raise ScheduleError("a thread for each iteration coalesces as well.")
-    s, names = _fused(_in_one_block(s, body), free)
+    threads = max(rows.team_size(loop) for loop in inner if coalescing(loop) > best_outer)
+    s, names = _fused(rows.share_nests(s, body, threads), free)
+    if threads == rows.WARP:  # an SM holds too few blocks of one warp to keep memory busy
+        with contextlib.suppress(ScheduleError):
+            fresh = tree.Names(s.proc).fresh
+            block, warp = fresh("block"), fresh("warp")
+            several = s.split(names[-1], _THREADS // rows.WARP, into=(block, warp))
+            return _on_blocks(several.bind(warp, "warp"), [*names[:-1], block])
     return _on_blocks(s, names)
-
-
-def _in_one_block(s: Schedule, block: ir.Block) -> Schedule:
-    """Shares one loop of each nest of `block` among a block's threads."""
-    start, shared = s, [stmt.buffer.name for stmt in block if isinstance(stmt, ir.Alloc)]
-    for nest in block:
-        loops = [x for x in tree.loops_of(walk.statements((nest,))) if x.kind == "serial"]
-        loops.sort(key=_coalescing)
-        for loop in reversed(loops):  # the innermost, of those that coalesce alike
-            with contextlib.suppress(ScheduleError):
-                s = _on_threads(s, loop.var.name)
-                break
-    if s is start:
-        raise ScheduleError("no loop can be shared among threads.")
-    for name in shared:
-        s = s.set_space(name, "shared")
-    return s
-
-
-def _on_threads(s: Schedule, name: str) -> Schedule:
-    fresh = tree.Names(s.proc).fresh
-    turn, thread, partial = fresh(f"{name}_turn"), fresh(f"{name}_thread"), fresh(f"{name}_partial")
-    loop, around = tree.find_loop(s.proc, name)
-    reduces = analysis.carried(s.proc, loop) is not None
-    outer = [x for x in around if isinstance(x, ir.For)]
-    for scope in outer:
-        for stmt in scope.body:
-            if isinstance(stmt, ir.Alloc) and stmt.buffer.name in tree.mentioned((loop,)):
-                s = s.set_space(stmt.buffer.name, "shared") if stmt.buffer.space == "local" else s
-    s = s.split(name, _ROW_THREADS if reduces or outer else _THREADS, into=(turn, thread))
-    if reduces:
-        s = s.rfactor(thread, name=partial).set_space(partial, "shared")
-        s = s.bind(f"{thread}_init", "thread.x")
-    return s.reorder(thread, turn).bind(thread, "thread.x")
-
-
-def _coalescing(loop: ir.For) -> int:
-    """How many accesses of global memory step to the next element with this loop."""
-    elements = {e for e in nests.elements_touched(loop.body) if e.buffer.space == "global"}
-    along = sum(loop.var in contiguous_variables(element) for element in elements)
-    across = sum(any(loop.var in walk.variables(i) for i in e.indices) for e in elements) - along
-    return 2 * along - across if loop.extent != ir.Const(1) else -len(elements)
 
 
 def _fused(s: Schedule, loops: Sequence[ir.For]) -> tuple[Schedule, list[str]]:

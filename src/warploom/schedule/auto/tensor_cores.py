@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -21,6 +22,7 @@ from warploom.schedule.pipelining import nests, parts, specialised
 if TYPE_CHECKING:
     from warploom.schedule.schedule import Schedule
 
+_QUOTED, _SOURCE_LINE = re.compile(r"`(\w+)`"), re.compile(r"  (\S+:\d+)   ")
 _SMS = 132
 _LARGE = 8192  # what a symbolic size is taken to be
 _SHORTEST_AXIS = 48  # a shorter loop wastes too much of a tile, and is fused with its like
@@ -51,18 +53,21 @@ class _Names:
 
 def schedule(s: Schedule, target: Target) -> tuple[Schedule, list[str]]:
     """Raises `ScheduleError`, with the reason, if the tensor cores cannot run the program."""
+    own = walk.names(s.proc)
     for loop, size in contraction.group_sizes(s.proc).items():
         fresh = tree.Names(s.proc).fresh
         s = s.split(loop, size, into=(fresh(f"{loop}_group"), loop))
-    best = _tiled(s, target, as_boxes=False)
+    best = _tiled(s, target, own, as_boxes=False)
     if best[0].notes:
         # A box ends where its array does and not where the loops do, so TMA may load it.
         with contextlib.suppress(ScheduleError):
-            best = min(best, _tiled(s, target, as_boxes=True), key=lambda x: len(x[0].notes))
+            best = min(best, _tiled(s, target, own, as_boxes=True), key=lambda x: len(x[0].notes))
     return best
 
 
-def _tiled(s: Schedule, target: Target, as_boxes: bool) -> tuple[Schedule, list[str]]:
+def _tiled(
+    s: Schedule, target: Target, own: set[str], as_boxes: bool
+) -> tuple[Schedule, list[str]]:
     found = contraction.find(s.proc)
     family = "wgmma" if target.chip == "sm_90a" else "mma"
     if found.a.dtype.is_fp8 and target.capability < (8, 9):
@@ -78,37 +83,46 @@ def _tiled(s: Schedule, target: Target, as_boxes: bool) -> tuple[Schedule, list[
         loop for loop in found.batch + found.rows + found.columns if loop not in rows + columns
     ]
     tile = _tile(family, found, extent(rows, _LARGE), extent(columns, _LARGE), extent(outer, 8))
-    s = _reordered(s, [loop.var.name for loop in (*outer, *rows, *columns, *found.depth)])
-    s = _cut(s, rows, tile[0], (named.row, named.i))
-    s = _cut(s, columns, tile[1], (named.column, named.j))
-    s, depth = _cut_depth(s, found, named, 128 if family == "wgmma" else 64)
-    s = s.reorder(named.column, named.i)
+    loops = _listed(loop.var.name for loop in (*rows, *columns, *found.depth))
+    with _in_own_words(own, f"the loops {loops} cannot be cut into tiles and reordered"):
+        s = _reordered(s, [loop.var.name for loop in (*outer, *rows, *columns, *found.depth)])
+        s = _cut(s, rows, tile[0], (named.row, named.i))
+        s = _cut(s, columns, tile[1], (named.column, named.j))
+        s, depth = _cut_depth(s, found, named, 128 if family == "wgmma" else 64)
+        s = s.reorder(named.column, named.i)
 
-    sums = found.sums.name
-    if found.sums in s.proc.params:
-        sums = names.fresh(f"{sums}_sums")
-        s = s.cache_write(
-            found.sums.name, "local", at=named.column, name=sums, by=(named.i, named.j)
-        )
-    around = [loop.var.name for loop in tree.loops_of(tree.find_loop(s.proc, named.k)[1])]
-    s = s.reorder(*around[around.index(named.j) + 1 :], named.i, named.j, named.k)
+    sums, summed = found.sums.name, _listed(loop.var.name for loop in found.depth)
+    with _in_own_words(own, f"a tile of `{sums}` cannot be summed over {summed} in registers"):
+        if found.sums in s.proc.params:
+            sums = names.fresh(f"{sums}_sums")
+            s = s.cache_write(
+                found.sums.name, "local", at=named.column, name=sums, by=(named.i, named.j)
+            )
+        around = [loop.var.name for loop in tree.loops_of(tree.find_loop(s.proc, named.k)[1])]
+        s = s.reorder(*around[around.index(named.j) + 1 :], named.i, named.j, named.k)
     # Loads keep the order of memory, so a cache's last loop is the one that coalesces.
     sides = (found.a, named.a, rows), (found.b, named.b, columns)
     for (factor, cache, side), by in zip(
         sides, ((named.i, named.k), (named.k, named.j)), strict=True
     ):
-        is_box = as_boxes and len(side) == 1
-        s = s.cache_read(
-            factor.buffer.name, "shared", named.step, name=cache, by=None if is_box else by
-        )
-    s = s.pad(named.column).set_space(sums, "fragment")
-    if found.a.dtype.is_fp8:  # tensor cores drop low bits of FP8 sums, so those are kept short
-        s = s.subtotal(sums, at=named.step)
-    if family == "wgmma":
-        s = onto_wgmma(s, named.k, tile[0] // tile[2])
-    else:
-        s = onto_mma(s, named.k, (named.a, named.b), tile[0] // tile[2], tile[1] // tile[3])
-    s = s.bind(named.row, "block.y").bind(named.column, "block.x")
+        array = factor.buffer.name
+        is_box = as_boxes and len(side) == 1 and not any(map(tree.loads, factor.indices))
+        with _in_own_words(own, f"`{array}` cannot be loaded a tile at a time"):
+            s = s.cache_read(array, "shared", named.step, name=cache, by=None if is_box else by)
+    with _in_own_words(own, f"`{found.sums.name}` cannot be computed in whole tiles"):
+        s = s.pad(named.column).set_space(sums, "fragment")
+        if found.a.dtype.is_fp8:  # tensor cores drop low bits of FP8 sums, so those are kept short
+            s = s.subtotal(sums, at=named.step)
+    with _in_own_words(
+        own, f"the loop over {summed} does more than multiply `{first}` by `{second}`"
+    ):
+        if family == "wgmma":
+            s = onto_wgmma(s, named.k, tile[0] // tile[2])
+        else:
+            s = onto_mma(s, named.k, (named.a, named.b), tile[0] // tile[2], tile[1] // tile[3])
+    spatial = _listed(loop.var.name for loop in (*rows, *columns))
+    with _in_own_words(own, f"the iterations of {spatial} cannot run in separate blocks"):
+        s = s.bind(named.row, "block.y").bind(named.column, "block.x")
 
     warps = tile[2] * tile[3] * (4 if family == "wgmma" else 1)
     changed = walk.written(s.proc.body)
@@ -116,24 +130,51 @@ def _tiled(s: Schedule, target: Target, as_boxes: bool) -> tuple[Schedule, list[
     stage_bytes = (tile[0] + tile[1]) * depth * found.a.dtype.size_bytes
     room = target.shared_bytes - 1024 - len(stores) * warps * _STAGING_BYTES
     stages = min(_MAX_STAGES[family], room // stage_bytes)
-    roles = None
-    if family == "wgmma":
-        s, roles = _clustered(s, named, tile), ("producer", "consumer")
-    # A nest can stage only the array that it stores last.
-    for staged in dict.fromkeys((tuple(stores), *((name,) for name in reversed(stores)), ())):
-        try:
-            s = s.pipeline(named.step, (named.a, named.b), stages, roles, stores=staged)
-        except ScheduleError:
-            if not staged:
-                raise
-        else:
-            break
+    with _in_own_words(own, f"`{first}` and `{second}` cannot be loaded ahead of their use"):
+        roles = None
+        if family == "wgmma":
+            s, roles = _clustered(s, named, tile), ("producer", "consumer")
+        s, staged = _pipelined(s, named, stages, roles, stores)
     return s, [
         f"`{name}` is stored an element at a time: only the last statement of a nest, a plain "
         "store that no `wl.when` on the sums guards, leaves in whole rows."
         for name in stores
         if name not in staged
     ]
+
+
+def _pipelined(
+    s: Schedule, named: _Names, stages: int, roles: tuple[str, str] | None, stores: Sequence[str]
+) -> tuple[Schedule, Sequence[str]]:
+    """Also returns the outputs that leave through shared memory: a nest can stage only its last."""
+    caches = named.a, named.b
+    for staged in dict.fromkeys((tuple(stores), *((name,) for name in reversed(stores)))):
+        with contextlib.suppress(ScheduleError):
+            return s.pipeline(named.step, caches, stages, roles, stores=staged), staged
+    return s.pipeline(named.step, caches, stages, roles), ()
+
+
+@contextlib.contextmanager
+def _in_own_words(own: set[str], summary: str) -> Iterator[None]:
+    """Rewords a step's refusal that names a loop or a cache which the author never wrote.
+
+    What is kept of it is each clause that uses only the program's `own` names, and the source line.
+    """
+    try:
+        yield
+    except ScheduleError as error:
+        headline, *details = str(error).splitlines()
+        if set(_QUOTED.findall(headline)) <= own:
+            raise
+        cause = headline.partition(": ")[2].rstrip(".")
+        is_clear = cause and set(_QUOTED.findall(cause)) <= own and "[" not in cause
+        places = [found[1] for line in details if (found := _SOURCE_LINE.match(line))]
+        where = f" ({places[0]})" if places else ""
+        raise ScheduleError(f"{summary}{f': {cause}' if is_clear else ''}{where}.") from error
+
+
+def _listed(names: Iterable[str]) -> str:
+    return ", ".join(f"`{name}`" for name in names)
 
 
 def _axis(loops: Loops, operand: ir.Load, found: Contraction) -> Loops:

@@ -48,13 +48,18 @@ class Fill:
         while isinstance(value, ir.Op) and value.kind == "select" and nests.is_zero(value.args[2]):
             conditions += tree.conjuncts(value.args[0])
             value = value.args[1]
-        if not isinstance(value, ir.Load) or any(map(tree.loads, (*conditions, *value.indices))):
+        if not isinstance(value, ir.Load):
+            return None
+        # A condition may test an index that is read from an array, and nothing else in memory.
+        indices = {load for index in value.indices for load in tree.loads(index)}
+        if any(load not in indices for test in conditions for load in tree.loads(test)):
             return None
         return conditions, value
 
     def along_memory(self) -> int | None:
         """The dimension of the tile that steps along contiguous global memory."""
-        for element in tree.loads(self.value):
+        copy = self.copied()
+        for element in [copy[1]] if copy else tree.loads(self.value):
             if (inner := element.buffer.contiguous_dim) is not None:
                 used = walk.variables(element.indices[inner])
                 if dims := [dim for dim, var in self.indices.items() if var in used]:
