@@ -135,11 +135,12 @@ class KernelFunction:
         if not is_tracing():
             raise Error(
                 f"`{self.name}` is a kernel's source. Run it with "
-                f"wl.simulate({self.name}.trace(...), ...) or wl.compile({self.name}.trace(...))."
+                f"wl.simulate({self.name}.trace(...), ...) or wl.compile({self.name}.trace(...)), "
+                "or make it a PyTorch operator with warploom.torch.kernel_op."
             )
         values = [arg.view if isinstance(arg, Array) else ir.as_expr(unwrap(arg)) for arg in args]
         declared = [
-            self._annotation(p) for p in inspect.signature(self.function).parameters.values()
+            self.annotation(p) for p in inspect.signature(self.function).parameters.values()
         ]
         types = [kind or _type_of(value) for kind, value in zip(declared, values, strict=False)]
         buffers = [value.buffer for value in values if isinstance(value, ir.View)]
@@ -149,7 +150,7 @@ class KernelFunction:
             raise Error(f"`{self.name}` takes {len(callee.params)} arguments and calls no launch.")
         call(current().callee(callee), values)
 
-    def _annotation(self, parameter: inspect.Parameter) -> Tensor | ir.DType | None:
+    def annotation(self, parameter: inspect.Parameter) -> Tensor | ir.DType | None:
         kind = parameter.annotation
         if isinstance(kind, str) and "." in kind:  # `from __future__ import annotations`
             kind = inspect.get_annotations(self.function, eval_str=True)[parameter.name]
@@ -162,7 +163,7 @@ class KernelFunction:
                 return None  # a type to compile in, not a scalar of that type
             is_array = hasattr(value, "dtype") and hasattr(value, "__dlpack__")
             return _array_type(value) if is_array else value
-        kind = self._annotation(parameter)
+        kind = self.annotation(parameter)
         optional = parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
         if kind is None and parameter.default is parameter.empty and not optional:
             raise Error(

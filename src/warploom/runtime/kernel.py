@@ -175,8 +175,8 @@ class Kernel:
 
 def _refuse_compiling(entry: str) -> None:
     raise Error(
-        f"torch.compile cannot see what `{entry}` reads and writes. Call it from a custom "
-        "operator, or from a function marked with torch.compiler.disable."
+        f"torch.compile cannot see what `{entry}` reads and writes. Make its source an "
+        "operator with warploom.torch.kernel_op."
     )
 
 

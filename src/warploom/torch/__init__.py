@@ -11,5 +11,16 @@ from warploom.operators.matmul.torch_op import linear, matmul
 from warploom.torch.compiling import compile
 from warploom.torch.layers import accelerate, restore
 from warploom.torch.recording import record
+from warploom.torch.user_kernels import kernel_op
 
-__all__ = ["accelerate", "compile", "conv2d", "dot", "linear", "matmul", "record", "restore"]
+__all__ = [
+    "accelerate",
+    "compile",
+    "conv2d",
+    "dot",
+    "kernel_op",
+    "linear",
+    "matmul",
+    "record",
+    "restore",
+]
