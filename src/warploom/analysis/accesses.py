@@ -20,7 +20,7 @@ class Access:
 
     `time` alternates positions in a block with loop indices, so that times compare as tuples do.
     The buffer is allocated afresh in each iteration of the first `scope` loops. A call is seen
-    through its meaning: `stmt` is then a statement of that, and `owner` the call.
+    through its semantics: `stmt` is then a statement of that, and `owner` the call.
     """
 
     buffer: ir.Buffer
@@ -46,7 +46,7 @@ class Access:
 
     @property
     def hidden(self) -> set[ir.Var]:
-        """The variables that a call's meaning binds, which the caller cannot name."""
+        """The variables that a call's semantics bind, which the caller cannot name."""
         return {v for v in (*self.loaded, *(loop.var for loop in self.loops)) if "'" in v.name}
 
     def commutes_with(self, other: "Access") -> bool:
@@ -155,16 +155,16 @@ def _inlined(call: ir.Call, source: ir.Source | None, suffix: str) -> ir.Block:
         named = dict(zip((param.name for param in callee.params), call.args, strict=True))
         return instantiated(callee, named, rename)
     named = callee.named(call.args)
-    if callee.meaning is None:
+    if callee.semantics is None:
         return tuple(_touches(callee, named, source, suffix))
     clipped = {port.name for port in callee.ports if port.clips}
-    return instantiated(callee.meaning(), named, rename, clipped, source)
+    return instantiated(callee.semantics(), named, rename, clipped, source)
 
 
 def _touches(
     instr: ir.Instr, args: dict[str, ir.View | ir.Expr], source: ir.Source | None, suffix: str
 ) -> Iterator[ir.Stmt]:
-    """An instruction with no meaning reads and writes the whole of each operand."""
+    """An instruction with no semantics reads and writes the whole of each operand."""
     for port in instr.ports:
         view = args[port.name]
         if isinstance(view, ir.View) and view.dtype.kind != "barrier":

@@ -1,4 +1,4 @@
-"""Which iterations touch the same element, with a pair of them to show for it."""
+"""Dependence tests. Each returns a pair of iterations that touch one element, as evidence."""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence

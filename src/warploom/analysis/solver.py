@@ -232,7 +232,7 @@ class Solution:
         return ir.print_expr(ir.Load(access.buffer, indices))
 
     def iteration(self, point: Point) -> str:
-        """Such as `i=0, k=1`. The loops inside an instruction's meaning are left out."""
+        """Such as `i=0, k=1`. The loops inside an instruction's semantics are left out."""
         named = [(var.name, n) for var, n in self.indices(point).items() if "'" not in var.name]
         return ", ".join(f"{name}={n}" for name, n in named)
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 
 from warploom import ir
 from warploom.ir import walk
-from warploom.ir.exprs import INTEGER_MEANINGS
+from warploom.ir.exprs import INTEGER_OPERATORS
 from warploom.isa.encoding import layout_of
 from warploom.lower.fragments import register_index
 
@@ -128,7 +128,7 @@ def _value(expr: ir.Expr, counters: Counters) -> int | None:
             return int(value)
         case ir.Var():
             return counters.get(expr)
-        case ir.Op(kind, args) if kind in INTEGER_MEANINGS:
+        case ir.Op(kind, args) if kind in INTEGER_OPERATORS:
             values = [_value(arg, counters) for arg in args]
-            return None if None in values else INTEGER_MEANINGS[kind](*values)
+            return None if None in values else INTEGER_OPERATORS[kind](*values)
     return None

@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from warploom import ir
 from warploom.codegen.helpers import Helpers
-from warploom.codegen.spelling import Names, c_type, literal
+from warploom.codegen.spelling import Identifiers, c_type, literal
 from warploom.ir import walk
 from warploom.ir.dtypes import boolean, f32, i32, i64, u32
 from warploom.ir.exprs import APPROXIMATIONS, COLLECTIVES, FLOAT_FUNCTIONS, ON_WORDS
@@ -39,7 +39,7 @@ _BUILT_IN_POSITIONS = {"block_index": "blockIdx", "grid_size": "gridDim"}
 
 
 class Expressions:
-    def __init__(self, lowered: Lowered, names: Names, helpers: Helpers) -> None:
+    def __init__(self, lowered: Lowered, names: Identifiers, helpers: Helpers) -> None:
         self.names, self.helpers, self.target = names, helpers, lowered.target
         self.facts = ir.Facts.of(lowered.proc)
         self.positions: set[str] = set()  # those that the kernel has to define
@@ -138,7 +138,7 @@ class Expressions:
         return None
 
     def _infix(self, a: ir.Expr, symbol: str, b: ir.Expr, level: int) -> tuple[str, int]:
-        # Beside a shift or a bitwise operator, few readers know C's precedence.
+        # Parenthesise the operands of shifts and bitwise operators, for the reader's sake.
         left, right = (_UNARY, _UNARY) if level in (3, 4, 5, 8) else (level, level + 1)
         return f"{self._print(a, left)} {symbol} {self._print(b, right)}", level
 
@@ -153,7 +153,8 @@ class Expressions:
         args = [self._print(arg) for arg in expr.args]
         if kind in ("floordiv", "mod"):
             if all(self.facts.bounds(arg)[0] >= 0 for arg in expr.args):
-                unsigned = f"u{8 * dtype.size_bytes}"  # whose division is the cheaper
+                # Neither side is negative, and unsigned division takes fewer instructions.
+                unsigned = f"u{8 * dtype.size_bytes}"
                 both = f" {_INFIX[kind][0]} ".join(f"{unsigned}({arg})" for arg in args)
                 return f"{c_type(dtype)}({both})"
             name = self.helpers.library(f"{kind}_{c_type(dtype)}")

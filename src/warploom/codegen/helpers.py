@@ -116,7 +116,7 @@ _LIBRARY = {
 
 
 @dataclass(frozen=True, slots=True)
-class Slot:
+class AsmOperand:
     """An operand of inline PTX: a value of a C type, or with `words`, registers of an array."""
 
     name: str
@@ -140,7 +140,9 @@ class Helpers:
         text = _on_words(f"lop3.b32 %0, %1, %2, %3, {table:#x};", 3)
         return f"wl::{self._names.setdefault(text, f'lop3_{table:02x}')}"
 
-    def assembly(self, hint: str, template: str, slots: Sequence[Slot], qualifier: str) -> str:
+    def assembly(
+        self, hint: str, template: str, slots: Sequence[AsmOperand], qualifier: str
+    ) -> str:
         """A function with a parameter for each slot.
 
         The `qualifier` is "pure" for arithmetic, "volatile" for what must stay in its place, and
@@ -158,7 +160,7 @@ class Helpers:
         ]
 
 
-def _assembly(template: str, slots: Sequence[Slot], qualifier: str) -> str:
+def _assembly(template: str, slots: Sequence[AsmOperand], qualifier: str) -> str:
     outputs: list[str] = []
     inputs: list[str] = []
     places: dict[str, str] = {}

@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 from warploom import ir
 from warploom.codegen.accumulators import raw_reads
 from warploom.codegen.expressions import Expressions
-from warploom.codegen.helpers import Helpers, Slot
+from warploom.codegen.helpers import AsmOperand, Helpers
 from warploom.codegen.hoisting import hoist_divisions
-from warploom.codegen.spelling import TYPEDEFS, Names, c_type, quoted
+from warploom.codegen.spelling import TYPEDEFS, Identifiers, c_type, quoted
 from warploom.errors import TargetError
 from warploom.ir import walk
 from warploom.ir.dtypes import boolean
@@ -36,7 +36,7 @@ class _Printer:
     def __init__(self, lowered: Lowered) -> None:
         assert lowered.proc.grid is not None
         self.lowered, self.proc, self.grid = lowered, lowered.proc, lowered.proc.grid
-        self.names, self.helpers = Names(), Helpers()
+        self.names, self.helpers = Identifiers(), Helpers()
         self.exprs = Expressions(lowered, self.names, self.helpers)
         for param in (*self.proc.params, *self.proc.sizes):
             self.names.of(param.name)
@@ -62,7 +62,7 @@ class _Printer:
         for param in (*self.proc.params, *self.proc.sizes):
             kind = c_type(param.dtype)
             if isinstance(param, ir.Buffer):
-                # A restricted load could be moved above the wait for the previous kernel.
+                # With __restrict__, the compiler could move a load above griddepcontrol.wait.
                 restricted = "" if grid.dependent else " __restrict__"
                 kind = f"{kind}*" if param in written else f"const {kind}*{restricted}"
             params.append(f"{kind} {self.names.of(param.name)}")
@@ -114,7 +114,8 @@ class _Printer:
                     if otherwise:
                         self.nested(otherwise, depth, pinned)
                 case ir.Role(_, warps, body):
-                    # As one chain, each role's registers are free in the others.
+                    # Chain roles with `else`, so the compiler sees that they exclude each other and
+                    # reuses one's registers in the next.
                     chained = bool(busy) and busy.isdisjoint(warps)
                     busy = {*warps, *(busy if chained else ())}
                     say(f"{'else ' * chained}{self.role_header(stmt)}")
@@ -204,23 +205,25 @@ class _Printer:
 
     def pin(self, buffer: ir.Buffer) -> str:
         name, held = self.exprs.storage(buffer)
-        slot = Slot("registers", c_type(held), tuple(range(size_bytes(buffer) // 4)), True, True)
+        slot = AsmOperand(
+            "registers", c_type(held), tuple(range(size_bytes(buffer) // 4)), True, True
+        )
         return f"{self.helpers.assembly('pin', '', [slot], 'memory')}({name});"
 
-    def operand(self, name: str, operand: AssemblyOperand) -> tuple[Slot, str]:
+    def operand(self, name: str, operand: AssemblyOperand) -> tuple[AsmOperand, str]:
         if isinstance(operand, ir.TensorMap):
-            return Slot(name, "u64"), f"u64(&{self.maps[operand]})"
+            return AsmOperand(name, "u64"), f"u64(&{self.maps[operand]})"
         if not isinstance(operand, ir.Registers):
             dtype = operand.dtype
             kind = "int" if dtype is boolean else "u16" if dtype.size_bytes < 4 else c_type(dtype)
-            return Slot(name, kind), self.exprs.text(operand)
+            return AsmOperand(name, kind), self.exprs.text(operand)
         array, held = self.exprs.storage(operand.buffer)
         first = operand.words[0]
         steps = [linear(word - first) for word in operand.words]
         assert not any(terms for terms, _ in steps), "an operand's registers move together"
         words = tuple(step for _, step in steps)
         start = array if first == ir.Const(0) else f"&{array}[{self.exprs.text(first)}]"
-        return Slot(name, c_type(held), words, operand.reads, operand.writes), start
+        return AsmOperand(name, c_type(held), words, operand.reads, operand.writes), start
 
 
 def _qualifier(call: ir.Call) -> str:

@@ -37,7 +37,7 @@ _USED = """
 """
 
 
-class Names:
+class Identifiers:
     """Distinct C++ identifiers, as near to the program's own names as is safe."""
 
     def __init__(self) -> None:
@@ -73,7 +73,8 @@ def literal(constant: Const) -> str:
             return f"{dtype.name}({bits:#x})"
         return f"{np.float32(value)!s}f" if math.isfinite(value) else f"__uint_as_float({bits:#x})"
     suffix = _SUFFIXES.get(dtype.name, "")
-    if value == -(2 ** (8 * dtype.size_bytes - 1)):  # its magnitude is no number of this type
+    # C++ reads -2147483648 as the negation of a literal that is too large for the type.
+    if value == -(2 ** (8 * dtype.size_bytes - 1)):
         return f"({value + 1}{suffix} - 1)"
     return f"{value}{suffix}" if dtype.size_bytes >= 4 else f"{dtype.name}({value})"
 

@@ -155,7 +155,7 @@ ON_WORDS = (
 
 _INDEX_OPERATORS = frozenset({"add", "sub", "mul", "min", "max", "and", "or", "xor", *INTEGER})
 
-INTEGER_MEANINGS: dict[str, Callable[..., Any]] = {
+INTEGER_OPERATORS: dict[str, Callable[..., Any]] = {
     **{kind: getattr(operator, kind) for kind in ("add", "sub", "mul", "floordiv", "mod", "xor")},
     **{kind: getattr(operator, kind) for kind in ("neg", "abs", *COMPARISONS)},
     "and": operator.and_,
@@ -342,7 +342,7 @@ def _folded(kind: str, args: tuple[Expr, ...], dtype: DType) -> Expr | None:
     if kind == "not" and values[0] is not None:
         return const(not values[0] if dtype is boolean else ~values[0], dtype)
     if None not in values:
-        return const(INTEGER_MEANINGS[kind](*values), dtype)
+        return const(INTEGER_OPERATORS[kind](*values), dtype)
     match kind, values:
         case ("add" | "sub" | "or" | "xor" | "shl" | "shr", [_, 0]) | ("mul" | "floordiv", [_, 1]):
             return args[0]

@@ -106,7 +106,7 @@ class Site:
 class Instr:
     """`name` and `options` spell a call in source: `name(ports..., option=value)`.
 
-    `meaning` returns what it does to data, as loops whose parameters are named after ports.
+    `semantics` returns what it does to data, as loops whose parameters are named after ports.
     `effect` names what it does to barriers, groups and ordering, which loops cannot say.
     All threads of the `unit` issue it together. `encode` checks the operands' layouts, raising
     `Error`, and returns the PTX. With a `scope`, it accesses its first operand atomically, as
@@ -116,7 +116,7 @@ class Instr:
     name: str
     ports: tuple[Port, ...]
     encode: Callable[[Site], Sequence[Assembly]]
-    meaning: Callable[[], Proc] | None = None
+    semantics: Callable[[], Proc] | None = None
     effect: str | None = None
     options: Mapping[str, object] = field(default_factory=dict)
     unit: Unit = "thread"

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple, get_args
 from warploom.ir.dtypes import DType
 from warploom.ir.exprs import Buffer, Const, Expr, Operand, Var, fixed
 
-if TYPE_CHECKING:  # an instruction's meaning is a Proc, and a Proc calls instructions
+if TYPE_CHECKING:  # an instruction's semantics are a Proc, and a Proc calls instructions
     from warploom.ir.instr import Assembly, Instr
 
 LoopKind = Literal[

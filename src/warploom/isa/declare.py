@@ -18,7 +18,7 @@ from warploom.lang.constructs import call
 from warploom.lang.values import unwrap
 
 Selection = tuple[ir.Instr, Sequence[Any]]
-_IMAGE = ("N", "H", "W", "C")  # the shape, in a meaning, of a port that takes a whole image
+_IMAGE = ("N", "H", "W", "C")  # the shape, in the semantics, of a port that takes a whole image
 
 
 class Instruction:
@@ -72,7 +72,7 @@ def require_views(instruction: str, **operands: Any) -> None:
             )
 
 
-def meaning(function: Callable[..., None], ports: Sequence[ir.Port]) -> Callable[[], ir.Proc]:
+def semantics(function: Callable[..., None], ports: Sequence[ir.Port]) -> Callable[[], ir.Proc]:
     """Traces `function`, when first asked, with a parameter for each port that it names."""
 
     @functools.cache
@@ -92,14 +92,14 @@ def _parameter_type(port: ir.Port) -> lang.Tensor | ir.DType:
     )
 
 
-def copy_meaning(ports: Sequence[ir.Port]) -> Callable[[], ir.Proc]:
-    """The meaning of an instruction that moves the port `src` to the port `dst`."""
+def copy_semantics(ports: Sequence[ir.Port]) -> Callable[[], ir.Proc]:
+    """The semantics of an instruction that moves the port `src` to the port `dst`."""
 
     def copy(dst: lang.Array, src: lang.Array) -> None:
         for index in every_index(dst):
             dst[index] = src[index]
 
-    return meaning(copy, ports)
+    return semantics(copy, ports)
 
 
 def every_index(array: lang.Array) -> Iterable[Any]:
@@ -150,7 +150,7 @@ def operand(
     space: ir.Space = "local",
     layout: ir.Layout | None = None,
     alignment_bytes: int | None = None,
-) -> "Operand":
+) -> "OperandType":
     """An array operand of a user's instruction.
 
     A "local" operand or a "fragment", which needs its `layout`, reaches the PTX as registers. A
@@ -159,10 +159,10 @@ def operand(
     kind = as_dtype(dtype)
     if (space == "fragment") != (layout is not None) or (layout and layout.shape != shape):
         raise Error("a fragment operand, and no other, takes a layout of its own shape.")
-    return Operand(kind, shape, space, layout, alignment_bytes or kind.size_bytes)
+    return OperandType(kind, shape, space, layout, alignment_bytes or kind.size_bytes)
 
 
-class Operand:
+class OperandType:
     def __init__(
         self,
         dtype: ir.DType,
@@ -185,10 +185,10 @@ class Operand:
 def instruction(
     ptx: str, *, unit: Unit = "thread", chip: str = "sm_80", ptx_version: tuple[int, int] = (7, 0)
 ) -> Callable[[Callable[..., None]], Instruction]:
-    """Declares an instruction that completes at once. The decorated function is its meaning.
+    """Declares an instruction that completes at once. The decorated function gives its semantics.
 
     Each parameter is annotated with an `isa.operand` or a dtype, and is `$name` in the `ptx`.
-    All threads of the `unit` issue it together. The simulator runs the meaning, `tensorize`
+    All threads of the `unit` issue it together. The simulator runs the semantics, `tensorize`
     matches it, and the compiler emits the PTX for targets with the `chip` and `ptx_version`.
     """
     if unit not in UNIT_THREADS:
@@ -203,14 +203,14 @@ def instruction(
         notes = inspect.get_annotations(function, eval_str=True)
         kinds = {name: notes.get(name) for name in inspect.signature(function).parameters}
         for name, kind in kinds.items():
-            if not isinstance(kind, Operand | ir.DType):
+            if not isinstance(kind, OperandType | ir.DType):
                 raise Error(f"annotate `{name}` with isa.operand(...) or a dtype.")
         text = string.Template(ptx)
         if not text.is_valid() or not set(text.get_identifiers()) <= set(kinds):
             raise Error(f"each $name in the PTX must be one of the parameters {tuple(kinds)}.")
         proc = lang.kernel(function).trace(*(getattr(k, "type", k) for k in kinds.values()))
         ports = tuple(_port(proc, p, k) for p, k in zip(proc.params, kinds.values(), strict=True))
-        tiles = {n: k.layout for n, k in kinds.items() if isinstance(k, Operand) and k.layout}
+        tiles = {n: k.layout for n, k in kinds.items() if isinstance(k, OperandType) and k.layout}
         # The PTX may write only some registers, or only sometimes, so the rest must be kept.
         encode = spelled(ptx, [dataclasses.replace(port, reads=True) for port in ports], tiles)
         instr = ir.Instr(proc.name, ports, encode, lambda: proc, unit=unit, needs=needs)

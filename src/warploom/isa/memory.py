@@ -13,10 +13,10 @@ from warploom.isa.declare import (
     Instruction,
     Selection,
     control,
-    copy_meaning,
+    copy_semantics,
     every_index,
-    meaning,
     require_views,
+    semantics,
     spelled,
 )
 
@@ -77,7 +77,7 @@ def _copy(
         "isa.copy",
         every,
         spelled(f"{{ {in_cluster(far)}\n{text} }}" if remote else text, every),
-        copy_meaning(ports),
+        copy_semantics(ports),
         needs=ir.Needs("sm_90", (7, 8)) if remote else ir.Needs("sm_80", (7, 4 * bool(hints))),
         options={"once": True} if once else {},
     )
@@ -113,7 +113,7 @@ def _store_async(dtype: ir.DType, shape: tuple[int, ...]) -> ir.Instr:
     opcode = f"st.async.weak.shared::cluster.mbarrier::complete_tx::bytes{_VECTORS[size]}"
     text = f"{{ {in_cluster('dst')}\n{in_cluster('barrier')}\n{opcode} [dst], $src, [barrier]; }}"
     return ir.Instr(
-        "isa.store_async", ports, spelled(text, ports), copy_meaning(ports),
+        "isa.store_async", ports, spelled(text, ports), copy_semantics(ports),
         completion="mbarrier", needs=ir.Needs("sm_90", (8, 1)),
     )  # fmt: skip
 
@@ -158,7 +158,7 @@ def _cp_async(dtype: ir.DType, shape: tuple[int, ...], guarded: bool, hinted: bo
 
     return ir.Instr(
         "isa.cp_async", ports, encode,
-        meaning(copy_or_zero, ports) if guarded else copy_meaning(ports),
+        semantics(copy_or_zero, ports) if guarded else copy_semantics(ports),
         completion="cp_async_group", needs=ir.Needs("sm_80", (7, 4 * hinted)),
     )  # fmt: skip
 

@@ -7,7 +7,7 @@ from typing import Any
 from warploom import ir, lang
 from warploom.errors import Error
 from warploom.ir.dtypes import u64
-from warploom.isa.declare import Instruction, Selection, meaning, require_views, spelled
+from warploom.isa.declare import Instruction, Selection, require_views, semantics, spelled
 
 PRIORITIES = ("evict_first", "evict_last", "evict_normal")
 LINE_BYTES = 128
@@ -39,7 +39,7 @@ def _create(priority: str, fraction: float) -> ir.Instr:
     ports = (ir.Port("policy", u64, ("local",), reads=False, writes=True),)
     text = f"createpolicy.fractional.L2::{priority}.b64 $policy, {fraction:.8f};"
     return ir.Instr(
-        "isa.create_policy", ports, spelled(text, ports), meaning(opaque, ports),
+        "isa.create_policy", ports, spelled(text, ports), semantics(opaque, ports),
         options={"priority": priority, "fraction": fraction}, needs=_HINTS,
     )  # fmt: skip
 

@@ -6,7 +6,7 @@ from typing import Any
 from warploom import ir, lang
 from warploom.errors import Error
 from warploom.ir.dtypes import f32, i32, u32
-from warploom.isa.declare import Instruction, Selection, meaning, require_views, spelled
+from warploom.isa.declare import Instruction, Selection, require_views, semantics, spelled
 
 _COMBINE = {"add": lambda a, b: a + b, "max": lang.maximum, "min": lang.minimum}
 _TYPES = {f32: "f32", i32: "s32", u32: "u32"}
@@ -51,6 +51,6 @@ def _warp_reduce(operation: str, dtype: ir.DType, count: int, space: ir.Space) -
         f"@leads st.{space}.b32 [$dst], total; }}",
     ]
     return ir.Instr(
-        "isa.warp_reduce", ports, spelled("\n".join(lines), ports), meaning(combine, ports),
+        "isa.warp_reduce", ports, spelled("\n".join(lines), ports), semantics(combine, ports),
         options={"operation": operation}, unit="warp",
     )  # fmt: skip

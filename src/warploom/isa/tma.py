@@ -22,10 +22,10 @@ from warploom.isa.declare import (
     Instruction,
     Selection,
     control,
-    copy_meaning,
+    copy_semantics,
     every_index,
-    meaning,
     require_views,
+    semantics,
 )
 
 MAX_BOX = 256
@@ -71,7 +71,7 @@ def _load(dtype: ir.DType, shape: tuple[int, ...], options: tuple[str, ...]) -> 
             text = f"{_LOAD.format(rank, '')}{suffix}\n[$tile], {place}, [$barrier]{tail};"
             yield ir.Assembly(text, operands)
 
-    return _asynchronous("tma_load", ports, encode, copy_meaning(ports), "mbarrier")
+    return _asynchronous("tma_load", ports, encode, copy_semantics(ports), "mbarrier")
 
 
 @Instruction
@@ -107,8 +107,8 @@ def _store(
             yield ir.Assembly(f"{opcode}\n{place}, [$tile]{tail};", {**operands, **site.scalars})
 
     if not add:
-        return _asynchronous("tma_store", ports, encode, copy_meaning(ports), "bulk_group")
-    adding = _asynchronous("tma_store", ports, encode, meaning(_add, ports), "bulk_group")
+        return _asynchronous("tma_store", ports, encode, copy_semantics(ports), "bulk_group")
+    adding = _asynchronous("tma_store", ports, encode, semantics(_add, ports), "bulk_group")
     return dataclasses.replace(adding, options={"add": True}, scope="device")
 
 
@@ -210,7 +210,7 @@ def _im2col(dtype: ir.DType, shape: tuple[int, ...], options: tuple[str, ...]) -
             text = "[$tile], [$map, {$c, $x, $y, $n}], [$barrier], {$dx, $dy}"
             yield ir.Assembly(f"{_LOAD.format(4, '.im2col')}{suffix}\n{text}{tail};", operands)
 
-    return _asynchronous("tma_load_im2col", ports, encode, meaning(_gather, ports), "mbarrier")
+    return _asynchronous("tma_load_im2col", ports, encode, semantics(_gather, ports), "mbarrier")
 
 
 def _gather(  # one parameter for each port of tma_load_im2col

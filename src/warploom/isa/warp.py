@@ -12,7 +12,7 @@ from warploom.errors import Error
 from warploom.ir.dtypes import bf16, f16, f32
 from warploom.ir.instr import AssemblyOperand
 from warploom.isa import encoding, fragments
-from warploom.isa.declare import Instruction, Selection, copy_meaning, meaning, require_views
+from warploom.isa.declare import Instruction, Selection, copy_semantics, require_views, semantics
 
 _LINE_BYTES = 16  # ldmatrix and stmatrix move matrices of 8 such lines
 
@@ -68,7 +68,7 @@ def _mma(rows: int, columns: int, depth: int, a_type: ir.DType, b_type: ir.DType
         ]
 
     return ir.Instr(
-        "isa.mma", ports, encode, meaning(fragments.add_product, ports), unit="warp",
+        "isa.mma", ports, encode, semantics(fragments.add_product, ports), unit="warp",
         needs=ir.Needs("sm_89", (8, 4)) if a_type.is_fp8 else ir.Needs(),
     )  # fmt: skip
 
@@ -104,7 +104,7 @@ def _ldmatrix(dtype: ir.DType, shape: tuple[int, ...]) -> ir.Instr:
             result.append(ir.Assembly(text, {"dst": held, "src": address}))
         return result
 
-    return ir.Instr("isa.ldmatrix", ports, encode, copy_meaning(ports), unit="warp")
+    return ir.Instr("isa.ldmatrix", ports, encode, copy_semantics(ports), unit="warp")
 
 
 @Instruction
@@ -149,7 +149,7 @@ def _stmatrix(dtype: ir.DType, held: ir.DType, shape: tuple[int, ...]) -> ir.Ins
         return result
 
     return ir.Instr(
-        "isa.stmatrix", ports, encode, copy_meaning(ports), unit="warp",
+        "isa.stmatrix", ports, encode, copy_semantics(ports), unit="warp",
         needs=ir.Needs("sm_90", (7, 8)),
     )  # fmt: skip
 

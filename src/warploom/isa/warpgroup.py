@@ -10,7 +10,7 @@ from warploom.errors import Error
 from warploom.ir.dtypes import boolean, f32, i32
 from warploom.ir.instr import AssemblyOperand
 from warploom.isa import encoding, fragments
-from warploom.isa.declare import Instruction, Selection, control, meaning, require_views
+from warploom.isa.declare import Instruction, Selection, control, require_views, semantics
 from warploom.isa.fragments import DEPTH_BYTES, add_product
 
 WGMMA = ir.Needs("sm_90a", (8, 0))
@@ -86,7 +86,7 @@ def _wgmma(
         return [one(site, row, k) for k in range(0, depth, step) for row in range(0, rows, ROWS)]
 
     return ir.Instr(
-        "isa.wgmma", ports, encode, meaning(add_product if always else _product, ports),
+        "isa.wgmma", ports, encode, semantics(add_product if always else _product, ports),
         unit="warpgroup", completion="wgmma_group", proxy="async", needs=WGMMA,
     )  # fmt: skip
 

@@ -10,7 +10,7 @@ from warploom.errors import Error
 from warploom.ir.dtypes import bf16, f16, f32, i32, i64
 from warploom.ir.instr import AssemblyOperand
 from warploom.isa import encoding, fragments
-from warploom.isa.declare import Instruction, Selection, copy_meaning, meaning, require_views
+from warploom.isa.declare import Instruction, Selection, copy_semantics, require_views, semantics
 
 TILE = (16, 16)
 _ALIGNMENT_BYTES = 32
@@ -66,7 +66,7 @@ def _load(side: str, dtype: ir.DType, order: str) -> ir.Instr:
         opcode = f"wmma.load.{side}.sync.aligned.{order}.m16n16k16.{src.buffer.space}.{dtype}"
         return [ir.Assembly(f"{opcode} $held, [$address], $stride;", operands)]
 
-    return ir.Instr(f"isa.wmma_load_{side}", ports, encode, copy_meaning(ports), unit="warp")
+    return ir.Instr(f"isa.wmma_load_{side}", ports, encode, copy_semantics(ports), unit="warp")
 
 
 @Instruction
@@ -91,7 +91,7 @@ def _fill() -> ir.Instr:
         each = [ir.Registers(held.buffer, (word,), False, True) for word in held.words]
         return [ir.Assembly("mov.f32 $dst, $value;", {"dst": one, **site.scalars}) for one in each]
 
-    return ir.Instr("isa.wmma_fill", ports, encode, meaning(fill, ports), unit="warp")
+    return ir.Instr("isa.wmma_fill", ports, encode, semantics(fill, ports), unit="warp")
 
 
 @Instruction
@@ -125,7 +125,7 @@ def _mma(dtype: ir.DType) -> ir.Instr:
         opcode = f"wmma.mma.sync.aligned.{'.'.join(orders)}.m16n16k16.{types}"
         return [ir.Assembly(f"{opcode}\n$d, $a, $b, $d;", operands)]
 
-    loops = meaning(fragments.add_product, ports)
+    loops = semantics(fragments.add_product, ports)
     return ir.Instr("isa.wmma_mma", ports, encode, loops, unit="warp")
 
 
@@ -150,7 +150,7 @@ def _store() -> ir.Instr:
         opcode = f"wmma.store.d.sync.aligned.{order}.m16n16k16.{dst.buffer.space}.f32"
         return [ir.Assembly(f"{opcode} [$address], $held, $stride;", operands)]
 
-    return ir.Instr("isa.wmma_store", ports, encode, copy_meaning(ports), unit="warp")
+    return ir.Instr("isa.wmma_store", ports, encode, copy_semantics(ports), unit="warp")
 
 
 def _order(tile: ir.View) -> str:

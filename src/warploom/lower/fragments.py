@@ -17,7 +17,9 @@ def expand_elements(proc: ir.Proc) -> ir.Proc:
     facts, taken = ir.Facts.of(proc), walk.names(proc)
 
     def rule(stmt: ir.Stmt) -> ir.Block:
-        return _Expansion(stmt, facts, taken).block() if isinstance(stmt, ir.Elements) else (stmt,)
+        return (
+            _ElementLoop(stmt, facts, taken).block() if isinstance(stmt, ir.Elements) else (stmt,)
+        )
 
     return dataclasses.replace(proc, body=walk.rewrite(proc.body, rule))
 
@@ -50,7 +52,7 @@ def register_index(buffer: ir.Buffer, indices: Sequence[ir.Expr], facts: ir.Fact
     return facts.simplify(ir.as_expr(layout_of(buffer).position(known, "register")))
 
 
-class _Expansion:
+class _ElementLoop:
     def __init__(self, loop: ir.Elements, facts: ir.Facts, taken: set[str]) -> None:
         self.loop, self.facts, self.taken = loop, facts, taken
         self.counters: list[tuple[ir.Var, int]] = []

@@ -10,7 +10,7 @@ from typing import Any
 
 from warploom.errors import Error, TargetError
 from warploom.ir import Const, DType, Expr, Op, Var, const, print_expr
-from warploom.ir.exprs import INTEGER_MEANINGS
+from warploom.ir.exprs import INTEGER_OPERATORS
 
 # An integer that the host computes: a number, the name of a size or of an integer parameter, or
 # an operation's kind followed by its operands.
@@ -110,7 +110,7 @@ def to_formula(expr: Expr) -> Formula:
             return name
         case Op("cast", (inner,), dtype) if dtype.is_integer:
             return to_formula(inner)
-        case Op(kind, args) if kind in INTEGER_MEANINGS or kind == "select":
+        case Op(kind, args) if kind in INTEGER_OPERATORS or kind == "select":
             return (kind, *map(to_formula, args))
     raise Error(f"the host cannot compute `{print_expr(expr)}` before the launch.")
 
@@ -124,7 +124,7 @@ def evaluate(formula: Formula, values: Mapping[str, int]) -> int:
     if kind == "select":
         return evaluate(operands[1 if evaluate(operands[0], values) else 2], values)
     try:
-        return int(INTEGER_MEANINGS[kind](*(evaluate(operand, values) for operand in operands)))
+        return int(INTEGER_OPERATORS[kind](*(evaluate(operand, values) for operand in operands)))
     except ZeroDivisionError:
         raise Error("these arguments make the kernel's grid divide by zero.") from None
 

@@ -97,7 +97,8 @@ def reorder(proc: ir.Proc, *names: str) -> ir.Proc:
             )
     given = iter(names)
     wanted = [next(given) if name in names else name for name in order]
-    # If the final order is legal, so is each on the way when the outermost loop rises first.
+    # Move each loop outwards by swaps, outermost first. In that sequence every intermediate order
+    # is legal if the final one is.
     for place, name in enumerate(wanted):
         for above in reversed(order[place : order.index(name)]):
             proc = _swapped(_isolated(proc, above, name), above, name)

@@ -47,10 +47,10 @@ class Context:
 
 
 def difference(
-    nest: ir.Block, meaning: ir.Block, context: Context, uses: Sequence[analysis.Access]
+    nest: ir.Block, semantics: ir.Block, context: Context, uses: Sequence[analysis.Access]
 ) -> Difference | None:
     """`uses` are the nest's accesses, which tell whether the order of its loops matters."""
-    return _Matcher(uses).block(_normal(nest), _normal(meaning), context)
+    return _Matcher(uses).block(_normal(nest), _normal(semantics), context)
 
 
 def _normal(block: ir.Block) -> ir.Block:

@@ -47,7 +47,7 @@ class _Move:
         self.nest = writers[0]
         self.depth = len(tree.loops_of(self.path))
         own = tree.position(self.block, self.nest)
-        # What the nest passes, or is interleaved with.
+        # The statements that the nest moves past, or will be interleaved with.
         self.crossed = self.block[own + 1 : place + 1] if forwards else self.block[place:own]
         self.band = tree.perfect_nest(self.nest) if isinstance(self.nest, ir.For) else []
         self.own = [a for a in tree.within(self.every, (self.nest,)) if a.scope <= self.depth]

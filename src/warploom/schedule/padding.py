@@ -33,7 +33,7 @@ def _sunk(stmt: ir.Stmt) -> ir.Block:
 
 
 class _Padder:
-    """An element matters if the program as it was reads it. Added iterations leave those alone."""
+    """Removes guards, if the added iterations change nothing that the program used to read."""
 
     def __init__(self, proc: ir.Proc, loop: str) -> None:
         self.proc, self.loop = proc, loop
@@ -144,7 +144,8 @@ def _may_fault(node: ir.Expr, write: Access) -> bool:
     match node:
         case ir.Op("floordiv" | "mod", (_, divisor)) if not isinstance(divisor, ir.Const):
             return not analysis.always(ir.op("ne", divisor, 0), write.loops, (), write.loaded)
-        case ir.Op("shl" | "shr", (_, bits)):  # one that never changes is as safe as it was
+        # Added iterations are safe if they shift by the same count as the others.
+        case ir.Op("shl" | "shr", (_, bits)):
             changing = {loop.var for loop in write.loops} | write.loaded
             return bool(tree.loads(bits) or walk.variables(bits) & changing)
     return False
@@ -250,7 +251,8 @@ def _is_zero_unless(test: ir.Expr, value: ir.Expr, write: Access, every: list[Ac
     if read is None or load.buffer == write.buffer or any(map(tree.loads, load.indices)):
         return False
     skipped = _where_not(dataclasses.replace(read, guards=write.guards), test)
-    # A test that the fill repeats word for word needs no solver, so it need not be affine.
+    # A condition that also guards the cache's fill is known to give zeros. It need not go to the
+    # solver, which takes only affine ones.
     repeated = _fill_conditions(read, every)
     rest = tree.conjunction(each for each in tree.conjuncts(test) if each not in repeated)
     unsure = _where_not(dataclasses.replace(read, guards=write.guards), rest)

@@ -74,7 +74,7 @@ def tensorize(proc: ir.Proc, loop: str, instruction: Instruction, **options: Any
             "a multicast writes other blocks' memory, which no nest means. Use the steps "
             "multicast and pipeline."
         )
-    nest = Nest(proc, loop)
+    nest = MatchableNest(proc, loop)
     parameters = inspect.signature(instruction).parameters
     name = inspect.unwrap(instruction).__name__
     extra: ir.Block = ()
@@ -102,12 +102,12 @@ def tensorize(proc: ir.Proc, loop: str, instruction: Instruction, **options: Any
     wanted = ", ".join(p.name for p in free if p.default is p.empty)
     counted = _Failure(-2, f"it takes ({wanted}), and the nest uses {nest.buffers()}.", {})
     closest = max([counted, *failures], key=lambda failure: failure.progress)
-    raise nest.mismatch(name, closest.text, _meaning(instruction, closest, nest, options))
+    raise nest.mismatch(name, closest.text, _semantics(instruction, closest, nest, options))
 
 
 def substitute_call(proc: ir.Proc, loop: str, call: ir.Call) -> ir.Proc:
-    """Replaces a nest with this very call, if their meanings agree."""
-    nest = Nest(proc, loop)
+    """Replaces a nest with this very call, if their semantics agree."""
+    nest = MatchableNest(proc, loop)
     if difference := nest.difference(call):
         raise nest.mismatch(call.callee.name, difference.text, _text(call))
     return nest.replaced_by(call, ())
@@ -125,7 +125,9 @@ def _text(call: ir.Call) -> str:
     return f"# {ir.print_block((call,))}\n{ir.print_block(analysis.inlined(call, '_'))}"
 
 
-def _meaning(instruction: Instruction, failure: _Failure, nest: "Nest", options: dict) -> str:
+def _semantics(
+    instruction: Instruction, failure: _Failure, nest: "MatchableNest", options: dict
+) -> str:
     """The loops of the member that came closest, or failing that the family's description."""
     if failure.call:
         return _text(failure.call)
@@ -142,12 +144,12 @@ def _meaning(instruction: Instruction, failure: _Failure, nest: "Nest", options:
         )
     except (Error, TypeError):
         instr = None
-    if instr and instr.meaning:
-        return ir.print_block(instr.meaning().body)
-    return inspect.getdoc(instruction) or "(a meaning that depends on its operands)"
+    if instr and instr.semantics:
+        return ir.print_block(instr.semantics().body)
+    return inspect.getdoc(instruction) or "(semantics that depend on its operands)"
 
 
-class Nest:
+class MatchableNest:
     """A loop, or the call that blockize made of one, and the operands that it might have."""
 
     def __init__(self, proc: ir.Proc, name: str) -> None:
@@ -181,7 +183,7 @@ class Nest:
         self.context = matching.Context(
             tuple(self.loops), (*guards, self.condition), uses[0].loaded, ir.Facts.of(trial)
         )
-        # Each distinct access is an operand, or else each buffer is.
+        # Two ways to group the accesses into operands: by buffer and indices, or by buffer alone.
         self.groups = [
             _grouped(uses, [(use.buffer, use.indices) for use in uses]),
             _grouped(uses, [use.buffer for use in uses]),
@@ -238,7 +240,7 @@ class Nest:
         return list(dict.fromkeys(found))
 
     def difference(self, call: ir.Call) -> matching.Difference | None:
-        if isinstance(call.callee, ir.Instr) and call.callee.meaning is None:
+        if isinstance(call.callee, ir.Instr) and call.callee.semantics is None:
             return matching.Difference(0, "the instruction moves no data, so no loops match it.")
         return matching.difference(self.body, analysis.inlined(call, "_"), self.context, self.every)
 
@@ -326,13 +328,13 @@ class Nest:
                     "Copy the input first, with cache_read.",
                 )
 
-    def mismatch(self, instruction: str, difference: str, meaning: str) -> ScheduleError:
+    def mismatch(self, instruction: str, difference: str, semantics: str) -> ScheduleError:
         source = self.every[-1].stmt.source
         parts = [
             f"cannot tensorize `{self.name}` with {instruction}: their bodies differ.",
             *([source.quoted()] if source else []),
             f"  The nest:\n{textwrap.indent(ir.print_block(self.body), '    ')}",
-            f"  The instruction:\n{textwrap.indent(meaning, '    ')}",
+            f"  The instruction:\n{textwrap.indent(semantics, '    ')}",
             f"  First difference: {difference}",
         ]
         return ScheduleError("\n\n".join(parts))

@@ -14,7 +14,7 @@ from warploom.schedule.pipelining.fills import Fill
 
 
 def tensorize(proc: ir.Proc, loop: str, instruction: Instruction, **options: Any) -> ir.Proc:
-    nest = general.Nest(proc, loop)
+    nest = general.MatchableNest(proc, loop)
     if (call := _window_load(nest)) is None:
         raise nest.mismatch(
             "tma_load_im2col",
@@ -30,7 +30,7 @@ def tensorize(proc: ir.Proc, loop: str, instruction: Instruction, **options: Any
     return general.tensorize(proc, loop, isa.tma_load_im2col, **(geometry | options))
 
 
-def _window_load(nest: general.Nest) -> ir.Call | None:
+def _window_load(nest: general.MatchableNest) -> ir.Call | None:
     """Of the loops around the nest, some count pixels and the rest taps. Each choice is tried."""
     try:
         fill = Fill.of(nest.body[0], next(iter(nest.written)))

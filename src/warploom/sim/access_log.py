@@ -10,18 +10,18 @@ import numpy as np
 from warploom.sim.clocks import NEVER
 
 if TYPE_CHECKING:  # the race detector is built on this log
-    from warploom.sim.history import Access
     from warploom.sim.machine import Block
+    from warploom.sim.race_detector import TimedAccess
 
 # An earlier access, which of its cells are among some new ones, and their places there.
-Overlap = tuple["Access", np.ndarray, np.ndarray]
+Overlap = tuple["TimedAccess", np.ndarray, np.ndarray]
 
 
 class AccessLog:
     """`entries` holds each access with its cells: an array, or one cell for one thread."""
 
     def __init__(self, size: int) -> None:
-        self.entries: list[tuple[Access, Any]] = []
+        self.entries: list[tuple[TimedAccess, Any]] = []
         # Each cell's first and last entry, counting from 1. Entries are indexed only when a
         # question comes, since a block's barrier lets most be forgotten before that.
         self._first, self._last = np.zeros(size, np.int32), np.zeros(size, np.int32)
@@ -35,7 +35,7 @@ class AccessLog:
             if access.time == NEVER or access.block is not block
         ]
 
-    def remove_own(self, cell: int, is_own: Callable[[Access], bool]) -> bool:
+    def remove_own(self, cell: int, is_own: Callable[[TimedAccess], bool]) -> bool:
         """Drops a thread's latest reads of one cell. Returns whether the cell has no others."""
         while len(self.entries) > self._indexed:
             access, cells = self.entries[-1]
@@ -57,7 +57,7 @@ class AccessLog:
                 yield access, shared, ~marks[shared]
         self._first[cells] = self._last[cells] = 0
 
-    def pairs(self, cells: np.ndarray, wanted: Callable[[Access], bool]) -> Iterator[Overlap]:
+    def pairs(self, cells: np.ndarray, wanted: Callable[[TimedAccess], bool]) -> Iterator[Overlap]:
         """Yields every pair of an old and a new access to one cell. `cells` may repeat."""
         if not len(numbers := self._candidates(cells)):
             return

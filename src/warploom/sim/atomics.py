@@ -14,14 +14,14 @@ import numpy as np
 from warploom import ir
 from warploom.ir import walk
 from warploom.isa.atomics import WINNING_NAN
+from warploom.sim.barriers import Wait
 from warploom.sim.clocks import Clock
-from warploom.sim.gates import Wait
-from warploom.sim.history import Access
 from warploom.sim.instructions import Signature
 from warploom.sim.lanes import WARP, Lanes
 from warploom.sim.machine import Block
-from warploom.sim.memory import Array
-from warploom.sim.reports import Site
+from warploom.sim.memory import MemoryArray
+from warploom.sim.race_detector import TimedAccess
+from warploom.sim.reports import ProgramSite
 from warploom.sim.tiles import Issue
 
 _NO_CLUSTER = -1  # from whose point of view a released clock is kept
@@ -39,14 +39,14 @@ class Release(NamedTuple):
 class Element:
     """One element of global or shared memory, as the threads of `block` reach it."""
 
-    def __init__(self, block: Block, array: Array, cell: int) -> None:
+    def __init__(self, block: Block, array: MemoryArray, cell: int) -> None:
         self.block, self.array, self.cell = block, array, cell
         self._key = array.data.ctypes.data + cell * array.data.itemsize
         self._releases: dict[int, Release] = (array.owner or block.machine).releases
 
     def _stamp(self) -> int:
-        history = self.array.history
-        return history.stamp(self.cell * self.array.width) if history else 0
+        detector = self.array.detector
+        return detector.stamp(self.cell * self.array.width) if detector else 0
 
     def _released(self) -> Clock | None:
         release = self._releases.get(self._key)
@@ -54,10 +54,10 @@ class Element:
 
     def acquire(self, lanes: Lanes) -> None:
         if clock := self._released():
-            self.block.knowledge.acquire(lanes, clock.moved(_NO_CLUSTER, self.block.cluster.number))
+            self.block.clocks.acquire(lanes, clock.moved(_NO_CLUSTER, self.block.cluster.number))
 
     def release(self, lanes: Lanes) -> None:
-        clock = self.block.knowledge.release(lanes).moved(self.block.cluster.number, _NO_CLUSTER)
+        clock = self.block.clocks.release(lanes).moved(self.block.cluster.number, _NO_CLUSTER)
         self._releases[self._key] = Release(clock | self._released(), self._stamp())
 
     def forget(self) -> None:
@@ -76,12 +76,12 @@ class AtomicCall(Signature):
             array = home.arrays[self.operands[name].name]
             self._run(block, part, array, lanes.pick(part, *numbers))
 
-    def _run(self, block: Block, lanes: Lanes, array: Array, numbers: Sequence[Any]) -> None:
+    def _run(self, block: Block, lanes: Lanes, array: MemoryArray, numbers: Sequence[Any]) -> None:
         operation = str(self.instr.options.get("operation", "store"))
         order = self.instr.options.get("order", "release")
         places = array.locate(self.site, block, lanes, numbers[next(iter(self.origins.values()))])
         cells = np.broadcast_to(places, lanes.count)
-        access = Access(self.site, block, lanes, lanes.threads)
+        access = TimedAccess(self.site, block, lanes, lanes.threads)
         if operation == "load":
             array.note_read(access, cells)
         else:
@@ -113,7 +113,7 @@ class AtomicCall(Signature):
 
 
 def _apply(
-    operation: str, array: Array, cells: np.ndarray, inputs: Sequence[np.ndarray]
+    operation: str, array: MemoryArray, cells: np.ndarray, inputs: Sequence[np.ndarray]
 ) -> tuple[np.ndarray, np.ndarray]:
     """Updates the array, thread by thread. Returns what each found, and whether it wrote."""
     data, flushes = array.data, array.buffer.space == "global" and array.data.dtype == np.float32
@@ -172,7 +172,7 @@ class FlagWait(Signature):
         if not ready():
             yield Wait(self.site, flag.block, lanes, ready, explain, _writes_atomically)
         array.note_read(
-            Access(self.site, flag.block, lanes, lanes.each), np.full(lanes.count, cell)
+            TimedAccess(self.site, flag.block, lanes, lanes.each), np.full(lanes.count, cell)
         )
         flag.acquire(lanes)
 
@@ -184,7 +184,7 @@ class Spin:
     for a change. If none can come, that is a deadlock.
     """
 
-    def __init__(self, site: Site, block: Block, group: Lanes, stateless: bool) -> None:
+    def __init__(self, site: ProgramSite, block: Block, group: Lanes, stateless: bool) -> None:
         self._site, self._block, self._group, self._stateless = site, block, group, stateless
         self._seen: int | None = None
         self._idle = 0

@@ -48,7 +48,7 @@ class Agents:
         return 1 + rank * self.per_block + self.first_barrier + number
 
     def speaking_for(self, rank: int, lanes: Lanes) -> np.ndarray:
-        """The agents whose past these threads share: themselves and their warps."""
+        """The agents whose accesses a release by `lanes` publishes: they and their warps."""
         found = lanes.memo.get(("agents", rank))
         if found is None:
             every = [self.unit(rank, lanes.threads, size) for size in (1, WARP)]
@@ -95,13 +95,13 @@ class Clock:
         return Clock(times, self.others)
 
     def weakened(self, agents: Agents) -> Clock:
-        """What a signal that is no release carries: order, but none of the threads' writes."""
+        """The clock that a relaxed signal carries: it orders accesses, and publishes no writes."""
         times = self.times.copy()
         times[SEEN] *= agents.is_barrier
         return Clock(times, {})
 
     def moved(self, home: int, to: int) -> Clock:
-        """The knowledge of a thread of cluster `home`, as cluster `to` holds it."""
+        """Converts a clock kept by cluster `home` into the form in which cluster `to` keeps it."""
         if home == to:
             return self
         others = {**self.others, home: self.times}
@@ -127,7 +127,7 @@ class Time:
         return self.now - 1
 
 
-class Knowledge:
+class ThreadClocks:
     """The clocks of one block's threads. Threads that know the same share a clock."""
 
     def __init__(self, agents: Agents, rank: int, time: Time, everyone: Lanes) -> None:
@@ -149,7 +149,10 @@ class Knowledge:
         return clock
 
     def meet(self, lanes: Lanes) -> None:
-        """Whole warpgroups have run an instruction together, so each thread can vouch for that."""
+        """Records that whole warpgroups have run an instruction together.
+
+        A later signal from any one thread then also tells of its whole warpgroup's accesses.
+        """
         now = self._time.tick()
         for team in lanes.units(WARPGROUP):
             agent = self._agents.unit(self._rank, team.first, WARPGROUP)
@@ -164,7 +167,7 @@ class Knowledge:
         self._replace(lanes, [(bits, mine | clock) for bits, mine in self.parts(lanes)])
 
     def fence(self, lanes: Lanes, sense: int) -> None:
-        """Marks, in one more sense, these threads' writes and all those that they see."""
+        """Records a fence of the kind `sense` after every write that `lanes` have made or seen."""
         now, fenced = self._time.tick(), []
         for bits, clock in self.parts(lanes):
             own = self._agents.speaking_for(self._rank, lanes.of(bits))

@@ -11,37 +11,38 @@ from warploom import ir
 from warploom.errors import SimulationError
 from warploom.isa.printing import CONVERSION
 from warploom.sim.atomics import AtomicCall, FlagWait
+from warploom.sim.barriers import NamedBarrier, Wait
 from warploom.sim.clocks import DONE, FENCED, INITIALISED, PREVIOUS_KERNEL, SEEN, Clock
-from warploom.sim.gates import Gate, Wait
 from warploom.sim.host import POISON
 from warploom.sim.instructions import DataCall, Handler, Signature, require_whole, together
 from warploom.sim.lanes import WARP, Lanes, entry
 from warploom.sim.machine import Block
-from warploom.sim.plan import Plan
-from warploom.sim.reports import Site, fault, party
+from warploom.sim.program_info import ProgramInfo
+from warploom.sim.reports import ProgramSite, fault, party
 from warploom.sim.tiles import Issue
 
 HINTS = ("prefetch", "prefetch_tensor_maps", "applypriority", "let_next_kernel_start")
 
 
-def handler_of(site: Site, call: ir.Call, plan: Plan) -> Handler | None:
+def handler_of(site: ProgramSite, call: ir.Call, info: ProgramInfo) -> Handler | None:
     """None for a call that changes nothing."""
     instr = site.instr
     assert instr is not None
     if instr.effect in HINTS:
         return None
+    handler: Handler
     signature: Any
-    if instr.effect is None and instr.meaning:
-        handler = signature = DataCall(site, call, plan)
+    if instr.effect is None and instr.semantics:
+        handler = signature = DataCall(site, call, info)
     elif instr.effect in ("atomic", "flag_set"):
-        handler = signature = AtomicCall(site, call, plan)
+        handler = signature = AtomicCall(site, call, info)
     elif instr.effect == "flag_wait":
-        handler = signature = FlagWait(site, call, plan)
+        handler = signature = FlagWait(site, call, info)
     elif instr.effect and instr.effect in vars(_Effects):
-        signature = _Effects(site, call, plan)
+        signature = _Effects(site, call, info)
         handler = getattr(signature, instr.effect)
     else:
-        message = f"{instr.name} has no meaning, and no effect that the simulator knows."
+        message = f"{instr.name} has no semantics, and no effect that the simulator knows."
         raise SimulationError(ir.located(message, site.source))
     return together(site, signature.unit, handler)
 
@@ -51,42 +52,44 @@ class _Effects(Signature):
 
     def sync_warp(self, block: Block, lanes: Lanes) -> None:
         for warp in lanes.units(WARP):
-            block.knowledge.assign(warp, block.knowledge.known(warp))
+            block.clocks.assign(warp, block.clocks.known(warp))
         block.time.tick()
 
     def sync_threads(self, block: Block, lanes: Lanes) -> Iterator[Wait]:
-        gate = self._gate(block, 0)
+        barrier = self._named_barrier(block, 0)
         threads = len(block.everyone.units(WARP)) * WARP
-        return gate.wait(self.site, lanes, gate.arrive(self.site, lanes, threads))
+        return barrier.wait(self.site, lanes, barrier.arrive(self.site, lanes, threads))
 
-    def _gate(self, block: Block, number: int) -> Gate:
-        if number not in block.gates:
-            block.gates[number] = Gate(block, number)
-        return block.gates[number]
+    def _named_barrier(self, block: Block, number: int) -> NamedBarrier:
+        if number not in block.named_barriers:
+            block.named_barriers[number] = NamedBarrier(block, number)
+        return block.named_barriers[number]
 
-    def _arrivals(self, block: Block, lanes: Lanes, *numbers: Any) -> list[tuple[Gate, Lanes, Any]]:
+    def _arrivals(
+        self, block: Block, lanes: Lanes, *numbers: Any
+    ) -> list[tuple[NamedBarrier, Lanes, Any]]:
         arrivals = []
         for part, (number, threads) in lanes.split(*numbers):
             if not (1 <= number <= 15 and threads > 0 and threads % WARP == 0):
                 message = f"out of bounds: there is no named barrier {number} of {threads} threads."
                 raise fault(message, party(self.site, block, part))
             require_whole(self.site, block, part, WARP)
-            gate = self._gate(block, number)
-            arrivals.append((gate, part, gate.arrive(self.site, part, threads)))
+            barrier = self._named_barrier(block, number)
+            arrivals.append((barrier, part, barrier.arrive(self.site, part, threads)))
         return arrivals
 
     def barrier_arrive(self, block: Block, lanes: Lanes, *numbers: Any) -> None:
         self._arrivals(block, lanes, *numbers)
 
     def barrier_sync(self, block: Block, lanes: Lanes, *numbers: Any) -> Iterator[Wait]:
-        for gate, part, current in self._arrivals(block, lanes, *numbers):
-            yield from gate.wait(self.site, part, current)
+        for barrier, part, current in self._arrivals(block, lanes, *numbers):
+            yield from barrier.wait(self.site, part, current)
 
     def cluster_arrive(self, block: Block, lanes: Lanes) -> None:
-        block.cluster.gate.arrive(self.site, block, lanes, "relaxed" in self.instr.options)
+        block.cluster.barrier.arrive(self.site, block, lanes, "relaxed" in self.instr.options)
 
     def cluster_wait(self, block: Block, lanes: Lanes) -> Iterator[Wait]:
-        return block.cluster.gate.wait(self.site, block, lanes)
+        return block.cluster.barrier.wait(self.site, block, lanes)
 
     def mbarrier_init(self, block: Block, lanes: Lanes, *numbers: Any) -> None:
         for part, number, _, (count,) in self.barriers(
@@ -114,14 +117,14 @@ class _Effects(Signature):
         return self.instr.options.get("scope") == "cluster"
 
     def fence_mbarrier_init(self, block: Block, lanes: Lanes) -> None:
-        block.knowledge.fence(lanes, INITIALISED)
+        block.clocks.fence(lanes, INITIALISED)
 
     def fence_proxy_async(self, block: Block, lanes: Lanes) -> None:
-        block.knowledge.fence(lanes, FENCED[str(self.instr.options.get("space", "shared"))])
+        block.clocks.fence(lanes, FENCED[str(self.instr.options.get("space", "shared"))])
 
     def wait_for_previous_kernel(self, block: Block, lanes: Lanes) -> None:
         ended = Clock.zero(block.agents).with_time((DONE, SEEN), PREVIOUS_KERNEL, 1)
-        block.knowledge.acquire(lanes, ended)
+        block.clocks.acquire(lanes, ended)
 
     def wgmma_fence(self, block: Block, lanes: Lanes) -> None:
         block.unfenced &= ~lanes.bits
@@ -134,7 +137,7 @@ class _Effects(Signature):
 
     def wgmma_wait(self, block: Block, lanes: Lanes) -> None:
         self._wait(block, lanes, "wgmma")
-        block.knowledge.meet(lanes)
+        block.clocks.meet(lanes)
 
     def cp_async_commit(self, block: Block, lanes: Lanes) -> None:
         block.queues["cp_async"].commit(lanes)

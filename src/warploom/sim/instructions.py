@@ -14,17 +14,17 @@ import numpy as np
 
 from warploom import ir
 from warploom.ir.instr import UNIT_THREADS
+from warploom.sim.barriers import Rendezvous, Wait
 from warploom.sim.clocks import NEVER
-from warploom.sim.gates import Meeting, Wait
-from warploom.sim.history import Access
 from warploom.sim.lanes import WARP, WARPGROUP, Lanes, collapsed
 from warploom.sim.machine import Block
 from warploom.sim.mbarriers import Mbarrier, barrier_at
-from warploom.sim.meanings import Slot, meaning_of
-from warploom.sim.memory import Array
-from warploom.sim.plan import Plan, frozen
-from warploom.sim.reports import Site, fault, party
-from warploom.sim.tiles import GlobalTile, Issue, Operand, RegisterTile, SharedTile
+from warploom.sim.memory import MemoryArray
+from warploom.sim.program_info import ProgramInfo, frozen
+from warploom.sim.race_detector import TimedAccess
+from warploom.sim.reports import ProgramSite, fault, party
+from warploom.sim.semantics import OperandValues, semantics_of
+from warploom.sim.tiles import CallOperand, GlobalTile, Issue, RegisterTile, SharedTile
 
 # Takes the block, the threads and the call's numbers. What it returns, if anything, may wait.
 Handler = Callable[..., Iterator[Wait] | None]
@@ -44,18 +44,18 @@ def numbers_of(call: ir.Call) -> list[ir.Expr]:
 class Signature:
     """Where each port's numbers stand among a call's."""
 
-    def __init__(self, site: Site, call: ir.Call, plan: Plan) -> None:
+    def __init__(self, site: ProgramSite, call: ir.Call, info: ProgramInfo) -> None:
         assert site.instr is not None
-        self.site, self.instr, self.plan = site, site.instr, plan
+        self.site, self.instr, self.info = site, site.instr, info
         self.unit = UNIT_THREADS[self.instr.unit]
-        self.operands: dict[str, Operand] = {}
+        self.operands: dict[str, CallOperand] = {}
         self.origins: dict[str, slice] = {}
         self.ranks: dict[str, int] = {}
         self.scalars: dict[str, int] = {}
         place = 0
         for port, arg in zip(self.instr.ports, call.args, strict=True):
             if isinstance(arg, ir.View):
-                self.operands[port.name] = Operand(port, arg)
+                self.operands[port.name] = CallOperand(port, arg)
                 self.origins[port.name] = slice(place, place := place + len(arg.origin))
                 if arg.rank is None:
                     continue
@@ -66,14 +66,14 @@ class Signature:
         self, name: str, block: Block, lanes: Lanes, numbers: Sequence[Any], *keys: Any
     ) -> Iterator[tuple[Lanes, int, Any, Sequence[Any]]]:
         """The threads that name one mbarrier and agree on `keys`: its number, rank and keys."""
-        table = self.plan.tables[self.operands[name].name]
+        table = self.info.tables[self.operands[name].name]
         number = table.at(self.site, block, lanes, numbers[self.origins[name]])
         rank = numbers[self.ranks[name]] if name in self.ranks else None
         for part, (number_here, rank_here, *rest) in lanes.split(number, rank, *keys):
             yield part, number_here, rank_here, rest
 
     def barrier(self, name: str, block: Block, number: int) -> Mbarrier:
-        return barrier_at(block, self.plan.tables[self.operands[name].name], number)
+        return barrier_at(block, self.info.tables[self.operands[name].name], number)
 
     def tile(self, name: str, issue: Issue, numbers: Sequence[Any], home: Block) -> Any:
         operand, origin = self.operands[name], numbers[self.origins[name]]
@@ -85,7 +85,7 @@ class Signature:
         return RegisterTile(issue, operand, origin, issue.block.held[operand.name])
 
 
-def require_whole(site: Site, block: Block, lanes: Lanes, unit: int) -> None:
+def require_whole(site: ProgramSite, block: Block, lanes: Lanes, unit: int) -> None:
     if not lanes.is_whole(unit):
         part = next(part for part in lanes.units(unit) if not part.is_whole(unit))
         absent = lanes.of(part.rounded(unit).bits & ~part.bits)
@@ -98,31 +98,31 @@ def require_whole(site: Site, block: Block, lanes: Lanes, unit: int) -> None:
         )
 
 
-def together(site: Site, unit: int, handler: Handler) -> Handler:
+def together(site: ProgramSite, unit: int, handler: Handler) -> Handler:
     """Checks that whole units issue a call, and gathers a warpgroup whose warps run apart."""
 
     def meet(block: Block, lanes: Lanes, numbers: Sequence[Any]) -> Iterator[Wait]:
         team, index = lanes.rounded(unit), lanes.first // unit
         numbers = [collapsed(number) for number in numbers]
-        meeting = block.meetings.setdefault(index, Meeting(site, frozen(numbers)))
-        if (meeting.site, meeting.key) != (site, frozen(numbers)):
+        rendezvous = block.rendezvous.setdefault(index, Rendezvous(site, frozen(numbers)))
+        if (rendezvous.site, rendezvous.key) != (site, frozen(numbers)):
             raise fault(
                 "partial collective: the warps of a warpgroup must issue the same instruction "
                 "with the same operands.",
-                party(meeting.site, block, lanes.of(meeting.bits)),
+                party(rendezvous.site, block, lanes.of(rendezvous.bits)),
                 party(site, block, lanes),
             )
-        meeting.bits |= lanes.bits
-        if meeting.bits == team.bits:
-            del block.meetings[index]
+        rendezvous.bits |= lanes.bits
+        if rendezvous.bits == team.bits:
+            del block.rendezvous[index]
             handler(block, team, *numbers)
-            meeting.over = True
+            rendezvous.over = True
             return
 
         def explain() -> str:
-            return f"{lanes.of(team.bits & ~meeting.bits)} of the warpgroup"
+            return f"{lanes.of(team.bits & ~rendezvous.bits)} of the warpgroup"
 
-        yield Wait(site, block, lanes, lambda: meeting.over, explain, lambda *_: False, True)
+        yield Wait(site, block, lanes, lambda: rendezvous.over, explain, lambda *_: False, True)
 
     def issue(block: Block, lanes: Lanes, *numbers: Any) -> Iterator[Wait] | None:
         if lanes.is_whole(unit):
@@ -134,9 +134,9 @@ def together(site: Site, unit: int, handler: Handler) -> Handler:
 
 
 class DataCall(Signature):
-    def __init__(self, site: Site, call: ir.Call, plan: Plan) -> None:
-        super().__init__(site, call, plan)
-        self.meaning = meaning_of(self.instr)
+    def __init__(self, site: ProgramSite, call: ir.Call, info: ProgramInfo) -> None:
+        super().__init__(site, call, info)
+        self.semantics = semantics_of(self.instr)
         ports = self.instr.ports
         self.signal = next((port.name for port in ports if port.dtype.kind == "barrier"), None)
         self.delivered_bytes = sum(
@@ -162,7 +162,7 @@ class DataCall(Signature):
             if self.instr.completion == "immediate":
                 self._evaluate(issue, lanes.pick(part, *numbers), named)
                 if self.unit == WARPGROUP:
-                    block.knowledge.meet(part)
+                    block.clocks.meet(part)
             else:
                 self._start_in_group(issue, lanes.pick(part, *numbers), named)
 
@@ -170,9 +170,9 @@ class DataCall(Signature):
         self, issue: Issue, numbers: Sequence[Any], homes: dict[str, Block]
     ) -> None:
         block, lanes, kind = issue.block, issue.lanes, self.instr.completion.removesuffix("_group")
-        accesses: dict[bool, list[Access]] = {False: [], True: []}
+        accesses: dict[bool, list[TimedAccess]] = {False: [], True: []}
 
-        def hold(access: Access, array: Array, writing: bool) -> None:
+        def hold(access: TimedAccess, array: MemoryArray, writing: bool) -> None:
             access.time = NEVER
             accesses[writing].append(access)
 
@@ -208,21 +208,21 @@ class DataCall(Signature):
 
     def _evaluate(self, issue: Issue, numbers: Sequence[Any], homes: dict[str, Block]) -> None:
         numbers = [self._for_each_unit(issue, number) for number in numbers]
-        proc, shape = self.meaning.proc, (-1, *[1] * self.meaning.rank)
+        proc, shape = self.semantics.proc, (-1, *[1] * self.semantics.rank)
         arguments: list[Any] = []
         sizes: dict[Any, int] = {}
         for param in proc.params:
             if isinstance(param, ir.Buffer):
                 tile = self.tile(param.name, issue, numbers, homes.get(param.name, issue.block))
-                arguments.append(Slot(tile, tile.shape, param.dtype, issue.count))
+                arguments.append(OperandValues(tile, tile.shape, param.dtype, issue.count))
                 if self.operands[param.name].shape is None:
                     sizes.update(zip(param.shape, tile.shape, strict=True))
             else:
                 value = numbers[self.scalars[param.name]]
                 arguments.append(value.reshape(shape) if value.__class__ is np.ndarray else value)
-        self.meaning.evaluate(issue.count, *arguments, *map(sizes.get, sizes and proc.sizes))
+        self.semantics.evaluate(issue.count, *arguments, *map(sizes.get, sizes and proc.sizes))
         for argument in arguments:
-            if argument.__class__ is Slot:
+            if argument.__class__ is OperandValues:
                 argument.finish()
 
     def _for_each_unit(self, issue: Issue, number: Any) -> Any:

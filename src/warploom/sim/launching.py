@@ -15,7 +15,7 @@ from warploom.sim import host, limits
 from warploom.sim.arithmetic import number
 from warploom.sim.limits import MAX_STEPS
 from warploom.sim.machine import Machine
-from warploom.sim.program import Program
+from warploom.sim.program import PythonKernel
 from warploom.sim.scheduler import Scheduler
 
 SMS = 4
@@ -41,8 +41,8 @@ def _lowered(proc: _Same, target: Target) -> Lowered:
 
 
 @functools.lru_cache(_MOST_PROGRAMS)
-def _program(lowered: _Same) -> Program:
-    return Program(lowered.value)
+def _program(lowered: _Same) -> PythonKernel:
+    return PythonKernel(lowered.value)
 
 
 def simulate(
@@ -85,7 +85,7 @@ def run(
         arguments = tuple(map(host.describe, parameters, given))
     program, binding, grid, resident = _admit(lowered, arguments, sms, max_steps)
     scalars = _scalars(lowered, arguments, binding)
-    machine = Machine(program.plan, arguments, grid, checks, max_steps)
+    machine = Machine(program.info, arguments, grid, checks, max_steps)
     saved, apart = machine.memory.save(), 0
     try:
         with np.errstate(all="ignore"):
@@ -100,24 +100,24 @@ def run(
                 apart |= scheduler.held_back()
                 for view, copy in saved:
                     view[...] = copy
-                machine = Machine(program.plan, arguments, grid, checks, max_steps)
+                machine = Machine(program.info, arguments, grid, checks, max_steps)
     except OverflowError as error:
-        raise machine.suspicion or SimulationError(
+        raise machine.held_report or SimulationError(
             f"integer overflow in `{lowered.proc.name}`: {error}. Compute it in 64 bits, with "
             "wl.cast(..., wl.i64)."
         ) from None
     except SimulationError as error:
-        raise machine.suspicion or error from None
+        raise machine.held_report or error from None
     finally:
         if machine.printed:
             print("".join(machine.printed), end="", flush=True)
-    if machine.suspicion:
-        raise machine.suspicion
+    if machine.held_report:
+        raise machine.held_report
 
 
 def _admit(
     lowered: Lowered, arguments: Sequence[Any], sms: int, max_steps: int
-) -> tuple[Program, Binding, tuple[int, ...], int]:
+) -> tuple[PythonKernel, Binding, tuple[int, ...], int]:
     """The compiled program, the sizes, the grid, and how many clusters are resident."""
     for name, count in (("sms", sms), ("max_steps", max_steps)):
         if not isinstance(count, int) or count < 1:
@@ -126,7 +126,7 @@ def _admit(
     binding, program = bind(launch, arguments), _program(_Same(lowered))
     resident, (x, y, z) = max(1, sms // launch.cluster), binding.blocks
     grid = min(x, resident * launch.cluster) if launch.persistent else x, y, z
-    limits.check(program.plan, arguments, binding.values, grid, max_steps)
+    limits.check(program.info, arguments, binding.values, grid, max_steps)
     return program, binding, grid, resident
 
 

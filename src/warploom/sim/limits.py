@@ -11,10 +11,10 @@ from typing import Any
 from warploom import ir
 from warploom.errors import SimulationError
 from warploom.ir import walk
-from warploom.ir.exprs import INTEGER_MEANINGS
+from warploom.ir.exprs import INTEGER_OPERATORS
 from warploom.lower.memory import span
 from warploom.sim.lanes import WARP, Lanes
-from warploom.sim.plan import Plan, elements
+from warploom.sim.program_info import ProgramInfo, elements
 
 MAX_STEPS = 30_000_000
 MAX_BYTES = 2**28
@@ -28,14 +28,14 @@ def own_steps(block: ir.Block) -> int:
 
 
 def check(
-    plan: Plan,
+    info: ProgramInfo,
     arguments: Sequence[Any],
     values: Mapping[str, int],
     grid: Sequence[int],
     max_steps: int,
 ) -> None:
     arrays = [
-        a for p, a in zip(plan.proc.params, arguments, strict=True) if isinstance(p, ir.Buffer)
+        a for p, a in zip(info.proc.params, arguments, strict=True) if isinstance(p, ir.Buffer)
     ]
     if (total := sum(high - low for low, high in map(span, arrays))) > MAX_BYTES:
         raise SimulationError(
@@ -43,10 +43,10 @@ def check(
             f"{MAX_BYTES // 2**20} MiB. Check the kernel at a smaller size, or run it on a GPU."
         )
     known = {**values, **{f" grid_size_{a}": n for a, n in zip("xyz", grid, strict=True)}}
-    each = sum(_Estimate(known, group).block(plan.proc.body) for group in plan.groups())
+    each = sum(_Estimate(known, group).block(info.proc.body) for group in info.groups())
     if (steps := math.prod(grid) * (each + _BLOCK_STEPS)) > max_steps:
         raise SimulationError(
-            f"too large to simulate: `{plan.proc.name}` would take about {steps:,} steps, and the "
+            f"too large to simulate: `{info.proc.name}` would take about {steps:,} steps, and the "
             f"limit is {max_steps:,}. Check the kernel at a smaller size, or run it on a GPU; "
             "wl.simulate also takes a larger max_steps."
         )
@@ -101,6 +101,6 @@ class _Estimate:
                     return None
                 if kind in ("cast", "select"):
                     return values[-1 if not values[0] else min(1, len(values) - 1)]
-                if kind in INTEGER_MEANINGS and (kind[:2] != "sh" or 0 <= values[1] < 64):
-                    return INTEGER_MEANINGS[kind](*values)
+                if kind in INTEGER_OPERATORS and (kind[:2] != "sh" or 0 <= values[1] < 64):
+                    return INTEGER_OPERATORS[kind](*values)
         return None

@@ -10,16 +10,16 @@ import numpy as np
 
 from warploom import ir
 from warploom.errors import SimulationError
-from warploom.sim.clocks import DONE, PREVIOUS_KERNEL, Clock, Knowledge, Time
-from warploom.sim.gates import ClusterGate, Gate, Meeting
-from warploom.sim.history import Access, Writes
+from warploom.sim.barriers import ClusterBarrier, NamedBarrier, Rendezvous
+from warploom.sim.clocks import DONE, PREVIOUS_KERNEL, Clock, ThreadClocks, Time
 from warploom.sim.lanes import Lanes
 from warploom.sim.mbarriers import Mbarrier
-from warploom.sim.memory import Array, GlobalMemory, shared_arrays
-from warploom.sim.plan import Plan
+from warploom.sim.memory import GlobalMemory, MemoryArray, shared_arrays
+from warploom.sim.program_info import ProgramInfo
 from warploom.sim.queues import Queue
-from warploom.sim.registers import File, Registers
-from warploom.sim.reports import Site, fault, party
+from warploom.sim.race_detector import TimedAccess, Writes
+from warploom.sim.registers import RegisterArray, RegisterFile
+from warploom.sim.reports import ProgramSite, fault, party
 
 _STEPS_AFTER_SUSPICION = 100_000
 
@@ -27,28 +27,28 @@ _STEPS_AFTER_SUSPICION = 100_000
 class Machine:
     def __init__(
         self,
-        plan: Plan,
+        info: ProgramInfo,
         arguments: Sequence[Any],
         grid: tuple[int, ...],
         checks: bool,
         max_steps: int,
     ) -> None:
-        self.plan, self.grid, self.checks = plan, grid, checks
+        self.info, self.grid, self.checks = info, grid, checks
         self.steps = self.max_steps = max_steps
         self.time, self.writes = Time(), Writes()
-        self.memory = GlobalMemory(plan, arguments, self.writes if checks else None)
+        self.memory = GlobalMemory(info, arguments, self.writes if checks else None)
         self.releases: dict[int, Any] = {}  # by address, what atomics have published there
         self.atomic_changes = 0
         self.printed: list[str] = []
-        self.suspicion: SimulationError | None = None
-        self.suspect: Access | None = None
+        self.held_report: SimulationError | None = None
+        self.suspect: TimedAccess | None = None
 
-    def suspend(self, read: Access, report: SimulationError) -> None:
+    def suspend(self, read: TimedAccess, report: SimulationError) -> None:
         """Holds back the report of an uninitialised read, and runs a little further.
 
         If a write then races with that read, the race is the better report: it has both sides.
         """
-        self.suspect, self.suspicion = read, report
+        self.suspect, self.held_report = read, report
         self.steps = min(self.steps, _STEPS_AFTER_SUSPICION)
 
 
@@ -56,69 +56,70 @@ class Cluster:
     def __init__(self, machine: Machine, number: int) -> None:
         self.number = number
         self.barrier_names: dict[int, str] = {}
-        self.blocks = [Block(machine, self, rank) for rank in range(machine.plan.grid.cluster)]
-        self.gate = ClusterGate(self.blocks)
+        self.blocks = [Block(machine, self, rank) for rank in range(machine.info.grid.cluster)]
+        self.barrier = ClusterBarrier(self.blocks)
 
     def retire(self) -> None:
-        """Histories of global memory go on naming these blocks, so let go of all else."""
+        """Frees the blocks' state, but for what race reports about global memory still need."""
         for block in self.blocks:
             kept = {name: getattr(block, name) for name in ("index", "rank", "cluster", "agents")}
             vars(block).clear()
             vars(block).update(kept)
-        del self.gate
+        del self.barrier
 
 
 class Block:
     def __init__(self, machine: Machine, cluster: Cluster, rank: int) -> None:
-        plan, (width, height, _) = machine.plan, machine.grid
+        info, (width, height, _) = machine.info, machine.grid
         self.machine, self.cluster, self.rank = machine, cluster, rank
-        self.time, self.checks, self.agents = machine.time, machine.checks, plan.agents
-        serial = cluster.number * plan.grid.cluster + rank
+        self.time, self.checks, self.agents = machine.time, machine.checks, info.agents
+        serial = cluster.number * info.grid.cluster + rank
         self.position = serial % width, serial // width % height, serial // width // height
-        self.index = self.position[: len(plan.grid.blocks)]
-        self.everyone, self.running = plan.everyone, plan.everyone.bits
-        self.knowledge = Knowledge(plan.agents, rank, machine.time, plan.everyone)
-        shared = shared_arrays(plan, self, machine.writes if self.checks else None)
-        self.histories = {array.history for array in shared.values() if array.history}
-        self.arrays: dict[str, Array] = {**machine.memory.arrays, **shared}
-        self.files: dict[str, File] = {}
-        self.held: dict[str, Registers] = {}
+        self.index = self.position[: len(info.grid.blocks)]
+        self.everyone, self.running = info.everyone, info.everyone.bits
+        self.clocks = ThreadClocks(info.agents, rank, machine.time, info.everyone)
+        shared = shared_arrays(info, self, machine.writes if self.checks else None)
+        self.detectors = {array.detector for array in shared.values() if array.detector}
+        self.arrays: dict[str, MemoryArray] = {**machine.memory.arrays, **shared}
+        self.files: dict[str, RegisterFile] = {}
+        self.held: dict[str, RegisterArray] = {}
         self.releases: dict[int, Any] = {}  # as the machine's, for shared memory
         self.mbarriers: dict[int, Mbarrier] = {}
-        self.gates: dict[int, Gate] = {}
-        self.meetings: dict[int, Meeting] = {}
-        self.queues: dict[str, Queue] = defaultdict(lambda: Queue(plan.grid.threads))
-        self.visits: dict[tuple[Site, Block, Lanes], int] = {}  # from other blocks, and when
-        # Threads not known to follow wait_for_previous_kernel, and those that have not yet fenced.
-        self.early = self.running if plan.grid.dependent and self.checks else 0
+        self.named_barriers: dict[int, NamedBarrier] = {}
+        self.rendezvous: dict[int, Rendezvous] = {}
+        self.queues: dict[str, Queue] = defaultdict(lambda: Queue(info.grid.threads))
+        self.visits: dict[tuple[ProgramSite, Block, Lanes], int] = {}  # from other blocks, and when
+        # Masks of threads: `early` are not yet known to follow wait_for_previous_kernel, and
+        # `unfenced` have not yet run a wgmma_fence.
+        self.early = self.running if info.grid.dependent and self.checks else 0
         self.unfenced = self.running if self.checks else 0
         self._parting: Clock | None = None
 
     def __str__(self) -> str:
         return f"block {self.index if len(self.index) > 1 else self.index[0]}"
 
-    def allocate(self, buffer: ir.Buffer, lanes: Lanes) -> Registers:
+    def allocate(self, buffer: ir.Buffer, lanes: Lanes) -> RegisterArray:
         if buffer.name not in self.held:
-            plan = self.machine.plan
-            root = plan.root(buffer)
+            info = self.machine.info
+            root = info.root(buffer)
             if root.name not in self.files:
-                self.files[root.name] = File(plan, root)
-            self.held[buffer.name] = Registers(
-                plan.tables[buffer.name], self.files[root.name], self
+                self.files[root.name] = RegisterFile(info, root)
+            self.held[buffer.name] = RegisterArray(
+                info.tables[buffer.name], self.files[root.name], self
             )
         return self.held[buffer.name].allocate(lanes)
 
-    def stop(self, site: Site, lanes: Lanes) -> NoReturn:
+    def stop(self, site: ProgramSite, lanes: Lanes) -> NoReturn:
         raise fault(
             f"step limit: the kernel has not ended after {self.machine.max_steps:,} steps.",
             party(site, self, lanes, "running"),
             advice="Check when this loop ends. If the work is meant, pass a larger max_steps.",
         )
 
-    def check_not_early(self, site: Site, lanes: Lanes, buffer: ir.Buffer) -> None:
+    def check_not_early(self, site: ProgramSite, lanes: Lanes, buffer: ir.Buffer) -> None:
         if buffer.constant:
             return
-        for bits, clock in self.knowledge.parts(lanes):
+        for bits, clock in self.clocks.parts(lanes):
             if not clock.times[DONE, PREVIOUS_KERNEL]:
                 raise fault(
                     f"dependent launch: `{buffer.name}` is touched while the kernel before this "
@@ -129,8 +130,11 @@ class Block:
                 )
         self.early &= ~lanes.bits
 
-    def peer(self, site: Site, lanes: Lanes, rank: int | None, visit: bool = True) -> Block:
-        """The block `rank` of this cluster, which a `visit` keeps alive until it is known of."""
+    def peer(self, site: ProgramSite, lanes: Lanes, rank: int | None, visit: bool = True) -> Block:
+        """The block `rank` of this cluster.
+
+        A `visit` is recorded, so that the block is reported if it may exit before this access.
+        """
         if rank is None or rank == self.rank:
             return self
         if not 0 <= rank < len(self.cluster.blocks):
@@ -146,9 +150,9 @@ class Block:
             other.visits[site, self, lanes] = self.time.now
         return other
 
-    def check_started(self, site: Site, lanes: Lanes, other: Block) -> None:
+    def check_started(self, site: ProgramSite, lanes: Lanes, other: Block) -> None:
         theirs = self.agents.speaking_for(other.rank, self.everyone)
-        for bits, clock in self.knowledge.parts(lanes) if self.checks and other is not self else ():
+        for bits, clock in self.clocks.parts(lanes) if self.checks and other is not self else ():
             if not clock.times[DONE][theirs].any():
                 raise fault(
                     f"race on the shared memory of {other}: that block may not have started.",
@@ -168,9 +172,9 @@ class Block:
         self.running &= ~lanes.bits
         if len(self.cluster.blocks) == 1 and not (self.mbarriers or self.queues):
             return
-        clock = self.knowledge.release(lanes)
+        clock = self.clocks.release(lanes)
         self._parting = clock | self._parting
-        self.cluster.gate.leave(clock.weakened(self.agents))
+        self.cluster.barrier.leave(clock.weakened(self.agents))
         if self.checks and not self.running:
             self._check_exit(self._parting.times[DONE])
 

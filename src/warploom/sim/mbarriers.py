@@ -11,36 +11,36 @@ from typing import TYPE_CHECKING, NoReturn
 
 from warploom import ir
 from warploom.ir import walk
+from warploom.sim.barriers import Event, Wait
 from warploom.sim.clocks import DONE, INITIALISED, SEEN, Clock
-from warploom.sim.gates import Step, Wait
-from warploom.sim.history import Access
 from warploom.sim.lanes import WARP, WARPGROUP, Lanes
-from warploom.sim.plan import Table
-from warploom.sim.reports import Site, fault, party
+from warploom.sim.program_info import CellTable
+from warploom.sim.race_detector import TimedAccess
+from warploom.sim.reports import ProgramSite, fault, party
 
 if TYPE_CHECKING:  # a block holds its barriers
     from warploom.sim.machine import Block
 
 
 class Phase:
-    """`near` is what any waiter learns, and `far` what only one of cluster scope does."""
+    """One phase. A waiter acquires the clock `near`, and with cluster scope also `far`."""
 
     def __init__(self, number: int) -> None:
         self.number = number
         self.arrived = self.expected_bytes = self.delivered_bytes = 0
-        self.arrivals: list[Step] = []
-        self.deliveries: list[Step] = []
-        self.waits: list[Step] = []  # that passed while this phase was open
+        self.arrivals: list[Event] = []
+        self.deliveries: list[Event] = []
+        self.waits: list[Event] = []  # that passed while this phase was open
         self.near: Clock | None = None
         self.far: Clock | None = None
 
 
 class Mbarrier:
-    def __init__(self, block: Block, table: Table, number: int) -> None:
+    def __init__(self, block: Block, table: CellTable, number: int) -> None:
         self.block, self._table = block, table
         self.agent, self.name = block.agents.barrier(block.rank, number), table.element(number)
         block.cluster.barrier_names[self.agent] = f"{self.name} of {block}"
-        self._init: Step | None = None
+        self._init: Event | None = None
         self._informed: dict[int, int] = {}  # by rank, the threads known to see the init
         self._count = self._first = 0
         self._phase, self._past = Phase(1), list[Phase]()
@@ -52,28 +52,28 @@ class Mbarrier:
     def _label(self, phase: Phase) -> str:
         return f"phase {phase.number - self._first}"
 
-    def init(self, site: Site, lanes: Lanes, count: int) -> None:
-        block, step = self.block, Step(site, self.block, lanes, self.block.time.now)
+    def init(self, site: ProgramSite, lanes: Lanes, count: int) -> None:
+        block, event = self.block, Event(site, self.block, lanes, self.block.time.now)
         if not 1 <= count < 2**20:
-            raise fault(f"wrong arrival count: {self} cannot count {count}.", str(step))
+            raise fault(f"wrong arrival count: {self} cannot count {count}.", str(event))
         if block.checks:
-            clock = block.knowledge.known(lanes)
+            clock = block.clocks.known(lanes)
             for phase in (*self._past, self._phase):
                 for use in (*phase.arrivals, *phase.deliveries, *phase.waits):
                     if not use.precedes(clock):
                         raise fault(
                             f"race on {self}: it is initialised while it may be in use.",
                             use.described("use"),
-                            step.described("initialised"),
+                            event.described("initialised"),
                         )
-        self._init, self._informed, self._count = step, {block.rank: lanes.bits}, count
+        self._init, self._informed, self._count = event, {block.rank: lanes.bits}, count
         self._first = self._phase.number
         self._phase, self._past = Phase(self._first), []
 
-    def _use(self, site: Site, block: Block, lanes: Lanes) -> Step:
-        step, init = Step(site, block, lanes, block.time.now), self._init
+    def _use(self, site: ProgramSite, block: Block, lanes: Lanes) -> Event:
+        event, init = Event(site, block, lanes, block.time.now), self._init
         if not lanes.bits & ~self._informed.get(block.rank, 0):
-            return step
+            return event
         informed = init is not None
         if init and block.checks:
             author = block.agents.unit(self.block.rank, init.lanes.first)
@@ -81,10 +81,10 @@ class Mbarrier:
             informed = all(
                 clock.times[DONE, author] >= init.time
                 and clock.times[[SEEN, INITIALISED], author].max() >= init.time
-                for _, clock in block.knowledge.parts(unsure)
+                for _, clock in block.clocks.parts(unsure)
             )
         if not informed:
-            calls = block.machine.plan.calls
+            calls = block.machine.info.calls
             inits = [
                 other.source.quoted()
                 for other, call in calls
@@ -96,11 +96,11 @@ class Mbarrier:
             raise fault(
                 f"uninitialised mbarrier: no mbarrier_init of {self} is ordered before this use.",
                 *([init.described("initialised")] if init else places),
-                step.described("use"),
+                event.described("use"),
                 advice=f"Follow mbarrier_init with {far if block.cluster.blocks[1:] else near}.",
             )
         self._informed[block.rank] = self._informed.get(block.rank, 0) | lanes.bits
-        return step
+        return event
 
     def _in(self, call: ir.Call) -> bool:
         return any(view.buffer.name == self._table.buffer.name for view in walk.views(call))
@@ -108,14 +108,14 @@ class Mbarrier:
     def _knows_ended(self, clock: Clock, phase: Phase) -> bool:
         if clock.times[DONE, self.agent] >= phase.number:
             return True
-        return not phase.deliveries and all(step.precedes(clock) for step in phase.arrivals)
+        return not phase.deliveries and all(event.precedes(clock) for event in phase.arrivals)
 
-    def _check_phase(self, step: Step, clock: Clock, arriving: bool) -> None:
+    def _check_phase(self, event: Event, clock: Clock, arriving: bool) -> None:
         """A signal must follow the end of the phase before the one that it is meant for."""
-        if not step.block.checks or not self._past or self._knows_ended(clock, self._past[-1]):
+        if not event.block.checks or not self._past or self._knows_ended(clock, self._past[-1]):
             return
         last = self._past[-1]
-        ending = step.described("may come before it ends, or after")
+        ending = event.described("may come before it ends, or after")
         if not arriving:
             raise fault(
                 f"wrong byte count: {self._label(last)} of {self} can complete, with "
@@ -134,47 +134,49 @@ class Mbarrier:
             "is for the next phase, wait first until this one has been consumed.",
         )
 
-    def arrive(self, site: Site, block: Block, lanes: Lanes, expected: int, strong: bool) -> None:
-        step, phase = self._use(site, block, lanes), self._phase
-        clock = block.knowledge.release(lanes)
-        self._check_phase(step, clock, arriving=True)
+    def arrive(
+        self, site: ProgramSite, block: Block, lanes: Lanes, expected: int, strong: bool
+    ) -> None:
+        event, phase = self._use(site, block, lanes), self._phase
+        clock = block.clocks.release(lanes)
+        self._check_phase(event, clock, arriving=True)
         phase.arrived += lanes.count
         phase.expected_bytes += expected
-        phase.arrivals.append(step)
+        phase.arrivals.append(event)
         if phase.arrived > self._count:
             raise fault(
                 f"wrong arrival count: {self} counts {self._count} in a phase, and "
                 f"{self._label(phase)} gets {phase.arrived}.",
-                *dict.fromkeys(map(str, (phase.arrivals[0], step))),
+                *dict.fromkeys(map(str, (phase.arrivals[0], event))),
                 advice="Each thread that runs mbarrier_arrive arrives once. Choose the threads "
                 "with isa.elect(), or change mbarrier_init's count.",
             )
         if not 0 <= phase.expected_bytes < 2**20:
             message = f"wrong byte count: {self} cannot expect {phase.expected_bytes} bytes."
-            raise fault(message, str(step))
+            raise fault(message, str(event))
         if block is not self.block:
             phase.far = clock | phase.far if strong else phase.far
             clock = clock.weakened(block.agents)
         phase.near = clock | phase.near
         self._advance()
 
-    def begin(self, site: Site, block: Block, lanes: Lanes) -> Callable[..., None]:
+    def begin(self, site: ProgramSite, block: Block, lanes: Lanes) -> Callable[..., None]:
         """Starts a copy whose bytes complete here. Returns what gives its accesses their time."""
         self._use(site, block, lanes)
 
-        def stamp(access: Access, *_: object) -> None:
+        def stamp(access: TimedAccess, *_: object) -> None:
             access.barrier, access.time = self.agent, self._phase.number
 
         return stamp
 
-    def deliver(self, site: Site, block: Block, lanes: Lanes, count: int) -> None:
-        step, phase = Step(site, block, lanes, block.time.now), self._phase
-        clock = block.knowledge.release(lanes)
-        self._check_phase(step, clock, arriving=False)
+    def deliver(self, site: ProgramSite, block: Block, lanes: Lanes, count: int) -> None:
+        event, phase = Event(site, block, lanes, block.time.now), self._phase
+        clock = block.clocks.release(lanes)
+        self._check_phase(event, clock, arriving=False)
         phase.delivered_bytes += count
-        phase.deliveries.append(step)
+        phase.deliveries.append(event)
         phase.near = (clock if block is self.block else clock.weakened(block.agents)) | phase.near
-        self.delivery = step.described, phase.number
+        self.delivery = event.described, phase.number
         self._advance()
 
     def _advance(self) -> None:
@@ -197,7 +199,7 @@ class Mbarrier:
         phase.near = phase.near.with_time((DONE, SEEN), self.agent, phase.number)
         self._past, self._phase = [*self._past[-1:], phase], Phase(phase.number + 1)
 
-    def _report_overtaken(self, wait: Step, phase: Phase) -> NoReturn:
+    def _report_overtaken(self, wait: Event, phase: Phase) -> NoReturn:
         raise fault(
             f"wrong phase: {self._label(phase)} of {self} can complete before a wait for the phase "
             "before it has passed, which would then see the wrong parity.",
@@ -207,7 +209,7 @@ class Mbarrier:
             "a consumer releases its slot, before the barrier is used again.",
         )
 
-    def wait(self, site: Site, lanes: Lanes, parity: int, strong: bool) -> Iterator[Wait]:
+    def wait(self, site: ProgramSite, lanes: Lanes, parity: int, strong: bool) -> Iterator[Wait]:
         block = self.block
         self._use(site, block, lanes)
         if parity not in (0, 1):
@@ -228,23 +230,23 @@ class Mbarrier:
                 self._signals,
             )
             if block.checks and self._phase.number > current + 1:
-                self._report_overtaken(Step(site, block, lanes, 0), self._past[-1])
+                self._report_overtaken(Event(site, block, lanes, 0), self._past[-1])
         elif block.checks and len(self._past) == 2:
             self._check_lap(site, lanes, self._past[0])
-        self._phase.waits.append(Step(site, block, lanes, block.time.now))
+        self._phase.waits.append(Event(site, block, lanes, block.time.now))
         if self._past:
             phase = self._past[-1]
             assert phase.near is not None
-            block.knowledge.acquire(lanes, phase.near | phase.far if strong else phase.near)
+            block.clocks.acquire(lanes, phase.near | phase.far if strong else phase.near)
 
-    def _check_lap(self, site: Site, lanes: Lanes, older: Phase) -> None:
+    def _check_lap(self, site: ProgramSite, lanes: Lanes, older: Phase) -> None:
         """A wait for the phase after `older` must follow the end of `older`."""
         block = self.block
-        parts = block.knowledge.parts(lanes)
+        parts = block.clocks.parts(lanes)
         if all(clock.times[DONE, self.agent] >= older.number for _, clock in parts):
             return
         for warp in lanes.units(WARP):
-            if not self._knows_ended(block.knowledge.known(warp.rounded(WARP)), older):
+            if not self._knows_ended(block.clocks.known(warp.rounded(WARP)), older):
                 raise fault(
                     f"wrong phase: nothing orders a wait on {self} with the end of "
                     f"{self._label(older)}. Before that end the wait passes, and after it the wait "
@@ -272,7 +274,7 @@ class Mbarrier:
         )
 
 
-def barrier_at(block: Block, table: Table, number: int) -> Mbarrier:
+def barrier_at(block: Block, table: CellTable, number: int) -> Mbarrier:
     if number not in block.mbarriers:
         block.mbarriers[number] = Mbarrier(block, table, number)
     return block.mbarriers[number]

@@ -11,69 +11,69 @@ from warploom import ir
 from warploom.lower.layouts import size_bytes
 from warploom.lower.memory import span
 from warploom.sim import host
-from warploom.sim.history import Access, History, Writes
 from warploom.sim.lanes import Lanes, entry
-from warploom.sim.plan import Plan, Table, check_bounds
-from warploom.sim.reports import Site, element
+from warploom.sim.program_info import CellTable, ProgramInfo, check_bounds
+from warploom.sim.race_detector import RaceDetector, TimedAccess, Writes
+from warploom.sim.reports import ProgramSite, element
 
 if TYPE_CHECKING:  # a block holds its arrays
     from warploom.sim.machine import Block
 
 
-class Region:
-    """Bytes that one or more arrays share. Its history has a cell for each `grain` bytes."""
+class Storage:
+    """Bytes that one or more arrays share. Races are tracked in cells of `grain` bytes."""
 
-    def __init__(self, data: np.ndarray, grain: int, history: History | None) -> None:
-        self.data, self.grain, self.history = data, grain, history
+    def __init__(self, data: np.ndarray, grain: int, detector: RaceDetector | None) -> None:
+        self.data, self.grain, self.detector = data, grain, detector
 
 
-class Array:
+class MemoryArray:
     """A buffer's cells are the indices of its elements in `data`."""
 
     shape: tuple[int, ...]
 
-    def __init__(self, buffer: ir.Buffer, region: Region, owner: Block | None) -> None:
-        self.buffer, self.history, self.owner = buffer, region.history, owner
+    def __init__(self, buffer: ir.Buffer, storage: Storage, owner: Block | None) -> None:
+        self.buffer, self.detector, self.owner = buffer, storage.detector, owner
         size = buffer.dtype.size_bytes
-        self.data = region.data[: len(region.data) // size * size].view(buffer.dtype.numpy)
-        self.width = size // region.grain
+        self.data = storage.data[: len(storage.data) // size * size].view(buffer.dtype.numpy)
+        self.width = size // storage.grain
 
-    def locate(self, site: Site, block: Block, lanes: Lanes, indices: Sequence[Any]) -> Any:
+    def locate(self, site: ProgramSite, block: Block, lanes: Lanes, indices: Sequence[Any]) -> Any:
         raise NotImplementedError
 
     def element(self, cell: int) -> str:
-        """Names the element at a cell of the history."""
+        """Names the element that holds one of the race detector's cells."""
         raise NotImplementedError
 
-    def load(self, site: Site, block: Block, lanes: Lanes, indices: Sequence[Any]) -> Any:
+    def load(self, site: ProgramSite, block: Block, lanes: Lanes, indices: Sequence[Any]) -> Any:
         cells = self.locate(site, block, lanes, indices)
-        if self.history is not None:
+        if self.detector is not None:
             each = _each(cells, lanes)
-            self.note_read(Access(site, block, lanes, lanes.each), each)
+            self.note_read(TimedAccess(site, block, lanes, lanes.each), each)
         return self.data.take(cells) if cells.__class__ is np.ndarray else entry(self.data, cells)
 
     def store(
-        self, site: Site, block: Block, lanes: Lanes, indices: Sequence[Any], value: Any
+        self, site: ProgramSite, block: Block, lanes: Lanes, indices: Sequence[Any], value: Any
     ) -> None:
         cells = _each(self.locate(site, block, lanes, indices), lanes)
-        if self.history is not None:
+        if self.detector is not None:
             values = np.asarray(value, self.data.dtype)
-            self.note_write(Access(site, block, lanes, lanes.each), cells, values)
+            self.note_write(TimedAccess(site, block, lanes, lanes.each), cells, values)
         self.data[cells] = value
 
-    def note_read(self, access: Access, cells: Any) -> None:
-        if self.history is not None:
+    def note_read(self, access: TimedAccess, cells: Any) -> None:
+        if self.detector is not None:
             cells = cells if self.width == 1 else self._widened(access, cells)
-            self.history.read(access, cells, self, access.block is self.owner)
+            self.detector.read(access, cells, self, access.block is self.owner)
 
-    def note_write(self, access: Access, cells: Any, values: np.ndarray) -> None:
-        if self.history is not None:
+    def note_write(self, access: TimedAccess, cells: Any, values: np.ndarray) -> None:
+        if self.detector is not None:
             if self.width > 1:
                 values = np.repeat(np.broadcast_to(values, np.shape(cells)), self.width)
                 cells = self._widened(access, cells)
-            self.history.write(access, cells, values, self, access.block is self.owner)
+            self.detector.write(access, cells, values, self, access.block is self.owner)
 
-    def _widened(self, access: Access, cells: Any) -> np.ndarray:
+    def _widened(self, access: TimedAccess, cells: Any) -> np.ndarray:
         if access.threads.__class__ is np.ndarray:
             access.threads = np.repeat(access.threads, self.width)
         return (np.reshape(cells, (-1, 1)) * self.width + np.arange(self.width)).ravel()
@@ -85,29 +85,31 @@ def _each(cells: Any, lanes: Lanes) -> Any:
     return np.full(lanes.count, cells)
 
 
-class SharedArray(Array):
-    def __init__(self, table: Table, region: Region, owner: Block) -> None:
-        super().__init__(table.buffer, region, owner)
+class SharedArray(MemoryArray):
+    def __init__(self, table: CellTable, storage: Storage, owner: Block) -> None:
+        super().__init__(table.buffer, storage, owner)
         self.table, self.shape = table, table.shape
 
-    def locate(self, site: Site, block: Block, lanes: Lanes, indices: Sequence[Any]) -> Any:
+    def locate(self, site: ProgramSite, block: Block, lanes: Lanes, indices: Sequence[Any]) -> Any:
         return self.table.at(site, block, lanes, indices)
 
     def element(self, cell: int) -> str:
         return f"{self.table.element(cell // self.width)} in the shared memory of {self.owner}"
 
 
-class GlobalArray(Array):
+class GlobalArray(MemoryArray):
     """`first` is the cell of the element at `address`, whose indices are all zero."""
 
-    def __init__(self, buffer: ir.Buffer, array: host.HostArray, region: Region, base: int) -> None:
-        super().__init__(buffer, region, None)
+    def __init__(
+        self, buffer: ir.Buffer, array: host.HostArray, storage: Storage, base: int
+    ) -> None:
+        super().__init__(buffer, storage, None)
         self.shape, self.strides = tuple(array.shape), tuple(array.strides)
         self.address, self.first = array.address, (array.address - base) // buffer.dtype.size_bytes
         self.misalignment_bytes = array.address % host.HOST_ALIGNMENT_BYTES
         self.boxes: dict[Any, np.ndarray] = {}
 
-    def locate(self, site: Site, block: Block, lanes: Lanes, indices: Sequence[Any]) -> Any:
+    def locate(self, site: ProgramSite, block: Block, lanes: Lanes, indices: Sequence[Any]) -> Any:
         if block.early & lanes.bits:
             block.check_not_early(site, lanes, self.buffer)
         check_bounds(site, block, lanes.each, self.buffer.name, indices, self.shape)
@@ -137,34 +139,34 @@ class GlobalArray(Array):
         return f"{element(self.buffer.name, indices)} in global memory"
 
 
-def shared_arrays(plan: Plan, block: Block, writes: Writes | None) -> dict[str, SharedArray]:
+def shared_arrays(info: ProgramInfo, block: Block, writes: Writes | None) -> dict[str, SharedArray]:
     arrays: dict[str, SharedArray] = {}
-    for buffers in plan.regions:
-        tables = [plan.tables[buffer.name] for buffer in buffers]
+    for buffers in info.regions:
+        tables = [info.tables[buffer.name] for buffer in buffers]
         size = max(t.first * t.buffer.dtype.size_bytes + size_bytes(t.buffer) for t in tables)
         size += -size % 1024  # a swizzle moves elements within such a span
         grain = min(buffer.dtype.size_bytes for buffer in buffers)
-        history = History(size // grain, "shared", writes) if writes else None
-        region = Region(np.full(size, host.POISON, np.uint8), grain, history)
-        arrays |= {table.buffer.name: SharedArray(table, region, block) for table in tables}
+        detector = RaceDetector(size // grain, "shared", writes) if writes else None
+        storage = Storage(np.full(size, host.POISON, np.uint8), grain, detector)
+        arrays |= {table.buffer.name: SharedArray(table, storage, block) for table in tables}
     return arrays
 
 
 class GlobalMemory:
-    """The arrays of one launch. Those that overlap share a history, so aliases race too."""
+    """The arrays of one launch. Those that overlap share a race detector, so aliases race too."""
 
-    def __init__(self, plan: Plan, arguments: Sequence[Any], writes: Writes | None) -> None:
+    def __init__(self, info: ProgramInfo, arguments: Sequence[Any], writes: Writes | None) -> None:
         self.arrays: dict[str, GlobalArray] = {}
-        written = {parameter.name for parameter in plan.launch.parameters if parameter.written}
-        given = zip(plan.proc.params, arguments, strict=True)
+        written = {parameter.name for parameter in info.launch.parameters if parameter.written}
+        given = zip(info.proc.params, arguments, strict=True)
         pairs = [(param, array) for param, array in given if isinstance(param, ir.Buffer)]
         for low, high, members in _overlapping(pairs):
             grain = min(buffer.dtype.size_bytes for buffer, _ in members)
-            history = None
+            detector = None
             if writes and any(buffer.name in written for buffer, _ in members):
-                history = History((high - low) // grain, "global", writes)
-            region = Region(host.bytes_between(low, high), grain, history)
-            self.arrays |= {b.name: GlobalArray(b, array, region, low) for b, array in members}
+                detector = RaceDetector((high - low) // grain, "global", writes)
+            storage = Storage(host.bytes_between(low, high), grain, detector)
+            self.arrays |= {b.name: GlobalArray(b, array, storage, low) for b, array in members}
         self._written = [self.arrays[name] for name in written]
 
     def save(self) -> list[tuple[np.ndarray, np.ndarray]]:

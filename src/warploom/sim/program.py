@@ -20,14 +20,14 @@ from warploom.ir.exprs import COLLECTIVES
 from warploom.ir.views import crossings
 from warploom.lower import Lowered
 from warploom.sim import atomics, limits, replicas
+from warploom.sim.barriers import Wait
 from warploom.sim.effects import handler_of
-from warploom.sim.gates import Wait
 from warploom.sim.instructions import numbers_of, require_whole
 from warploom.sim.lanes import WARP, Lanes, collapsed
 from warploom.sim.machine import Block
-from warploom.sim.plan import Plan
+from warploom.sim.program_info import ProgramInfo
 from warploom.sim.pycode import Writer, as_tuple, stored_value
-from warploom.sim.reports import Site, fault, party
+from warploom.sim.reports import ProgramSite, fault, party
 
 _LANE_POSITIONS = ("thread_index", "warp_index", "lane_index")
 _WRAPPING = ("add", "sub", "mul", "neg")
@@ -37,18 +37,18 @@ _MOST_NESTED_LOOPS = 16  # Python allows 20 in one function
 Counters = frozenset[ir.Var]
 
 
-class Program:
+class PythonKernel:
     """`body(block, lanes, *arguments)` takes the scalar parameters, then the sizes."""
 
     def __init__(self, lowered: Lowered) -> None:
-        self.plan = Plan(lowered)
-        self.body: Callable[..., Iterator[Wait]] = _KernelWriter(self.plan).compiled("body")
+        self.info = ProgramInfo(lowered)
+        self.body: Callable[..., Iterator[Wait]] = _KernelWriter(self.info).compiled("body")
 
 
 class _KernelWriter(Writer):
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, info: ProgramInfo) -> None:
         super().__init__()
-        self.plan, self.lanes, self.loops = plan, "L", 0
+        self.info, self.lanes, self.loops = info, "L", 0
         self.role: str | None = None
         self.source: ir.Source | None = None
         self.varying: set[str] = set()  # the variables on which threads may differ
@@ -56,9 +56,9 @@ class _KernelWriter(Writer):
         self.fixed: dict[ir.Var, Counters] = {}
         self.extents: dict[ir.Var, int] = {}
         self.remembering = False
-        self.reducing, self.in_reduction = replicas.reducing(plan.proc), False
+        self.reducing, self.in_reduction = replicas.reducing(info.proc), False
 
-        proc = plan.proc
+        proc = info.proc
         scalars = [self.bind(p.name) for p in (*proc.params, *proc.sizes) if isinstance(p, ir.Var)]
         with self.nested(f"def body(B, L, {', '.join(scalars)})"):
             self.line("M = B.machine")
@@ -69,7 +69,7 @@ class _KernelWriter(Writer):
             self.block(proc.body)
 
     def site(self, what: str) -> str:
-        return self.refer(Site(what, self.source, self.role))
+        return self.refer(ProgramSite(what, self.source, self.role))
 
     def block(self, block: ir.Block) -> None:
         for stmt in block:
@@ -185,14 +185,14 @@ class _KernelWriter(Writer):
 
     def instruction(self, call: ir.Call) -> None:
         assert isinstance(call.callee, ir.Instr)
-        site = Site(call.callee.name, call.source, self.role, call.callee)
+        site = ProgramSite(call.callee.name, call.source, self.role, call.callee)
         for view in walk.views(call):
             for bound in view.bounds:
                 before, after = crossings(view, bound, ir.Facts())
                 edges = self.tuple_of((bound.start, bound.stop))
                 where = self.refer(site), "B", self.lanes, self.refer(view.buffer.name)
                 self.line(self.call(_stay_within, *where, self.expr(before | after), edges))
-        if handler := handler_of(site, call, self.plan):
+        if handler := handler_of(site, call, self.info):
             numbers = map(self.expr, numbers_of(call))
             self.line(
                 f"if waits := {self.call(handler, 'B', self.lanes, *numbers)}: yield from waits"
@@ -206,7 +206,7 @@ class _KernelWriter(Writer):
         return f"{self.variables[buffer.name]}.{verb}({', '.join(arguments)})"
 
     def varies(self, expr: ir.Expr) -> bool:
-        return self.plan.grid.threads > 1 and any(
+        return self.info.grid.threads > 1 and any(
             (isinstance(node, ir.Var) and node.name in self.varying)
             or (isinstance(node, ir.Load) and node.buffer.space in ("local", "fragment"))
             or (isinstance(node, ir.Op) and node.kind in _LANE_POSITIONS + COLLECTIVES)
@@ -231,7 +231,10 @@ class _KernelWriter(Writer):
         return found
 
     def remembered(self, expr: ir.Expr) -> str | None:
-        """Index arithmetic repeats in every block and every tile, so each set of lanes keeps it."""
+        """Code that looks `expr` up in a cache, if it depends only on the thread and on counters.
+
+        Index arithmetic repeats in every block and every tile, so it is computed once.
+        """
         if self.remembering or not (isinstance(expr, ir.Op) and expr.args and self.varies(expr)):
             return None
         counters = self.counters(expr)
@@ -350,14 +353,14 @@ def _either(lanes: Lanes, condition: Any, yes: Any, no: Any, kind: np.dtype, *va
     return result
 
 
-def _nonzero(site: Site, block: Block, lanes: Lanes, divisor: Any) -> Any:
+def _nonzero(site: ProgramSite, block: Block, lanes: Lanes, divisor: Any) -> Any:
     if zero := lanes.where(divisor == 0):
         raise fault("division by zero.", party(site, block, zero))
     return divisor
 
 
 def _stay_within(
-    site: Site, block: Block, lanes: Lanes, name: str, crosses: Any, edges: tuple[Any, Any]
+    site: ProgramSite, block: Block, lanes: Lanes, name: str, crosses: Any, edges: tuple[Any, Any]
 ) -> None:
     if outside := lanes.where(crosses):
         first = lanes.of(1 << outside.first)
@@ -369,12 +372,12 @@ def _stay_within(
         )
 
 
-def _elect(site: Site, block: Block, lanes: Lanes) -> Any:
+def _elect(site: ProgramSite, block: Block, lanes: Lanes) -> Any:
     require_whole(site, block, lanes, WARP)
     return lanes.elected
 
 
-def _ballot(site: Site, block: Block, lanes: Lanes, condition: Any) -> Any:
+def _ballot(site: ProgramSite, block: Block, lanes: Lanes, condition: Any) -> Any:
     require_whole(site, block, lanes, WARP)
     votes = np.zeros(lanes.count + -lanes.count % WARP, bool)
     votes[: lanes.count] = condition
@@ -382,7 +385,7 @@ def _ballot(site: Site, block: Block, lanes: Lanes, condition: Any) -> Any:
     return collapsed(np.repeat(words, WARP)[: lanes.count])
 
 
-def _shuffle(site: Site, block: Block, lanes: Lanes, value: Any, source: Any) -> Any:
+def _shuffle(site: ProgramSite, block: Block, lanes: Lanes, value: Any, source: Any) -> Any:
     require_whole(site, block, lanes, WARP)
     if value.__class__ is not np.ndarray:
         return value

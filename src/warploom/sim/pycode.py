@@ -1,4 +1,4 @@
-"""Writes Python for expressions of the IR. Kernels and instructions' meanings both build on it.
+"""Writes Python for expressions of the IR. Kernels and instructions' semantics both build on it.
 
 The text holds only numbers and names made here: all else reaches the code through its namespace.
 """

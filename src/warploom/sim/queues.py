@@ -5,19 +5,19 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from warploom.sim.history import Access
 from warploom.sim.lanes import Lanes
-from warploom.sim.reports import Site
+from warploom.sim.race_detector import TimedAccess
+from warploom.sim.reports import ProgramSite
 
 
 @dataclass(slots=True)
 class Operation:
     """`lanes` have yet to see it end. `groups` is its group's number in each thread."""
 
-    site: Site
+    site: ProgramSite
     lanes: Lanes
     groups: np.ndarray
-    accesses: list[Access]
+    accesses: list[TimedAccess]
     releases: list[Callable[[], None]]
 
 
@@ -29,7 +29,11 @@ class Queue:
         self.operations: list[Operation] = []
 
     def issue(
-        self, site: Site, lanes: Lanes, accesses: list[Access], releases: list[Callable[[], None]]
+        self,
+        site: ProgramSite,
+        lanes: Lanes,
+        accesses: list[TimedAccess],
+        releases: list[Callable[[], None]],
     ) -> None:
         self.operations.append(Operation(site, lanes, self._committed.copy(), accesses, releases))
 

@@ -14,9 +14,9 @@ from warploom.lower.layouts import size_bytes
 from warploom.sim.arithmetic import unsigned
 from warploom.sim.host import POISON
 from warploom.sim.lanes import WARP, WARPGROUP, Lanes, collapsed, entry
-from warploom.sim.plan import Plan, Table
+from warploom.sim.program_info import CellTable, ProgramInfo
 from warploom.sim.replicas import first_holders
-from warploom.sim.reports import Site, element, fault, party
+from warploom.sim.reports import ProgramSite, element, fault, party
 
 if TYPE_CHECKING:  # a block holds its registers
     from warploom.sim.machine import Block
@@ -28,21 +28,21 @@ BUSY = 4  # an operand of a wgmma that has not been waited for
 Box = tuple[Any, Any]  # indexes the threads, and each one's elements
 
 
-class File:
+class RegisterFile:
     """The storage of one buffer and of those that lie over it.
 
     A plain store waits in `recent`, by register, until something else needs the bytes: most are
     only read back by the same threads.
     """
 
-    def __init__(self, plan: Plan, root: ir.Buffer) -> None:
-        shape = plan.grid.threads, size_bytes(root) + -size_bytes(root) % 8
+    def __init__(self, info: ProgramInfo, root: ir.Buffer) -> None:
+        shape = info.grid.threads, size_bytes(root) + -size_bytes(root) % 8
         self.bytes, self.states = np.full(shape, POISON, np.uint8), np.full(shape, EMPTY, np.uint8)
-        self.watched = root.name in plan.wgmma_registers
+        self.watched = root.name in info.wgmma_registers
         self.recent: dict[int, tuple[Lanes, Any]] = {}
-        self.writer: Registers | None = None  # whose elements `recent` counts
-        self.touches: dict[int, Site] = {}  # by warpgroup
-        self.holds: list[tuple[Site, Lanes, Registers, Box]] = []
+        self.writer: RegisterArray | None = None  # whose elements `recent` counts
+        self.touches: dict[int, ProgramSite] = {}  # by warpgroup
+        self.holds: list[tuple[ProgramSite, Lanes, RegisterArray, Box]] = []
 
     def flush(self) -> None:
         while self.recent:
@@ -52,7 +52,7 @@ class File:
     def fence(self, lanes: Lanes) -> None:
         self.states[lanes.rows] &= ~TOUCHED & 0xFF
 
-    def release(self, hold: tuple[Site, Lanes, Registers, Box]) -> None:
+    def release(self, hold: tuple[ProgramSite, Lanes, RegisterArray, Box]) -> None:
         self.holds = [other for other in self.holds if other is not hold]
         hold[2].unmark(hold[3], BUSY)
         for _, lanes, registers, box in self.holds:
@@ -60,10 +60,10 @@ class File:
                 registers.mark(box, BUSY)
 
 
-class Registers:
+class RegisterArray:
     """One buffer's elements in a file. A thread's elements are numbered as its table has them."""
 
-    def __init__(self, table: Table, file: File, block: Block) -> None:
+    def __init__(self, table: CellTable, file: RegisterFile, block: Block) -> None:
         self.table, self.file, self.block = table, file, block
         dtype = table.buffer.dtype
         self.data, self.states = file.bytes.view(dtype.numpy), file.states.view(unsigned(dtype))
@@ -71,7 +71,7 @@ class Registers:
         self._known, self._recent = table.known, file.recent
         self._counts = not dtype.is_float
 
-    def allocate(self, lanes: Lanes) -> Registers:
+    def allocate(self, lanes: Lanes) -> RegisterArray:
         file = self.file
         if self.table.buffer.over is None:
             for slot in [slot for slot, held in file.recent.items() if held[0] is lanes]:
@@ -83,13 +83,13 @@ class Registers:
             )
         return self
 
-    def _slot(self, site: Site, lanes: Lanes, indices: Sequence[Any]) -> Any:
+    def _slot(self, site: ProgramSite, lanes: Lanes, indices: Sequence[Any]) -> Any:
         try:
             return self._known[indices]
         except (KeyError, TypeError):
             return self.table.at(site, self.block, lanes, indices)
 
-    def load(self, site: Site, lanes: Lanes, indices: Sequence[Any]) -> Any:
+    def load(self, site: ProgramSite, lanes: Lanes, indices: Sequence[Any]) -> Any:
         slot, file = self._slot(site, lanes, indices), self.file
         if slot.__class__ is not int or file.writer is not self:
             file.flush()
@@ -106,7 +106,7 @@ class Registers:
             return entry(values, 0)
         return collapsed(values) if self._counts else values
 
-    def load_agreed(self, site: Site, lanes: Lanes, indices: Sequence[Any]) -> Any:
+    def load_agreed(self, site: ProgramSite, lanes: Lanes, indices: Sequence[Any]) -> Any:
         """Loads a replicated element, whose copies must be equal."""
         values = self.load(site, lanes, indices)
         if self.block.checks:
@@ -118,7 +118,7 @@ class Registers:
     def _first_holders(self) -> np.ndarray:
         return first_holders(self.table.buffer, len(self.data))
 
-    def check_copies(self, site: Site, lanes: Lanes, slot: int) -> None:
+    def check_copies(self, site: ProgramSite, lanes: Lanes, slot: int) -> None:
         """Compares with all copies in the readers' warps. Other warps may be ahead or behind."""
         self.file.flush()
         holders = lanes.rounded(WARP).threads
@@ -135,12 +135,12 @@ class Registers:
                 f"copies differ: thread {readers[at]} holds {read[at]} as {element_name}, and "
                 f"thread {holders[at]} holds {theirs[at]}.",
                 party(site, self.block, f"thread {readers[at]}"),
-                *self.block.machine.plan.writers(self.table.buffer),
+                *self.block.machine.info.writers(self.table.buffer),
                 advice="Each thread has only its own part. Combine the parts with wl.sum or "
                 "wl.max, or with a shuffle_xor for each bit of the layout's replicas.",
             )
 
-    def store(self, site: Site, lanes: Lanes, indices: Sequence[Any], value: Any) -> None:
+    def store(self, site: ProgramSite, lanes: Lanes, indices: Sequence[Any], value: Any) -> None:
         slot, file = self._slot(site, lanes, indices), self.file
         if slot.__class__ is not int or file.watched:
             file.flush()
@@ -165,7 +165,7 @@ class Registers:
     def unmark(self, box: Box, state: int) -> None:
         self.states[box] &= (0xFF - state) * self._ones
 
-    def check(self, site: Site, lanes: Lanes, box: Box, reading: bool) -> None:
+    def check(self, site: ProgramSite, lanes: Lanes, box: Box, reading: bool) -> None:
         """For any access but a wgmma's."""
         states, file = self.states[box], self.file
         if self.block.checks and np.count_nonzero(states & (BUSY + EMPTY * reading) * self._ones):
@@ -176,7 +176,7 @@ class Registers:
         elif not reading:
             self.states[box] = 0
 
-    def check_wgmma(self, site: Site, lanes: Lanes, box: Box, reading: bool) -> None:
+    def check_wgmma(self, site: ProgramSite, lanes: Lanes, box: Box, reading: bool) -> None:
         if not self.block.checks:
             return
         if found := self._first(box, TOUCHED):
@@ -208,7 +208,7 @@ class Registers:
         return element(buffer.name, np.argwhere(held)[0])
 
     def _report(
-        self, site: Site, lanes: Lanes, box: Box, reading: bool, busy: bool = True
+        self, site: ProgramSite, lanes: Lanes, box: Box, reading: bool, busy: bool = True
     ) -> NoReturn:
         if busy and (found := self._first(box, BUSY)):
             holder, team = [hold[:2] for hold in self.file.holds if hold[1].mask[found[0]]][-1]
@@ -225,5 +225,5 @@ class Registers:
         raise fault(
             f"uninitialised read of {self._element(*found)}: this thread has not written it.",
             party(site, self.block, f"thread {found[0]}"),
-            *self.block.machine.plan.writers(self.table.buffer),
+            *self.block.machine.info.writers(self.table.buffer),
         )

@@ -11,7 +11,7 @@ from warploom.errors import SimulationError
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Site:
+class ProgramSite:
     """A load, a store, a loop or a call. `what` names it in a sentence."""
 
     what: str
@@ -37,7 +37,7 @@ def element(name: str, indices: Sequence[Any]) -> str:
     return f"`{name}[{', '.join(str(int(i)) for i in indices)}]`" if len(indices) else f"`{name}`"
 
 
-def party(site: Site, block: object, threads: object, label: str = "") -> str:
+def party(site: ProgramSite, block: object, threads: object, label: str = "") -> str:
     """Who did what, and on which line."""
     role = f" (role {site.role!r})" if site.role else ""
     text = f"  {label}{': ' * bool(label)}{site.what}, by {threads}{role} of {block}"

@@ -7,18 +7,18 @@ from typing import Any
 import numpy as np
 
 from warploom.errors import SimulationError
-from warploom.sim.gates import Wait
+from warploom.sim.barriers import Wait
 from warploom.sim.lanes import WARP, Lanes
 from warploom.sim.machine import Block, Cluster, Machine
-from warploom.sim.program import Program
-from warploom.sim.reports import Site, fault, party
+from warploom.sim.program import PythonKernel
+from warploom.sim.reports import ProgramSite, fault, party
 
 _MOST_LISTED = 8
 _SPINS = ("isa.flag_wait", "wl.while_")
 
 
 @dataclass(slots=True)
-class Task:
+class ThreadGroup:
     block: Block
     lanes: Lanes
     steps: Iterator[Wait] | None  # None once it has ended
@@ -27,13 +27,13 @@ class Task:
 
 class Scheduler:
     def __init__(
-        self, program: Program, machine: Machine, resident: int, apart: int, reverse: bool
+        self, program: PythonKernel, machine: Machine, resident: int, apart: int, reverse: bool
     ) -> None:
         self.reverse = reverse
         self.program, self.machine, self.resident = program, machine, resident
-        self.groups = program.plan.groups(apart)
-        self.clusters: dict[Cluster, list[Task]] = {}
-        self.started, self.total = 0, int(np.prod(machine.grid)) // program.plan.grid.cluster
+        self.groups = program.info.groups(apart)
+        self.clusters: dict[Cluster, list[ThreadGroup]] = {}
+        self.started, self.total = 0, int(np.prod(machine.grid)) // program.info.grid.cluster
 
     def run(self, scalars: Sequence[Any]) -> bool:
         """False if it is stuck."""
@@ -43,11 +43,13 @@ class Scheduler:
                 cluster = Cluster(self.machine, number)
                 self.started += 1
                 self.clusters[cluster] = [
-                    Task(block, lanes, self.program.body(block, lanes, *scalars))
+                    ThreadGroup(block, lanes, self.program.body(block, lanes, *scalars))
                     for block in cluster.blocks
                     for lanes in self.groups
                 ]
-            if not sum(self._resume(task) for tasks in self.clusters.values() for task in tasks):
+            if not sum(
+                self._resume(group) for groups in self.clusters.values() for group in groups
+            ):
                 return False
             for cluster in [c for c in self.clusters if not any(b.running for b in c.blocks)]:
                 del self.clusters[cluster]
@@ -55,17 +57,17 @@ class Scheduler:
         return True
 
     @staticmethod
-    def _resume(task: Task) -> bool:
-        if task.steps is None or (task.wait and not task.wait.ready()):
+    def _resume(group: ThreadGroup) -> bool:
+        if group.steps is None or (group.wait and not group.wait.ready()):
             return False
-        task.wait = next(task.steps, None)
-        if task.wait is None:
-            task.steps = None
-            task.block.leave(task.lanes)
+        group.wait = next(group.steps, None)
+        if group.wait is None:
+            group.steps = None
+            group.block.leave(group.lanes)
         return True
 
-    def _waiting(self) -> list[tuple[Task, Wait]]:
-        return [(t, t.wait) for tasks in self.clusters.values() for t in tasks if t.wait]
+    def _waiting(self) -> list[tuple[ThreadGroup, Wait]]:
+        return [(t, t.wait) for groups in self.clusters.values() for t in groups if t.wait]
 
     def held_back(self) -> int:
         """The groups, as bits of threads, in which some warps wait only by running in step."""
@@ -74,11 +76,12 @@ class Scheduler:
 
     def deadlock(self) -> SimulationError:
         """Who waits for what, and who could have signalled it."""
-        merged: dict[tuple[Site, Block, str], Wait] = {}
+        merged: dict[tuple[ProgramSite, Block, str], Wait] = {}
         for _, wait in self._waiting():
             same = merged.setdefault((wait.site, wait.block, wait.explain()), wait)
             same.lanes = same.lanes.of(same.lanes.bits | wait.lanes.bits)
-        # Other clusters mostly repeat the first one's story.
+        # Other clusters mostly wait in the same places as the first, so list only those that
+        # differ.
         first = next(iter(merged.values())).block.cluster
         told = {wait.site for wait in merged.values() if wait.block.cluster is first}
         waits = [w for w in merged.values() if w.block.cluster is first or w.site not in told]
@@ -112,7 +115,7 @@ class Scheduler:
 
     def _story(self, wait: Wait) -> str:
         lines = [party(wait.site, wait.block, wait.lanes), f"    waits for {wait.explain()}."]
-        for site, call in self.program.plan.calls:
+        for site, call in self.program.info.calls:
             if site.instr and site.source and wait.signals(site.instr, call):
                 lines.append(
                     f"    Could signal: {self._state(site, wait)}\n    {site.source.quoted()}"
@@ -121,13 +124,13 @@ class Scheduler:
             lines.append("    Nothing in the kernel signals it.")
         return "\n".join(list(dict.fromkeys(lines))[:6])
 
-    def _state(self, site: Site, wait: Wait) -> str:
+    def _state(self, site: ProgramSite, wait: Wait) -> str:
         """Where the threads that run `site` are now, in the waiter's cluster."""
         if site.role is None:
             return site.what
-        tasks = self.clusters[wait.block.cluster]
+        groups = self.clusters[wait.block.cluster]
         places = {
-            str(t.wait.site.source) for t in tasks if t.wait and t.wait.site.role == site.role
+            str(t.wait.site.source) for t in groups if t.wait and t.wait.site.role == site.role
         }
         state = f"waits at {', '.join(sorted(places))}" if places else "has ended"
         return f"{site.what} in role {site.role!r}, which {state}"

@@ -12,13 +12,13 @@ import numpy as np
 from warploom import ir
 from warploom.ir.dtypes import i64
 from warploom.isa.encoding import layout_of
-from warploom.sim.history import Access
 from warploom.sim.lanes import Lanes
 from warploom.sim.machine import Block
-from warploom.sim.memory import Array, GlobalArray, SharedArray
-from warploom.sim.plan import Table, check_bounds, frozen, remember
-from warploom.sim.registers import BUSY, Box, Registers
-from warploom.sim.reports import Site, element, fault, party
+from warploom.sim.memory import GlobalArray, MemoryArray, SharedArray
+from warploom.sim.program_info import CellTable, check_bounds, frozen, remember
+from warploom.sim.race_detector import TimedAccess
+from warploom.sim.registers import BUSY, Box, RegisterArray
+from warploom.sim.reports import ProgramSite, element, fault, party
 
 
 class Issue:
@@ -27,15 +27,18 @@ class Issue:
     `stamp` gives an access, before it is checked, the time at which the instruction completes.
     """
 
-    def __init__(self, site: Site, block: Block, lanes: Lanes, unit: int) -> None:
+    def __init__(self, site: ProgramSite, block: Block, lanes: Lanes, unit: int) -> None:
         self.site, self.block, self.lanes, self.unit = site, block, lanes, unit
         self.leaders = lanes.threads[::unit]
         self.count = len(self.leaders)
-        self.stamp: Callable[[Access, Array, bool], None] | None = None
+        self.stamp: Callable[[TimedAccess, MemoryArray, bool], None] | None = None
         self.releases: list[Callable[[], None]] = []
 
-    def access(self, array: Array, size: int, chosen: Any, writing: bool) -> Access:
-        """Of `size` cells for each unit. A unit reads as one, and its threads share its writes."""
+    def access(self, array: MemoryArray, size: int, chosen: Any, writing: bool) -> TimedAccess:
+        """The record of an access to `size` cells by each issuing thread, warp or warpgroup.
+
+        A read belongs to the unit as a whole. A write is divided among its threads.
+        """
         lanes, spread = self.lanes, writing and self.unit > 1
         threads: Any = lanes.first
         if self.count > 1 or spread:
@@ -44,13 +47,13 @@ class Issue:
                 within = np.arange(size) * min(self.unit, lanes.count) // size * spread
                 threads = lanes.keep(key, (self.leaders[:, None] + within).ravel())
             threads = threads if chosen is None else threads[chosen]
-        access = Access(self.site, self.block, lanes, threads, 1 if spread else self.unit)
+        access = TimedAccess(self.site, self.block, lanes, threads, 1 if spread else self.unit)
         if self.stamp:
             self.stamp(access, array, writing)
         return access
 
 
-class Operand:
+class CallOperand:
     """What is fixed about one view of one call."""
 
     def __init__(self, port: ir.Port, view: ir.View) -> None:
@@ -65,7 +68,7 @@ class Operand:
             result[dim] = result[dim] + index
         return result
 
-    def bounded(self, issue: Issue, origin: Sequence[Any], table: Table) -> tuple[Any, ...]:
+    def bounded(self, issue: Issue, origin: Sequence[Any], table: CellTable) -> tuple[Any, ...]:
         """The indices of the whole view, which must lie inside its buffer."""
         key = _every(issue.count, *self.view.extents)
         indices = self.indices(origin, key)
@@ -84,7 +87,9 @@ class MemoryTile:
 
     shape: tuple[int, ...]
 
-    def __init__(self, issue: Issue, operand: Operand, origin: Sequence[Any], array: Array) -> None:
+    def __init__(
+        self, issue: Issue, operand: CallOperand, origin: Sequence[Any], array: MemoryArray
+    ) -> None:
         self.issue, self.operand, self.origin, self.array = issue, operand, origin, array
 
     def whole(self) -> tuple[np.ndarray, Any]:
@@ -104,7 +109,7 @@ class MemoryTile:
             values[chosen] = array.data.take(flat)
         if len(flat):
             self._touch()
-            if array.history is not None:
+            if array.detector is not None:
                 size = cells.size // self.issue.count
                 array.note_read(self.issue.access(array, size, chosen, False), flat)
         return values.reshape(cells.shape)
@@ -132,7 +137,7 @@ class MemoryTile:
             cells, values = cells[chosen], values[chosen]
         if len(cells):
             self._touch()
-            if array.history is not None:
+            if array.detector is not None:
                 array.note_write(self.issue.access(array, size, chosen, True), cells, values)
             array.data[cells] = values
 
@@ -149,7 +154,9 @@ class MemoryTile:
 class SharedTile(MemoryTile):
     array: SharedArray
 
-    def __init__(self, issue: Issue, operand: Operand, origin: Sequence[Any], array: Array) -> None:
+    def __init__(
+        self, issue: Issue, operand: CallOperand, origin: Sequence[Any], array: MemoryArray
+    ) -> None:
         super().__init__(issue, operand, origin, array)
         self.shape = operand.view.extents if operand.shape is None else operand.shape
 
@@ -170,7 +177,9 @@ class SharedTile(MemoryTile):
 class GlobalTile(MemoryTile):
     array: GlobalArray
 
-    def __init__(self, issue: Issue, operand: Operand, origin: Sequence[Any], array: Array) -> None:
+    def __init__(
+        self, issue: Issue, operand: CallOperand, origin: Sequence[Any], array: MemoryArray
+    ) -> None:
         super().__init__(issue, operand, origin, array)
         whole = tuple(array.shape[dim] for dim in operand.view.dims)
         self.shape = whole if operand.shape is None else operand.shape
@@ -243,7 +252,7 @@ class GlobalTile(MemoryTile):
 
 class RegisterTile:
     def __init__(
-        self, issue: Issue, operand: Operand, origin: Sequence[Any], registers: Registers
+        self, issue: Issue, operand: CallOperand, origin: Sequence[Any], registers: RegisterArray
     ) -> None:
         self.issue, self.registers, self.shape = issue, registers, operand.view.extents
         found = operand.known.get(key := (issue.lanes, *frozen(origin)))
@@ -253,7 +262,7 @@ class RegisterTile:
         self._data, self._checked = registers.data.reshape(-1), False
         registers.file.flush()
 
-    def _places(self, operand: Operand, origin: Sequence[Any]) -> tuple[list[np.ndarray], Box]:
+    def _places(self, operand: CallOperand, origin: Sequence[Any]) -> tuple[list[np.ndarray], Box]:
         """Each element's place in the file, for each replica; and a box of them all."""
         issue, table = self.issue, self.registers.table
         indices, layout = operand.bounded(issue, origin, table), layout_of(table.buffer)

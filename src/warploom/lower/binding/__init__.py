@@ -22,8 +22,8 @@ def bind_loops(proc: ir.Proc) -> ir.Proc:
     proc, widths = elements.with_elements(proc)
     proc = teams.with_named_headers(proc)
     proc = assign_layouts(shares.with_shares(proc, widths))
-    plan = teams.Plan(proc, widths)
-    return threads.explicit(proc, plan, barriers.needed(proc, plan))
+    thread_map = teams.ThreadMap(proc, widths)
+    return threads.explicit(proc, thread_map, barriers.needed(proc, thread_map))
 
 
 def _needs_binding(stmt: ir.Stmt) -> bool:

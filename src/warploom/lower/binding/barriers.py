@@ -1,11 +1,11 @@
-"""Where a team must meet, so that its threads see each other's accesses in the program's order."""
+"""Places the barriers that keep a team's threads in the sequential program's order."""
 
 import itertools
 from dataclasses import dataclass, field
 
 from warploom import analysis, ir
 from warploom.analysis import Access
-from warploom.lower.binding.teams import Plan, is_solo
+from warploom.lower.binding.teams import ThreadMap, is_solo
 from warploom.schedule import tree
 
 
@@ -26,8 +26,8 @@ class _Stretch:
     parted: bool = False
 
 
-def needed(proc: ir.Proc, plan: Plan) -> Barriers:
-    placer = _Placer(proc, plan)
+def needed(proc: ir.Proc, thread_map: ThreadMap) -> Barriers:
+    placer = _Placer(proc, thread_map)
     placer.block(proc.body, 0)
     return placer.barriers
 
@@ -35,8 +35,8 @@ def needed(proc: ir.Proc, plan: Plan) -> Barriers:
 class _Placer:
     """Each barrier goes as late as it can: just before the first statement that needs it."""
 
-    def __init__(self, proc: ir.Proc, plan: Plan) -> None:
-        self.plan, self.barriers = plan, Barriers()
+    def __init__(self, proc: ir.Proc, thread_map: ThreadMap) -> None:
+        self.thread_map, self.barriers = thread_map, Barriers()
         every = analysis.accesses(proc.body)
         written = {access.buffer.name for access in every if access.writes}
         self.every = [
@@ -66,7 +66,7 @@ class _Placer:
             yes, no = self.block(stmt.body, depth), self.block(stmt.otherwise, depth)
             return _Stretch(yes.head + no.head, yes.tail + no.tail)
         body = self.block(stmt.body, depth + 1)
-        if stmt.var in self.plan.bindings:  # its barriers hold only a part of the team
+        if stmt.var in self.thread_map.bindings:  # its barriers hold only a part of the team
             return _Stretch(own, own)
         if stmt.extent != ir.Const(1) and self.collide(body.tail, body.head, depth, stmt):
             self.barriers.ending.add(id(stmt))
@@ -84,7 +84,9 @@ class _Placer:
             return analysis.earlier(first, times[0], second, times[1])
 
         return any(
-            analysis.apart(a, b, depth, [self.plan.thread(a)], [self.plan.thread(b)], next_time)
+            analysis.apart(
+                a, b, depth, [self.thread_map.thread(a)], [self.thread_map.thread(b)], next_time
+            )
             for a, b in itertools.product(earlier, later)
             if a.buffer.name == b.buffer.name and (a.writes or b.writes)
         )

@@ -52,7 +52,9 @@ def _widths(proc: ir.Proc) -> dict[str, int]:
                     "Spread it over a warp or a warpgroup, or write the kernel with isa.launch.",
                 )
             widths[stmt.buffer.name] = threads
-    for stmt in stmts * 2:  # a fragment is held like one of its shape that it is computed with
+    # A fragment takes the width of any other of its shape that it is computed with. Two passes let
+    # that spread backwards too.
+    for stmt in stmts * 2:
         together = [element.buffer for element in _touched(stmt)]
         for known in [buffer for buffer in together if buffer.name in widths]:
             for buffer in together:

@@ -15,12 +15,12 @@ from warploom.analysis import Access
 from warploom.ir import walk
 from warploom.ir.dtypes import i32
 from warploom.ir.simplify import from_linear, linear
-from warploom.lower.binding.teams import Plan
+from warploom.lower.binding.teams import ThreadMap
 from warploom.schedule import parallel, tree
 
 
 def with_shares(proc: ir.Proc, fragment_widths: Mapping[str, int]) -> ir.Proc:
-    plan, every = Plan(proc, fragment_widths), analysis.accesses(proc.body)
+    thread_map, every = ThreadMap(proc, fragment_widths), analysis.accesses(proc.body)
     body = proc.body
     for alloc, around in tree.paths(proc.body):
         if not isinstance(alloc, ir.Alloc) or alloc.buffer.space == "shared":
@@ -29,8 +29,8 @@ def with_shares(proc: ir.Proc, fragment_widths: Mapping[str, int]) -> ir.Proc:
             continue
         buffer = alloc.buffer
         uses = [access for access in every if access.buffer.name == buffer.name]
-        if not (found := _passed_on(uses, plan, fragment_widths.get(buffer.name))):
-            body = _cut(body, buffer, uses, plan, fragment_widths.get(buffer.name, 1))
+        if not (found := _passed_on(uses, thread_map, fragment_widths.get(buffer.name))):
+            body = _cut(body, buffer, uses, thread_map, fragment_widths.get(buffer.name, 1))
         elif buffer.space == "local":
             shared = dataclasses.replace(buffer, space="shared")
             body = walk.replace_buffers(body, {buffer.name: shared})
@@ -43,11 +43,17 @@ def with_shares(proc: ir.Proc, fragment_widths: Mapping[str, int]) -> ir.Proc:
     return dataclasses.replace(proc, body=_hoisted(body))
 
 
-def _passed_on(uses: list[Access], plan: Plan, width: int | None) -> analysis.Collision | None:
+def _passed_on(
+    uses: list[Access], thread_map: ThreadMap, width: int | None
+) -> analysis.Collision | None:
     """An element that two threads touch, or two of the units that hold a fragment."""
 
     def owner(access: Access) -> ir.Expr | None:
-        return plan.thread(access) if width is None else plan.team(access.owner).first // width
+        return (
+            thread_map.thread(access)
+            if width is None
+            else thread_map.team(access.owner).first // width
+        )
 
     for a, b in itertools.combinations_with_replacement(uses, 2):
         if (a.writes or b.writes) and (
@@ -58,13 +64,19 @@ def _passed_on(uses: list[Access], plan: Plan, width: int | None) -> analysis.Co
 
 
 def _cut(
-    block: ir.Block, buffer: ir.Buffer, uses: list[Access], plan: Plan, width: int
+    block: ir.Block, buffer: ir.Buffer, uses: list[Access], thread_map: ThreadMap, width: int
 ) -> ir.Block:
-    """Takes from each index the part that just tells owners apart, if all accesses agree on it."""
-    owners = {v: b.value for v, b in plan.bindings.items() if b.stride == 0 or b.stride >= width}
+    """Shrinks a buffer to one owner's part, by dropping the terms of its indices that select the
+    owner.
+
+    A dimension is shrunk only if all accesses have the same such terms.
+    """
+    owners = {
+        v: b.value for v, b in thread_map.bindings.items() if b.stride == 0 or b.stride >= width
+    }
     if not uses or buffer.layout or any(i.dtype != i32 for use in uses for i in use.indices):
         return block
-    machine = ir.Facts(threads=plan.block.size)
+    machine = ir.Facts(threads=thread_map.block.size)
 
     def parts(index: ir.Expr) -> tuple[ir.Expr, ir.Expr]:
         terms, constant = linear(index)
@@ -82,7 +94,8 @@ def _cut(
         low, high = min(low for low, _ in ranges), max(high for _, high in ranges)
         if any(other != where[0] for other in where) or low < 0 or math.isinf(high):
             continue
-        # Where owners take turns, as in `row * 16 + thread`, the gaps close too.
+        # With an interleaved index such as `row * 16 + thread`, a thread's elements are 16 apart.
+        # Divide by that step to store them densely.
         step = math.gcd(
             *(n for rest in rests for n in (*linear(rest)[0].values(), linear(rest)[1]))
         )

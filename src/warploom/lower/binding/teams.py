@@ -50,7 +50,7 @@ class Team:
 
 
 @dataclass(frozen=True, slots=True)
-class Binding:
+class LoopBinding:
     """A bound loop's index for this thread, and whether the thread has an iteration at all."""
 
     value: ir.Expr
@@ -59,8 +59,11 @@ class Binding:
     stride: int
 
 
-class Plan:
-    """Statements are known by identity, so a plan holds for one `Proc` object."""
+class ThreadMap:
+    """Maps each statement to the threads that run it.
+
+    Statements are keyed by identity, so a map holds for one `Proc` object.
+    """
 
     def __init__(self, proc: ir.Proc, fragment_widths: Mapping[str, int]) -> None:
         self.fragment_widths = fragment_widths
@@ -68,7 +71,7 @@ class Plan:
         unit = max(map(self.width, stmts), default=1)
         self.block = Team(None, -(-parallel.span(proc.body) // unit) * unit, ir.Const(0))
         self.blocks = self._grid(proc, tree.loops_of(stmts))
-        self.bindings: dict[ir.Var, Binding] = {}
+        self.bindings: dict[ir.Var, LoopBinding] = {}
         self._places: dict[int, tuple[Team, int]] = {}
         self._visit(proc.body, self.block, 1)
 
@@ -113,17 +116,17 @@ class Plan:
             for body in walk.blocks(stmt):
                 self._visit(body, inner, own)
 
-    def _binding(self, loop: ir.For, team: Team) -> Binding:
+    def _binding(self, loop: ir.For, team: Team) -> LoopBinding:
         within = ir.op("lt", loop.var, loop.extent)
         if loop.kind in BLOCKS:
             active = tree.TRUE if loop.extent == self.blocks[loop.kind] else within
-            return Binding(block_index(loop.kind), active, team, 0)
+            return LoopBinding(block_index(loop.kind), active, team, 0)
         facts = ir.Facts(threads=self.block.size)
         if loop.kind not in THREADS:
             stride = parallel.strides(loop)[loop.kind]
             value = facts.simplify(team.place(WARP, 32) // (stride // 32))
             inner = Team(team, stride, team.first + loop.var * stride)
-            return Binding(
+            return LoopBinding(
                 value,
                 tree.TRUE
                 if parallel.count(loop) * stride == team.size and loop.extent != ir.Const(0)
@@ -143,7 +146,7 @@ class Plan:
         rest = {axis: entry for axis, entry in axes.items() if axis != loop.kind}
         size = math.prod(extent for _, _, extent in rest.values())
         inner = Team(team, size, team.first + loop.var * stride, rest)
-        return Binding(
+        return LoopBinding(
             value, active if loop.extent == ir.Const(extent) else active & within, inner, stride
         )
 

@@ -8,28 +8,32 @@ from warploom.ir import walk
 from warploom.ir.dtypes import i32
 from warploom.lower.binding import vectors
 from warploom.lower.binding.barriers import Barriers
-from warploom.lower.binding.teams import WARP, Plan, Team, block_index, is_solo
+from warploom.lower.binding.teams import WARP, Team, ThreadMap, block_index, is_solo
 from warploom.schedule import tree
 from warploom.schedule.parallel import BLOCKS
 
 _NAMED_BARRIERS = 15
 
 
-def explicit(proc: ir.Proc, plan: Plan, barriers: Barriers) -> ir.Proc:
-    writer = _Writer(proc, plan, barriers)
-    body = writer.block(proc.body, plan.block, frozenset(plan.blocks))
+def explicit(proc: ir.Proc, thread_map: ThreadMap, barriers: Barriers) -> ir.Proc:
+    writer = _Writer(proc, thread_map, barriers)
+    body = writer.block(proc.body, thread_map.block, frozenset(thread_map.blocks))
     shared = sum(isinstance(s, ir.Alloc) and s.buffer.space == "shared" for s in proc.body)
-    used = max((BLOCKS.index(axis) for axis in plan.blocks), default=0) + 1
-    blocks = tuple(plan.blocks.get(axis, ir.Const(1)) for axis in BLOCKS[:used])
+    used = max((BLOCKS.index(axis) for axis in thread_map.blocks), default=0) + 1
+    blocks = tuple(thread_map.blocks.get(axis, ir.Const(1)) for axis in BLOCKS[:used])
     body = (*body[:shared], *writer.preamble(), *body[shared:])
-    return dataclasses.replace(proc, body=body, grid=ir.Grid(blocks, plan.block.size))
+    return dataclasses.replace(proc, body=body, grid=ir.Grid(blocks, thread_map.block.size))
 
 
 class _Writer:
-    """`axes` are those of the grid that no loop around a statement binds: block 0 runs it."""
+    """Writes one thread's program.
 
-    def __init__(self, proc: ir.Proc, plan: Plan, barriers: Barriers) -> None:
-        self.plan, self.barriers = plan, barriers
+    Each method's `axes` are the grid's axes that no enclosing loop binds. Only block 0 along those
+    runs the statement.
+    """
+
+    def __init__(self, proc: ir.Proc, thread_map: ThreadMap, barriers: Barriers) -> None:
+        self.thread_map, self.barriers = thread_map, barriers
         self.names, self.facts = tree.Names(proc), ir.Facts.of(proc)
         self.uniform = {*proc.sizes, *proc.params}
         self.meetings: list[tuple[ir.Call, Team]] = []
@@ -57,14 +61,14 @@ class _Writer:
             value = tree.zero_unless(tree.conjunction(tests), stmt.value)
             return (dataclasses.replace(stmt, value=value),)
         if is_solo((stmt,)) or not isinstance(stmt, ir.If | ir.For):
-            return self.led((stmt,), team, axes, self.plan.width(stmt))
+            return self.led((stmt,), team, axes, self.thread_map.width(stmt))
         if isinstance(stmt, ir.If):
             yes, no = (self.block(branch, team, axes) for branch in walk.blocks(stmt))
             if not self.meets_beyond(yes + no, team):
                 return (dataclasses.replace(stmt, body=yes, otherwise=no),)
             negated = ir.op("not", stmt.condition)
             return self.when(stmt.condition, yes, team) + self.when(negated, no, team)
-        if binding := self.plan.bindings.get(stmt.var):
+        if binding := self.thread_map.bindings.get(stmt.var):
             body = self.block(stmt.body, binding.team, axes - {stmt.kind})
             index = ir.Let(stmt.var, binding.value, source=stmt.source)
             return (index, *self.when(binding.active, body, binding.team))
@@ -130,7 +134,7 @@ class _Writer:
             return None
         if team.size == 32:
             return isa.sync_warp.select()
-        teams = -(-self.plan.block.size // team.size)
+        teams = -(-self.thread_map.block.size // team.size)
         outer: Team = team.parent
         while outer.parent is not None:
             if outer.size % team.size:
@@ -191,7 +195,7 @@ class _Writer:
                 *tree.nest(indices, barriers.shape, (init,), None),
                 isa.fence_proxy_async.select(),
             )
-            first = self.plan.block.leads(1)
+            first = self.thread_map.block.leads(1)
             result += [ir.Alloc(parity), ir.Store(parity, (), ir.Const(0)), ir.If(first, inits)]
         return (*result, isa.sync_threads.select()) if result else ()
 

@@ -16,10 +16,10 @@ import numpy as np
 
 from warploom import ir
 from warploom.ir import pseudo, walk
-from warploom.ir.exprs import COLLECTIVES, INTEGER_MEANINGS
+from warploom.ir.exprs import COLLECTIVES, INTEGER_OPERATORS
 
 _BY_ELEMENT = 1  # thread 0 has no neighbour below, so its bit marks what an element's index decides
-_EVALUATED = {**INTEGER_MEANINGS, "min": np.minimum, "max": np.maximum}
+_EVALUATED = {**INTEGER_OPERATORS, "min": np.minimum, "max": np.maximum}
 
 
 def sharing_threads(proc: ir.Proc) -> dict[str, int]:

@@ -58,7 +58,7 @@ def find(proc: ir.Proc) -> Contraction:
             "after each term. Sum in wl.alloc(wl.f32), and store that."
         )
 
-    # A sum that is allocated inside a loop is that loop's own, whatever its indices.
+    # A loop around the sum's allocation has a sum for each iteration, so it is not summed over.
     owners = (
         () if update.buffer in proc.params else tree.find_alloc(proc, update.buffer.name, "")[1]
     )

@@ -59,7 +59,8 @@ def schedule(s: Schedule, target: Target) -> tuple[Schedule, list[str]]:
         s = s.split(loop, size, into=(fresh(f"{loop}_group"), loop))
     best = _tiled(s, target, own, as_boxes=False)
     if best[0].notes:
-        # A box ends where its array does and not where the loops do, so TMA may load it.
+        # Try plain boxes as caches. A box is clipped at its array's edge, not at the loops'
+        # extents, and so may suit TMA where a gather does not.
         with contextlib.suppress(ScheduleError):
             best = min(best, _tiled(s, target, own, as_boxes=True), key=lambda x: len(x[0].notes))
     return best

@@ -13,7 +13,7 @@ import numpy as np
 from warploom import ir, isa
 from warploom.errors import Error
 from warploom.ir import walk
-from warploom.ir.exprs import INTEGER_MEANINGS
+from warploom.ir.exprs import INTEGER_OPERATORS
 from warploom.schedule import tensorize, tree
 from warploom.schedule.pipelining import nests
 from warploom.schedule.pipelining.fills import NO_BARRIER, Fill
@@ -22,7 +22,7 @@ from warploom.schedule.pipelining.nests import ZERO
 MAX_STRIDE = 8
 MAX_OFFSET = 255
 CORNERS = range(-128, 128)
-_MEANINGS = INTEGER_MEANINGS | {"min": np.minimum, "max": np.maximum}
+_OPERATORS = INTEGER_OPERATORS | {"min": np.minimum, "max": np.maximum}
 
 
 def as_im2col_load(
@@ -109,8 +109,8 @@ class _Pixels:
         places = dict(zip(self.extents, nests.digits(pixels, self._radix), strict=True))
 
         def value(node: ir.Expr) -> Any:
-            if isinstance(node, ir.Op) and node.kind in _MEANINGS:
-                return _MEANINGS[node.kind](*map(value, node.args))
+            if isinstance(node, ir.Op) and node.kind in _OPERATORS:
+                return _OPERATORS[node.kind](*map(value, node.args))
             return places.get(node, 0) if isinstance(node, ir.Var) else getattr(node, "value", 0)
 
         return np.broadcast_to(value(expr), pixels.shape)

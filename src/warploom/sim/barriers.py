@@ -1,4 +1,4 @@
-"""Waiting, and the barriers that count threads: the block's, named ones and the cluster's."""
+"""Barriers that count threads (`bar.sync` and the cluster's), and what a waiting thread yields."""
 
 from __future__ import annotations
 
@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 from warploom import ir
 from warploom.sim.clocks import DONE, Clock
 from warploom.sim.lanes import WARP, Lanes
-from warploom.sim.reports import Site, fault, party
+from warploom.sim.reports import ProgramSite, fault, party
 
-if TYPE_CHECKING:  # a block holds its gates
+if TYPE_CHECKING:  # a block holds its barriers
     from warploom.sim.machine import Block
 
 
@@ -19,7 +19,7 @@ if TYPE_CHECKING:  # a block holds its gates
 class Wait:
     """What a coroutine yields. `signals` picks the calls that could end the wait."""
 
-    site: Site
+    site: ProgramSite
     block: Block
     lanes: Lanes
     ready: Callable[[], Any]
@@ -29,10 +29,10 @@ class Wait:
 
 
 @dataclass(slots=True)
-class Step:
+class Event:
     """Something that some threads did, which others must be ordered after."""
 
-    site: Site
+    site: ProgramSite
     block: Block
     lanes: Lanes
     time: int
@@ -44,61 +44,61 @@ class Step:
         return party(self.site, self.block, self.lanes, label)
 
     def precedes(self, clock: Clock, size: int = WARP) -> bool:
-        """The lanes of a warp take a step together, so word from any of them will do."""
+        """Whether `clock` covers this event. A warp's lanes act together, so any one counts."""
         agents = self.block.agents.unit(self.block.rank, self.lanes.threads, size)
         return bool(clock.times[DONE][agents].min() >= self.time)
 
 
-class Round:
+class BarrierPhase:
     """One use of a barrier. `clock` gathers what the arrivals know."""
 
     def __init__(self, expected: int = 0) -> None:
         self.expected, self.count = expected, 0
-        self.arrivals: list[Step] = []
+        self.arrivals: list[Event] = []
         self.clock: Any = None
         self.complete = False
 
 
-class Gate:
+class NamedBarrier:
     """Barrier `number` of a block. It counts whole warps."""
 
     def __init__(self, block: Block, number: int) -> None:
         self.block, self.number = block, number
         self.name = f"named barrier {number}" if number else "the block's barrier"
-        self._round, self._last = Round(), Round()
+        self._phase, self._last = BarrierPhase(), BarrierPhase()
 
-    def arrive(self, site: Site, lanes: Lanes, threads: int) -> Round:
-        block, current = self.block, self._round
-        step = Step(site, block, lanes, block.time.now)
-        clock = block.knowledge.release(lanes)
+    def arrive(self, site: ProgramSite, lanes: Lanes, threads: int) -> BarrierPhase:
+        block, current = self.block, self._phase
+        event = Event(site, block, lanes, block.time.now)
+        clock = block.clocks.release(lanes)
         if current.arrivals and current.expected != threads:
             raise fault(
                 f"wrong arrival count: {self.name} is given {current.expected} threads in one "
                 f"place and {threads} in another.",
-                *map(str, (current.arrivals[0], step)),
+                *map(str, (current.arrivals[0], event)),
             )
         current.expected, current.clock = threads, clock | current.clock
         current.count += len(lanes.units(WARP)) * WARP
-        current.arrivals.append(step)
+        current.arrivals.append(event)
         if block.checks and self.number:
             others = [other for other in self._last.arrivals if not other.precedes(clock)]
             if others or current.count > threads:
                 raise fault(
                     f"wrong arrival count: {self.name} counts {threads} threads, and more than "
                     "that can reach it at once, so which of them meet is left to chance.",
-                    *dict.fromkeys(map(str, (*(others or current.arrivals)[:1], step))),
+                    *dict.fromkeys(map(str, (*(others or current.arrivals)[:1], event))),
                     advice="Give each group of threads a barrier number of its own, or order "
                     "this use after the last.",
                 )
         if current.count >= threads:
             current.complete = True
-            self._last, self._round = current, Round()
+            self._last, self._phase = current, BarrierPhase()
             if threads >= block.everyone.count and self.number == 0:
-                for history in block.histories:
-                    history.settle(block, not block.machine.plan.has_remote_writes)
+                for detector in block.detectors:
+                    detector.settle(block, not block.machine.info.has_remote_writes)
         return current
 
-    def wait(self, site: Site, lanes: Lanes, current: Round) -> Iterator[Wait]:
+    def wait(self, site: ProgramSite, lanes: Lanes, current: BarrierPhase) -> Iterator[Wait]:
         def explain() -> str:
             return f"{self.name}, where {current.count} of {current.expected} threads have arrived"
 
@@ -110,29 +110,30 @@ class Gate:
         if not current.complete:
             whole = self.number == 0
             yield Wait(site, self.block, lanes, lambda: current.complete, explain, signals, whole)
-        self.block.knowledge.assign(lanes, current.clock)
+        self.block.clocks.assign(lanes, current.clock)
 
 
-class ClusterGate:
+class ClusterBarrier:
     """A thread that has exited counts as having arrived."""
 
     def __init__(self, blocks: Sequence[Block]) -> None:
-        self._blocks, self._round = blocks, Round()
+        self._blocks, self._phase = blocks, BarrierPhase()
         self._arrived = [0] * len(blocks)
-        self._rounds: list[list[tuple[int, Round]]] = [[] for _ in blocks]  # yet to be waited for
+        # By rank: the threads that have arrived at a phase, and not yet waited for it.
+        self._phases: list[list[tuple[int, BarrierPhase]]] = [[] for _ in blocks]
         self._exits: Clock | None = None
 
-    def arrive(self, site: Site, block: Block, lanes: Lanes, relaxed: bool) -> None:
-        if any(bits & lanes.bits for bits, _ in self._rounds[block.rank]):
+    def arrive(self, site: ProgramSite, block: Block, lanes: Lanes, relaxed: bool) -> None:
+        if any(bits & lanes.bits for bits, _ in self._phases[block.rank]):
             raise fault(
                 "wrong arrival count: threads arrive twice at the cluster's barrier with no "
                 "cluster_wait between.",
                 party(site, block, lanes),
             )
-        clock = block.knowledge.release(lanes)
-        self._round.clock = (clock.weakened(block.agents) if relaxed else clock) | self._round.clock
+        clock = block.clocks.release(lanes)
+        self._phase.clock = (clock.weakened(block.agents) if relaxed else clock) | self._phase.clock
         self._arrived[block.rank] |= lanes.bits
-        self._rounds[block.rank].append((lanes.bits, self._round))
+        self._phases[block.rank].append((lanes.bits, self._phase))
         self._advance()
 
     def leave(self, clock: Clock) -> None:
@@ -145,15 +146,15 @@ class ClusterGate:
 
     def _advance(self) -> None:
         if any(self._arrived) and not self._missing():
-            self._round.clock |= self._exits
-            self._round.complete = True
-            self._round, self._arrived = Round(), [0] * len(self._blocks)
+            self._phase.clock |= self._exits
+            self._phase.complete = True
+            self._phase, self._arrived = BarrierPhase(), [0] * len(self._blocks)
 
-    def wait(self, site: Site, block: Block, lanes: Lanes) -> Iterator[Wait]:
-        rounds = self._rounds[block.rank]
-        mine = [(bits & lanes.bits, current) for bits, current in rounds if bits & lanes.bits]
-        rounds[:] = [
-            (bits & ~lanes.bits, current) for bits, current in rounds if bits & ~lanes.bits
+    def wait(self, site: ProgramSite, block: Block, lanes: Lanes) -> Iterator[Wait]:
+        phases = self._phases[block.rank]
+        mine = [(bits & lanes.bits, current) for bits, current in phases if bits & lanes.bits]
+        phases[:] = [
+            (bits & ~lanes.bits, current) for bits, current in phases if bits & ~lanes.bits
         ]
         if absent := lanes.bits - sum(bits for bits, _ in mine):
             raise fault(
@@ -174,12 +175,12 @@ class ClusterGate:
                 site, block, lanes, ready, explain, lambda i, _: i.effect == "cluster_arrive"
             )
         for bits, current in mine:
-            block.knowledge.acquire(lanes.of(bits), current.clock)
+            block.clocks.acquire(lanes.of(bits), current.clock)
 
 
-class Meeting:
+class Rendezvous:
     """Warps that run apart, gathering to issue one instruction as a warpgroup."""
 
-    def __init__(self, site: Site, key: Any) -> None:
+    def __init__(self, site: ProgramSite, key: Any) -> None:
         self.site, self.key = site, key
         self.bits, self.over = 0, False

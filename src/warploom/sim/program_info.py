@@ -16,7 +16,7 @@ from warploom.lower import Lowered
 from warploom.lower.layouts import size_bytes
 from warploom.sim.clocks import Agents
 from warploom.sim.lanes import WARP, WARPGROUP, Lanes, collapsed
-from warploom.sim.reports import Site, element, fault, party
+from warploom.sim.reports import ProgramSite, element, fault, party
 
 _MOST_REMEMBERED = 4096
 _WAITING = ("mbarrier_wait", "barrier_sync", "flag_wait")
@@ -35,7 +35,12 @@ def frozen(values: Sequence[Any]) -> tuple[Any, ...]:
 
 
 def check_bounds(
-    site: Site, block: object, threads: Any, name: str, indices: Sequence[Any], shape: Sequence[int]
+    site: ProgramSite,
+    block: object,
+    threads: Any,
+    name: str,
+    indices: Sequence[Any],
+    shape: Sequence[int],
 ) -> None:
     """`threads` and the indices broadcast together."""
     for index, extent in zip(indices, shape, strict=True):
@@ -56,7 +61,7 @@ def check_bounds(
             )
 
 
-class Table:
+class CellTable:
     """The cell, or the register, of each element of an allocated buffer."""
 
     def __init__(self, buffer: ir.Buffer, first: int = 0) -> None:
@@ -66,7 +71,7 @@ class Table:
         self.cells = np.asarray(layout.swizzle(places * size) // size + first)
         self.known: dict[Any, Any] = {}
 
-    def at(self, site: Site, block: object, lanes: Lanes, indices: Sequence[Any]) -> Any:
+    def at(self, site: ProgramSite, block: object, lanes: Lanes, indices: Sequence[Any]) -> Any:
         key = tuple(
             [(i.itemsize, i.tobytes()) if i.__class__ is np.ndarray else i for i in indices]
         )
@@ -81,7 +86,7 @@ class Table:
         return element(self.buffer.name, np.argwhere(self.cells == cell)[0])
 
 
-class Plan:
+class ProgramInfo:
     def __init__(self, lowered: Lowered) -> None:
         proc = self.proc = lowered.proc
         assert proc.grid is not None
@@ -89,7 +94,7 @@ class Plan:
         self.everyone = Lanes.every(self.grid.threads)
         self.statements = list(_in_roles(proc.body, None))
         self.calls = [
-            (Site(stmt.callee.name, stmt.source, role, stmt.callee), stmt)
+            (ProgramSite(stmt.callee.name, stmt.source, role, stmt.callee), stmt)
             for stmt, role in self.statements
             if isinstance(stmt, ir.Call) and isinstance(stmt.callee, ir.Instr)
         ]
@@ -98,7 +103,7 @@ class Plan:
             for stmt, _ in self.statements
             if isinstance(stmt, ir.Alloc)
         }
-        self.tables: dict[str, Table] = {}
+        self.tables: dict[str, CellTable] = {}
         self.regions: list[list[ir.Buffer]] = []  # shared buffers that overlap
         self._place(lowered)
 
@@ -124,17 +129,17 @@ class Plan:
         for buffer in sorted(shared, key=lambda buffer: lowered.shared_offsets[buffer.name]):
             offset, size = lowered.shared_offsets[buffer.name], buffer.dtype.size_bytes
             if buffer.dtype.kind == "barrier":
-                self.tables[buffer.name] = Table(buffer, barriers)
+                self.tables[buffer.name] = CellTable(buffer, barriers)
                 barriers += size_bytes(buffer) // size
                 continue
             if offset >= end:
                 self.regions.append([])
                 start = offset
             self.regions[-1].append(buffer)
-            self.tables[buffer.name] = Table(buffer, (offset - start) // size)
+            self.tables[buffer.name] = CellTable(buffer, (offset - start) // size)
             end = max(end, offset + size_bytes(buffer))
         self.agents = Agents(self.grid.threads, barriers, self.grid.cluster)
-        self.tables |= {n: Table(b) for n, b in self.buffers.items() if b.space != "shared"}
+        self.tables |= {n: CellTable(b) for n, b in self.buffers.items() if b.space != "shared"}
 
     def root(self, buffer: ir.Buffer) -> ir.Buffer:
         """The buffer whose storage this one uses."""
@@ -170,7 +175,7 @@ def elements(view: ir.View) -> int:
 
 
 def _warps_wait_apart(role: ir.Role) -> bool:
-    """Whether the role is really several: `when`s on the warp's index, each with its own waits."""
+    """Whether branches on the warp's index make the role's warps wait for different things."""
 
     def effects(block: ir.Block) -> set[Any]:
         calls = (stmt for stmt in walk.statements(block) if isinstance(stmt, ir.Call))

@@ -1,4 +1,4 @@
-"""Evaluates an instruction's meaning whole, for all the threads or warps that issue it at once.
+"""Evaluates an instruction's semantics whole, for all the threads or warps that issue it at once.
 
 Each loop whose iterations are independent, or only sum into an element, becomes an axis of NumPy
 arrays, and a sum of products becomes a matrix product. Other loops run in Python. Axis 0 of every
@@ -27,7 +27,7 @@ _LARGEST_PRODUCT = 2**18
 _REDUCERS: dict[str, np.ufunc] = {"add": np.add, "min": np.minimum, "max": np.maximum}
 
 
-class Tile(Protocol):
+class OperandAccess(Protocol):
     """An operand where it lives. Its values have the shape (issuers, *shape)."""
 
     shape: tuple[int, ...]
@@ -37,10 +37,12 @@ class Tile(Protocol):
     def write(self, values: np.ndarray, mask: np.ndarray | None) -> None: ...
 
 
-class Slot:
-    """A buffer of the meaning. Its tile is read only if the meaning needs what it held before."""
+class OperandValues:
+    """A buffer of the semantics. Its operand is read only if its old values are needed."""
 
-    def __init__(self, tile: Tile | None, shape: Sequence[int], dtype: ir.DType, count: int):
+    def __init__(
+        self, tile: OperandAccess | None, shape: Sequence[int], dtype: ir.DType, count: int
+    ):
         self._tile, self._shape, self._kind = tile, (count, *shape), dtype.numpy
         self._values: Any = None if tile else np.zeros(self._shape, self._kind)
         self._changed: Any = False  # True for all elements, or a mask
@@ -98,30 +100,33 @@ class Slot:
             self._tile.write(self._values, None if self._changed is True else self._changed)
 
 
-class Meaning:
-    """`evaluate(count, *arguments)` takes a `Slot` or a value for each of `proc`'s parameters."""
+class Semantics:
+    """An instruction's loops, compiled to NumPy.
+
+    `evaluate(count, *arguments)` takes an `OperandValues` or a number for each parameter of `proc`.
+    """
 
     def __init__(self, proc: ir.Proc) -> None:
         self.proc = inline_calls(proc)
-        writer = _MeaningWriter(self.proc)
+        writer = _SemanticsWriter(self.proc)
         self.rank = writer.rank
-        self.evaluate: Callable[..., None] = writer.compiled("meaning")
+        self.evaluate: Callable[..., None] = writer.compiled("semantics")
 
 
 @functools.lru_cache(maxsize=4096)
-def meaning_of(instr: ir.Instr) -> Meaning:
-    assert instr.meaning is not None
-    return Meaning(instr.meaning())
+def semantics_of(instr: ir.Instr) -> Semantics:
+    assert instr.semantics is not None
+    return Semantics(instr.semantics())
 
 
-class _MeaningWriter(Writer):
+class _SemanticsWriter(Writer):
     def __init__(self, proc: ir.Proc) -> None:
         super().__init__()
         self.name, self.facts, self.rank = proc.name, ir.Facts.of(proc), _depth(proc.body)
         self.axes: dict[ir.Var, tuple[int, int]] = {}  # a loop's axis and extent
         self.mask = "True"
         names = [self.bind(item.name) for item in (*proc.params, *proc.sizes)]
-        with self.nested(f"def meaning(count, {', '.join(names)})"):
+        with self.nested(f"def semantics(count, {', '.join(names)})"):
             self.block(proc.body)
 
     def block(self, block: ir.Block) -> None:
@@ -139,13 +144,17 @@ class _MeaningWriter(Writer):
                     self.bind(var.name, self.expr(value))
                 case ir.Alloc(buffer):
                     made = self.call(
-                        Slot, "None", f"{buffer.extents}", self.refer(buffer.dtype), "count"
+                        OperandValues,
+                        "None",
+                        f"{buffer.extents}",
+                        self.refer(buffer.dtype),
+                        "count",
                     )
                     self.bind(buffer.name, made)
                 case ir.Store():
                     self.store(stmt)
                 case _:
-                    message = f"the meaning of `{self.name}` must be plain loops."
+                    message = f"the semantics of `{self.name}` must be plain loops."
                     raise SimulationError(ir.located(message, stmt.source))
 
     def guarded(self, condition: str, body: ir.Block) -> None:

@@ -1,7 +1,7 @@
-"""Who last wrote each cell of a memory, who has read it since, and whether they were in order.
+"""A vector-clock race detector: each cell keeps its last write, and the accesses since.
 
-The checks ask the clocks, never the order in which the simulator happened to run things, so a
-race is found whichever side came first.
+The checks ask the clocks, never the order in which the simulator happened to run things, so a race
+is found whichever side came first.
 """
 
 from __future__ import annotations
@@ -15,9 +15,9 @@ from warploom import ir
 from warploom.sim.access_log import AccessLog, Overlap
 from warploom.sim.clocks import DONE, FENCED, NEVER, SEEN
 from warploom.sim.lanes import WARP, WARPGROUP, Lanes, spans
-from warploom.sim.reports import Site, fault, party
+from warploom.sim.reports import ProgramSite, fault, party
 
-if TYPE_CHECKING:  # a block holds memories, whose histories name blocks
+if TYPE_CHECKING:  # a block holds memories, whose race detectors name blocks
     from warploom.sim.machine import Block
 
 _AGENT_BITS = 20
@@ -37,7 +37,7 @@ class Named(Protocol):
     def element(self, cell: int) -> str: ...
 
 
-class Access:
+class TimedAccess:
     """One statement's reads, or its writes, of some cells.
 
     `threads` gives each cell's thread, or the first of the `unit` threads that touch it together.
@@ -47,7 +47,9 @@ class Access:
 
     __slots__ = ("barrier", "block", "ended", "lanes", "number", "site", "threads", "time", "unit")
 
-    def __init__(self, site: Site, block: Block, lanes: Lanes, threads: Any, unit: int = 1) -> None:
+    def __init__(
+        self, site: ProgramSite, block: Block, lanes: Lanes, threads: Any, unit: int = 1
+    ) -> None:
         self.site, self.block, self.lanes = site, block, lanes
         self.threads, self.unit, self.time = threads, unit, block.time.now
         self.barrier = self.number = 0
@@ -75,13 +77,17 @@ class Access:
         who = spans([thread // self.unit], units[self.unit])
         return party(self.site, self.block, who, label)
 
-    def unaware(
+    def unordered(
         self, threads: Any, cluster: int, agents: Any, times: Any, sense: int, own: bool = True
     ) -> Any:
-        """For each cell, whether its thread fails to know of that agent's time. None if all do."""
+        """For each cell, whether this access is not ordered after that agent's time.
+
+        Returns None if all are in order. With `own`, a thread's own earlier accesses count as
+        ordered.
+        """
         block, late = self.block, None
         at_home = cluster == block.cluster.number
-        parts = block.knowledge.parts(self.lanes)
+        parts = block.clocks.parts(self.lanes)
         for bits, clock in parts:
             known = clock.times if at_home else clock.others.get(cluster)
             behind = np.less(0 if known is None else known[sense][agents], times)
@@ -106,7 +112,7 @@ class Writes:
         self.times = np.zeros(1024, np.int64)
         self.clusters = np.zeros(1024, np.int64)
 
-    def add(self, access: Access) -> int:
+    def add(self, access: TimedAccess) -> int:
         access.number = number = len(self.accesses)
         if number == len(self.times):
             self.times, self.clusters = np.tile(self.times, 2), np.tile(self.clusters, 2)
@@ -116,8 +122,8 @@ class Writes:
         return number
 
 
-class History:
-    """Of `size` cells. Global memory holds data at the start, and shared memory none."""
+class RaceDetector:
+    """Watches one memory of `size` cells. Global memory starts initialised, and shared does not."""
 
     def __init__(self, size: int, space: str, writes: Writes) -> None:
         self._space, self._initialised, self._writes = space, space == "global", writes
@@ -140,7 +146,7 @@ class History:
         if forget_reads:
             self._reads.forget(owner)
 
-    def read(self, access: Access, cells: Any, array: Named, own: bool) -> None:
+    def read(self, access: TimedAccess, cells: Any, array: Named, own: bool) -> None:
         """`cells` is an array, or one cell for one thread. `own` memory is the reader's block's."""
         if cells.__class__ is int:
             if self._is_private(access, cells, writing=False):
@@ -160,14 +166,14 @@ class History:
             _check_order(access, cells, array, False, self._atomics.pairs(cells, _updates))
         self._reads.entries.append((access, cells))
 
-    def _check_initialised(self, access: Access, cells: np.ndarray, array: Named) -> None:
+    def _check_initialised(self, access: TimedAccess, cells: np.ndarray, array: Named) -> None:
         written = self._stamps.take(cells) != 0
         if self._stored is not False:
             written |= self._stored.take(cells)
         if not (written.all() or access.block.machine.suspect):
             _suspect_unwritten(access, int(written.argmin()), cells, array)
 
-    def _atomic(self, access: Access, cells: np.ndarray, array: Named, writing: bool) -> None:
+    def _atomic(self, access: TimedAccess, cells: np.ndarray, array: Named, writing: bool) -> None:
         instr = access.site.instr
         assert instr is not None
         if self._atomics is None:
@@ -185,15 +191,16 @@ class History:
         self._atomic_blocks.add(access.block)
         if self._narrow_scopes and len(self._atomic_blocks) > 1:
 
-            def conflicts(earlier: Access) -> bool:
+            def conflicts(earlier: TimedAccess) -> bool:
                 return (writing or _updates(earlier)) and not _share_a_scope(earlier, access)
 
             _check_order(access, cells, array, writing, self._atomics.pairs(cells, conflicts))
-        # A wait for one exact value misses it if the flag moves on, so it holds it as a read does.
+        # A wait for an exact value misses it if the flag changes again. So log it as a plain read,
+        # which a later update must be ordered after.
         exact = instr.effect == "flag_wait" and "at_least" not in instr.options
         (self._reads if exact else self._atomics).entries.append((access, cells))
 
-    def write(self, access: Access, cells: Any, values: Any, array: Named, own: bool) -> None:
+    def write(self, access: TimedAccess, cells: Any, values: Any, array: Named, own: bool) -> None:
         if _is_atomic(access, array):
             self._atomic(access, cells, array, writing=True)
             return
@@ -216,8 +223,8 @@ class History:
         if stamp.__class__ is np.ndarray and np.count_nonzero(self._stamps.take(cells) != stamp):
             self._check_collisions(access, cells, values, array)
 
-    def _is_private(self, access: Access, cell: int, writing: bool) -> bool:
-        """The quick answer for a thread that works alone on a cell."""
+    def _is_private(self, access: TimedAccess, cell: int, writing: bool) -> bool:
+        """The fast path: whether one thread is using a cell that no other has touched."""
         if access.site.instr is not None or access.lanes.count > 1 or self._atomics:
             return False
         if stamp := int(self._stamps[cell]):
@@ -230,7 +237,7 @@ class History:
 
     def _check_writes(
         self,
-        access: Access,
+        access: TimedAccess,
         cells: np.ndarray,
         stamps: np.ndarray,
         array: Named,
@@ -242,9 +249,10 @@ class History:
             return
         numbers = stamps >> _AGENT_BITS
         local = self._space == "shared" or not ((writes.clusters[numbers] != home) * numbers).any()
-        if local and not access.site.in_async_proxy:  # one look mostly shows that all is well
+        # Check all the writes at once, and one by one only if that finds a fault to report.
+        if local and not access.site.in_async_proxy:
             agents, times = stamps & _AGENT_MASK, writes.times[numbers]
-            if access.unaware(access.threads, home, agents, times, SEEN) is None:
+            if access.unordered(access.threads, home, agents, times, SEEN) is None:
                 return
         for number in np.flatnonzero(np.bincount(numbers - numbers.min())) + numbers.min():
             if number:
@@ -254,15 +262,15 @@ class History:
 
     def _check_write(
         self,
-        access: Access,
+        access: TimedAccess,
         threads: Any,
         cells: np.ndarray,
         stamps: np.ndarray,
         array: Named,
         writing: bool,
     ) -> None:
-        """Against one earlier write."""
-        earlier: Access = self._writes.accesses[stamps[0] >> _AGENT_BITS]
+        """Checks `access` against one earlier write, which all of `stamps` name."""
+        earlier: TimedAccess = self._writes.accesses[stamps[0] >> _AGENT_BITS]
         if _discards(earlier) and not writing:
             raise fault(
                 f"uninitialised read of {array.element(cells[0])}: it was discarded.",
@@ -276,7 +284,7 @@ class History:
         senses = [DONE if crosses and writing else SEEN, *[FENCED[self._space]] * crosses]
         cluster = earlier.block.cluster.number
         for sense in senses:
-            late = access.unaware(threads, cluster, agents, times, sense, own=sense <= SEEN)
+            late = access.unordered(threads, cluster, agents, times, sense, own=sense <= SEEN)
             if late is None:
                 continue
             place = int(np.argmax(late))
@@ -285,11 +293,11 @@ class History:
             sides = (earlier, team[0] if team else earlier.lanes.first), (access, thread)
             if sense > SEEN:
                 _report_proxy(array.element(cells[place]), self._space, *sides)
-            weak = access.unaware(thread, cluster, agent, time, DONE) is None
+            weak = access.unordered(thread, cluster, agent, time, DONE) is None
             _report_race(array.element(cells[place]), *sides, "write", writing, weak)
 
     def _check_collisions(
-        self, access: Access, cells: np.ndarray, values: Any, array: Named
+        self, access: TimedAccess, cells: np.ndarray, values: Any, array: Named
     ) -> None:
         """Lanes of one warp may store the same value to one cell. It is then the warp's."""
         order = np.argsort(cells, kind="stable")
@@ -306,7 +314,7 @@ class History:
         self._stamps[cells[1:][same]] = (access.number << _AGENT_BITS) + warps
 
 
-Side = tuple[Access, int]
+Side = tuple[TimedAccess, int]
 
 
 def _at(values: Any, index: Any) -> Any:
@@ -317,14 +325,14 @@ def _at(values: Any, index: Any) -> Any:
 
 
 def _check_order(
-    access: Access, cells: np.ndarray, array: Named, writing: bool, overlaps: Iterator[Overlap]
+    access: TimedAccess, cells: np.ndarray, array: Named, writing: bool, overlaps: Iterator[Overlap]
 ) -> None:
     """`access` must follow each of the earlier reads and atomic operations."""
     for earlier, theirs, places in overlaps:
         others, threads = _at(earlier.threads, theirs), _at(access.threads, places)
         agents, times = earlier.agents(others), earlier.times(others)
         sense = DONE if writing else SEEN
-        late = access.unaware(threads, earlier.block.cluster.number, agents, times, sense)
+        late = access.unordered(threads, earlier.block.cluster.number, agents, times, sense)
         if late is not None:
             place = int(np.argmax(late))
             sides = (earlier, _at(others, place)), (access, _at(threads, place))
@@ -332,7 +340,7 @@ def _check_order(
             _report_race(array.element(cells[places[place]]), *sides, kind, writing)
 
 
-def _is_atomic(access: Access, array: Named) -> bool:
+def _is_atomic(access: TimedAccess, array: Named) -> bool:
     """A TMA store that adds is atomic in global memory, and reads its shared tile plainly."""
     instr = access.site.instr
     return (
@@ -342,12 +350,12 @@ def _is_atomic(access: Access, array: Named) -> bool:
     )
 
 
-def _updates(access: Access) -> bool:
+def _updates(access: TimedAccess) -> bool:
     instr = access.site.instr
     return instr is not None and instr.scope is not None and instr.ports[0].writes
 
 
-def _share_a_scope(one: Access, other: Access) -> bool:
+def _share_a_scope(one: TimedAccess, other: TimedAccess) -> bool:
     """Whether each of two atomic operations has the other's thread in its scope."""
     scopes = {one.site.scope, other.site.scope}
     if "block" in scopes:
@@ -355,11 +363,11 @@ def _share_a_scope(one: Access, other: Access) -> bool:
     return "cluster" not in scopes or one.block.cluster is other.block.cluster
 
 
-def _discards(access: Access) -> bool:
+def _discards(access: TimedAccess) -> bool:
     return access.site.instr is not None and access.site.instr.effect == "discard"
 
 
-def _same_thread(earlier: Access, access: Access) -> bool:
+def _same_thread(earlier: TimedAccess, access: TimedAccess) -> bool:
     return (
         earlier.block is access.block
         and earlier.lanes is access.lanes
@@ -367,12 +375,12 @@ def _same_thread(earlier: Access, access: Access) -> bool:
     )
 
 
-def _suspect_unwritten(access: Access, place: int, cells: np.ndarray, array: Named) -> None:
+def _suspect_unwritten(access: TimedAccess, place: int, cells: np.ndarray, array: Named) -> None:
     machine = access.block.machine
     report = fault(
         f"uninitialised read of {array.element(cells[place])}: no write is ordered before it.",
         access.described(_at(access.threads, place)),
-        *machine.plan.writers(array.buffer),
+        *machine.info.writers(array.buffer),
         advice="Write it first. If other threads or a copy are to write it, this is a race: wait "
         "for them at a barrier.",
     )
@@ -396,7 +404,7 @@ def _report_race(
 ) -> NoReturn:
     machine = second[0].block.machine
     if first[0] is machine.suspect:  # the read was meant to follow this write
-        first, second, kind, writing, machine.suspicion = second, first, "write", False, None
+        first, second, kind, writing, machine.held_report = second, first, "write", False, None
     later = "write" if writing else "read"
     later = "atomic update" if writing and _updates(second[0]) else later
     raise fault(
