@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 import torch
 
-from warploom import dispatch, ops
+from warploom import calls, dispatch
 from warploom.calls import programs
 from warploom.library import H100, Plan, Recipe, Scalar, Step, families
+from warploom.library.reference import reference
 from warploom.operators.matmul.problem import Matmul
 from warploom.runtime.arrays import host_view
-from warploom.tuning.reference import reference
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
@@ -36,9 +36,9 @@ def problems():
     def watch(problem, times):
         seen.extend([problem] * times)
 
-    ops.watchers.append(watch)
+    calls.watchers.append(watch)
     yield seen
-    ops.watchers.remove(watch)
+    calls.watchers.remove(watch)
 
 
 @pytest.fixture(scope="module")
@@ -62,19 +62,17 @@ def reference_for_kernels():
                 if rest := [views.pop(role) for role in roles if role[:-1] == first]:
                     views[first] = np.concatenate([views[first], *rest], axis=-1)
             scalars = dict(zip(("alpha", "beta"), values[len(roles) :], strict=False))
-            expected = reference(problem, views, **scalars)
-            views["d"][...] = expected.values
-            if expected.kept:
-                views["z"][...] = expected.kept[1].values
+            for name, expected in reference(problem, views, **scalars).items():
+                views[name][...] = expected.values
 
         return launch
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(families, "plan", plan)
         patch.setattr(programs, "_simulated", simulated)
-        ops.forget()
+        calls.forget()
         yield
-    ops.forget()
+    calls.forget()
 
 
 def gpu_of(device):

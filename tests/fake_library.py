@@ -14,14 +14,14 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from warploom.operators.matmul.problem import Matmul
 
 from warploom.errors import Error
 from warploom.library import H100, Config, Gpu
+from warploom.library.reference import reference
+from warploom.operators.matmul.problem import Matmul
 from warploom.tuning import compilers, stopwatch
 from warploom.tuning.library import Library
 from warploom.tuning.operands import host_operands
-from warploom.tuning.reference import reference
 from warploom.tuning.results import Limits, split_of
 
 VENDOR_US = 150.0
@@ -112,7 +112,7 @@ class FakeArena:
         self.expected, self.out = reference(Matmul(4, 8, 8), operands), operands["d"]
 
     def check(self, config, lap):
-        return self.expected.check(lap or partial(self._run, config, False), self.out).fault
+        return self.expected.check(lap or partial(self._run, config, False), {"d": self.out}).fault
 
     def lap(self, config):
         def lap():
@@ -142,7 +142,7 @@ class FakeArena:
             self.library.note("hanging")
             time.sleep(3600)
         rows = 2 if does == "cheat" or (does == "cheat when replayed" and replayed) else 4
-        self.out[:, :rows] = np.asarray(self.expected.values[:, :rows], self.out.dtype)
+        self.out[:, :rows] = np.asarray(self.expected["d"].values[:, :rows], self.out.dtype)
 
 
 class _Unisolated:

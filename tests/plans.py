@@ -8,9 +8,8 @@ import pytest
 
 from warploom import sim
 from warploom.calls.programs import load
-from warploom.library import H100, Scalar, Strided, families
-from warploom.tuning.operands import depth_of
-from warploom.tuning.reference import reference
+from warploom.library import H100, Normal, Scalar, Strided, Uniform, families
+from warploom.library.reference import reference
 
 everywhere = pytest.mark.parametrize("place", ["sim", pytest.param("gpu", marks=pytest.mark.gpu)])
 
@@ -92,14 +91,19 @@ def flipped(array):
 
 
 def filled(problem, operands, plan, seed=0):
-    """Memory for the plan with random inputs, whose sums are near 1."""
+    """Memory for the plan with random inputs."""
     memory, random = Memory(operands.values(), plan.scratch_bytes), np.random.default_rng(seed)
+    recipes = problem.draw(random)
     for name, array in operands.items():
-        if name.startswith("scale"):
-            memory[array][...] = random.uniform(0.5, 1.5, array.shape)
-        elif name not in ("d", "z"):
-            factor = max(depth_of(problem), 1) ** -0.25 if name in "abxw" else 1
-            memory[array][...] = random.normal(0, factor, array.shape)
+        match recipes.get(name, recipes.get(name.rstrip("123"), Normal())):
+            case _ if name in problem.outputs:
+                pass
+            case Normal(deviation, mean):
+                memory[array][...] = random.normal(mean, deviation, array.shape)
+            case Uniform(low, high):
+                memory[array][...] = random.uniform(low, high, array.shape)
+            case values:
+                memory[array][...] = values
     return memory
 
 
@@ -108,17 +112,17 @@ def check(problem, config, place, gpu=H100, epilogue=None, **changes):
 
     Each keyword names an operand, and is a function that changes its packed storage.
     """
-    operands = families.packed_operands(problem)
+    operands = problem.operands()
     operands |= {name: change(operands[name]) for name, change in changes.items()}
     plan = families.plan(problem, config, operands, gpu)
     memory = filled(problem, operands, plan)
-    scalars = {"alpha": 0.75, "beta": -1.5} if problem.op == "matmul" else {}
+    scalars = {"alpha": 0.75, "beta": -1.5} if problem.op == "matmul" else problem.numbers()
     arrays = {name: memory[array] for name, array in operands.items()}
-    expected = reference(problem, arrays, epilogue=epilogue, **scalars)
+    expected = reference(problem, arrays, **scalars, **{"epilogue": epilogue} if epilogue else {})
 
     run = functools.partial(memory.run, plan.steps, place, gpu, **scalars)
 
-    assert expected.check(run, arrays["d"]).fault is None
-    for name in operands.keys() & {"d", "z"}:
+    assert expected.check(run, arrays).fault is None
+    for name in expected:
         memory.assert_only_written(operands[name])
-    return arrays["d"]
+    return arrays[problem.outputs[0]]

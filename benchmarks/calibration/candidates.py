@@ -11,9 +11,9 @@ import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from warploom import dispatch, ops, workloads
+from warploom import calls, dispatch, workloads
 from warploom.errors import Error
-from warploom.library import Config, Gpu, Problem, families
+from warploom.library import Config, Gpu, Problem, families, spell
 from warploom.tuning import timing
 from warploom.tuning.arena import ProblemArena
 from warploom.tuning.compilers import usable_cores
@@ -26,18 +26,18 @@ def compile_all(work: dict[Problem, list[Config]], gpu: Gpu) -> None:
     distinct = {}
     for problem, configs in work.items():
         for config in configs:
-            plan = families.plan(problem, config, families.packed_operands(problem), gpu)
+            plan = families.plan(problem, config, problem.operands(), gpu)
             distinct[frozenset(step.recipe.key for step in plan.steps)] = problem, config
     with ProcessPoolExecutor(usable_cores(), multiprocessing.get_context("spawn")) as pool:
         for problem, config in distinct.values():
-            pool.submit(ops.precompile, problem, config, gpu)
+            pool.submit(calls.precompile, problem, config, gpu)
 
 
 def report(problem: Problem, configs: list[Config], gpu: Gpu, rounds: int) -> None:
     estimate = functools.partial(families.estimate, problem, gpu=gpu)
     arena = ProblemArena(problem, gpu, Method(), estimate(configs[0]))
     laps: dict[Config | str, timing.Lap] = {**arena.vendors()}
-    print(f"\n{dispatch.spell(problem)}")
+    print(f"\n{spell(problem)}")
     for config in configs:
         try:
             fault = arena.check(config, None)
@@ -67,7 +67,7 @@ def main() -> None:
         configs = [
             config
             for config in families.candidates(entry.problem, gpu)
-            if config.family in (options.families or families.FAMILIES)
+            if not options.families or config.family in options.families
         ]
         if configs and (not options.groups or entry.group in options.groups):
             work[entry.problem] = configs[: options.most]

@@ -22,10 +22,9 @@ import numpy as np
 from scipy.optimize import least_squares
 
 from benchmarks.calibration.ship_tables import shippable
-from warploom import dispatch
 from warploom.dispatch.tables import Card
 from warploom.errors import Error
-from warploom.library import GPUS, Config, Gpu, Problem
+from warploom.library import GPUS, Config, Gpu, Problem, spell
 from warploom.operators.matmul.kernels import skinny, wgmma
 from warploom.operators.matmul.kernels.wgmma import cost
 from warploom.tuning.folder import Folder
@@ -135,7 +134,7 @@ def report(title: str, samples: Samples, before: Rates, after: Rates) -> None:
     for name, rates in ("before", before), ("after", after):
         regrets = samples.regrets(rates)
         error = np.median(abs(np.log(samples.estimates(rates) / samples.times_us)))
-        worst = dispatch.spell(samples.problems[int(np.argmax(regrets))])
+        worst = spell(samples.problems[int(np.argmax(regrets))])
         print(
             f"  {name:7}median error {error:.1%}, mean regret "
             f"{statistics.geometric_mean(regrets):.3f}, worst {max(regrets):.2f} ({worst})"

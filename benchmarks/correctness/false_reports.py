@@ -11,9 +11,9 @@ import random
 from pathlib import Path
 
 from benchmarks.verdicts import at_most, finish
-from warploom import dispatch, workloads
+from warploom import workloads
 from warploom.errors import Error
-from warploom.library import H100, Config, Problem
+from warploom.library import H100, Config, Problem, spell
 from warploom.tuning.library import Library
 
 
@@ -44,7 +44,7 @@ def main() -> None:
             library.simulate(smaller, config, H100)
         except Error as error:
             faults += 1
-            print(f"{dispatch.spell(smaller)}, {config}:\n{error}\n", flush=True)
+            print(f"{spell(smaller)}, {config}:\n{error}\n", flush=True)
         if number % 50 == 0:
             print(f"{number} of {len(chosen)}", flush=True)
     finish([at_most(f"faults in {len(chosen)} of {len(every)} kernels", faults, 0)])

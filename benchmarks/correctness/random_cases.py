@@ -10,17 +10,16 @@ import random
 import warnings
 from dataclasses import dataclass
 
-from warploom import dispatch
 from warploom.errors import Error
 from warploom.ir.dtypes import DType, bf16, e4m3, e5m2, f16, f32
-from warploom.library import ACTIVATIONS, Problem
-from warploom.library.problem import SMOOTH_ACTIVATIONS, TRAINING_PASSES
+from warploom.library import ACTIVATIONS, Problem, spell
+from warploom.library.problem import SMOOTH_ACTIVATIONS
+from warploom.library.reference import reference
 from warploom.operators.conv.problem import Conv2d
 from warploom.operators.dot.problem import Dot
-from warploom.operators.matmul.problem import Matmul
+from warploom.operators.matmul.problem import TRAINING_PASSES, Matmul
 from warploom.tuning.calls import public_call
 from warploom.tuning.operands import rotating_operands
-from warploom.tuning.reference import reference
 from warploom.tuning.timing import wait_for_device
 
 BATCH = 8
@@ -44,7 +43,7 @@ class Case:
             for field in dataclasses.fields(self)[1:]
             if (value := getattr(self, field.name)) != field.default
         ]
-        return " ".join([dispatch.spell(self.problem), *extras])
+        return " ".join([spell(self.problem), *extras])
 
 
 def draw_batch(seed: int, number: int, largest: int) -> list[Case]:
@@ -199,7 +198,7 @@ class Checker:
                 wait_for_device(10)
 
         try:
-            fault = expected.check(run, out).fault
+            fault = expected.check(run, operands).fault
         except Error as error:
             if out.is_cuda:
                 torch.cuda.synchronize()  # raises if the context is spoilt, which ends the process

@@ -21,7 +21,8 @@ import torch
 from benchmarks.verdicts import at_most, finish
 from warploom import dispatch
 from warploom.ir.dtypes import e4m3, f16, f32
-from warploom.library import Gpu, Problem
+from warploom.library import Gpu, Problem, spell
+from warploom.library.reference import poison, reference
 from warploom.operators.conv.problem import Conv2d
 from warploom.operators.dot.problem import Dot
 from warploom.operators.matmul.problem import Matmul
@@ -30,7 +31,6 @@ from warploom.tuning.calls import public_call
 from warploom.tuning.compilers import Compilers, usable_cores
 from warploom.tuning.library import Library
 from warploom.tuning.operands import rotating_operands
-from warploom.tuning.reference import poison, reference
 
 PROBLEMS = [
     Matmul(600, 512, 256),
@@ -65,7 +65,7 @@ class Subject:
         for name, tensor in self.operands.items():
             least = 1 if name.startswith("scale") else -2
             tensor.copy_(torch.randint(least, 3, tensor.shape, device=device).float())
-        self.expected = reference(problem, self.operands).values.to(self.operands["d"].dtype)
+        self.expected = reference(problem, self.operands)["d"].values.to(self.operands["d"].dtype)
 
     def with_rows(self, rows: int) -> Problem:
         return dataclasses.replace(self.problem, **{self.size: rows})
@@ -147,7 +147,7 @@ def main() -> None:
         print(f"{done} calls: {state}", flush=True)
     for subject, counts in zip(subjects, zip(*tallies, strict=True), strict=True):
         if any(counts):
-            print(f"{dispatch.spell(subject.problem)}: {sum(counts)} calls were wrong")
+            print(f"{spell(subject.problem)}: {sum(counts)} calls were wrong")
     met = [at_most("wrong calls", sum(map(sum, tallies)), 0)]
     for place, early, late in zip(("host", "device"), memory[SETTLED - 1], memory[-1], strict=True):
         met.append(at_most(f"growth of {place} memory, MiB", late - early, MOST_GROWTH_MIB))

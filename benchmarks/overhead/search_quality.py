@@ -18,8 +18,7 @@ import time
 from pathlib import Path
 
 from benchmarks.verdicts import at_most, finish
-from warploom import dispatch
-from warploom.library import Problem
+from warploom.library import Problem, spell
 from warploom.tuning.bench import usable_gpu
 from warploom.tuning.folder import Folder
 from warploom.tuning.library import Library
@@ -55,7 +54,7 @@ def main() -> None:
             losses = {r.problem: r.gain_over(r.untuned_score) for r in runner.run(races)}
     for problem, result in default.items():
         counts = f"{len(result.trials)} of {len(exhaustive[problem].trials)} candidates"
-        print(f"{dispatch.spell(problem)}: {losses.get(problem, 1):.3f} with {counts}")
+        print(f"{spell(problem)}: {losses.get(problem, 1):.3f} with {counts}")
     mean = statistics.geometric_mean(losses.get(problem, 1) for problem in default)
     finish([*met, at_most("the default winner's time over the exhaustive one's", mean, 1.02)])
 

@@ -14,11 +14,11 @@ import sys
 import time
 
 from benchmarks.verdicts import at_most, finish
-from warploom import ops
+from warploom import calls
 from warploom.library import H100, families
+from warploom.library.reference import reference
 from warploom.operators.matmul.problem import Matmul
 from warploom.tuning.operands import host_operands
-from warploom.tuning.reference import reference
 
 BASE = 512, 512, 512
 TENFOLD = {"ten times the depth": (512, 512, 5120), "ten times the rows": (5120, 512, 512)}
@@ -29,10 +29,10 @@ def cost(m: int, n: int, k: int) -> tuple[float, float]:
     problem, config = Matmul(m, n, k), families.candidates(Matmul(*BASE), H100)[0]
     operands = host_operands(problem)
     start = time.process_time()
-    ops.run(problem, config, operands, H100)
+    calls.run(problem, config, operands, H100)
     seconds = time.process_time() - start
     megabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-    if fault := reference(problem, operands).compare(operands["d"]).fault:
+    if fault := reference(problem, operands)["d"].compare(operands["d"]).fault:
         sys.exit(f"wrong answer: {fault}")
     return seconds, megabytes
 

@@ -8,9 +8,9 @@ import sys
 from pathlib import Path
 
 from benchmarks.verdicts import at_least, finish
-from warploom import dispatch
 from warploom.cli.bench import run_and_print
 from warploom.ir.dtypes import e4m3
+from warploom.library import spell
 from warploom.operators.conv.problem import Conv2d
 from warploom.operators.matmul.problem import Matmul
 from warploom.tuning.bench import Settings
@@ -57,9 +57,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--json", type=Path, help="write each row there, as `warploom bench` does")
     json_path = parser.parse_args().json
-    rows = [
-        Row(p, dispatch.spell(p), group) for group, problems in GROUPS.items() for p in problems
-    ]
+    rows = [Row(p, spell(p), group) for group, problems in GROUPS.items() for p in problems]
     rows = run_and_print(rows, Settings(), " ".join(["python", *sys.argv]), json_path)
     worst = {g: min(row.untuned_ratio or 0 for row in rows if row.group == g) for g in GROUPS}
     finish([at_least(f"{group}, worst row", ratio, LEAST) for group, ratio in worst.items()])

@@ -25,7 +25,7 @@ import numpy as np
 
 import warploom as wl
 from benchmarks.verdicts import at_least, at_most, finish
-from warploom import dispatch, ir, ops, runtime
+from warploom import calls, dispatch, ir, runtime
 from warploom.library import H100, Config, Problem
 from warploom.operators.conv.problem import Conv2d
 from warploom.operators.matmul.problem import Matmul
@@ -85,7 +85,8 @@ def prebuild(problem: Problem, name: str, run: str) -> float:
 
 def race(problem: Problem, ours: Mapping[str, Callable[[Any], object]]) -> dict[str, float]:
     """Microseconds by contender; NaN for a wrong result. "vendor" is the fastest peer."""
-    from warploom.tuning import operands, peers, reference, timing
+    from warploom.library import reference
+    from warploom.tuning import operands, peers, timing
 
     with card_turn(0):
         sets = operands.rotating_operands(problem)
@@ -93,7 +94,7 @@ def race(problem: Problem, ours: Mapping[str, Callable[[Any], object]]) -> dict[
         laps = {}
         for name, run in ours.items():
             lap = timing.prepare([functools.partial(run, each) for each in sets])
-            if fault := expected.check(lap, sets[0]["d"]).fault:
+            if fault := expected.check(lap, sets[0]).fault:
                 print(f"{name} is wrong on {problem}: {fault}.")
             else:
                 laps[name] = lap
@@ -139,7 +140,7 @@ def main(arguments: Sequence[str]) -> None:
     run = uuid.uuid4().hex
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
         explicit = [
-            pool.submit(ops.precompile, p, c, gpu) for p in large for c in (EXPLICIT, LIBRARY)
+            pool.submit(calls.precompile, p, c, gpu) for p in large for c in (EXPLICIT, LIBRARY)
         ]
         jobs = {key: pool.submit(prebuild, *key, run) for key in wanted}
         if not options.compile_only:
@@ -163,8 +164,8 @@ def main(arguments: Sequence[str]) -> None:
     ratios = []
     for problem in large:
         ours = {"scheduled": launcher(built[problem, "scheduled"])}
-        ours["library"] = functools.partial(ops.run, problem, LIBRARY, gpu=gpu)
-        ours["explicit"] = functools.partial(ops.run, problem, EXPLICIT, gpu=gpu)
+        ours["library"] = functools.partial(calls.run, problem, LIBRARY, gpu=gpu)
+        ours["explicit"] = functools.partial(calls.run, problem, EXPLICIT, gpu=gpu)
         times = race(problem, ours)
         ratios.append(times["explicit"] / times["scheduled"])
     if ratios:

@@ -11,10 +11,10 @@ from pathlib import Path
 import warploom as wl
 from benchmarks.verdicts import at_least, finish
 from warploom import runtime
+from warploom.library.reference import reference
 from warploom.operators.matmul.problem import Matmul
 from warploom.tuning.operands import rotating_operands
 from warploom.tuning.peers import find_peers
-from warploom.tuning.reference import reference
 from warploom.tuning.timing import interleave, prepare
 from warploom.tuning.turns import card_turn
 
@@ -32,7 +32,7 @@ def main() -> None:
     calls = [functools.partial(kernel, s["a"][0], s["b"][0].T, s["d"][0]) for s in sets]
     expected = reference(problem, sets[0])
     calls[0]()
-    error = expected.compare(sets[0]["d"]).error
+    error = expected["d"].compare(sets[0]["d"]).error
     if not error < 2**-8:
         sys.exit(f"The product is wrong: its relative error is {error:.2g}.")
     with card_turn(0):

@@ -12,9 +12,9 @@ import sys
 from pathlib import Path
 
 from benchmarks.verdicts import at_least, finish
-from warploom import dispatch
 from warploom.cli.bench import run_and_print
 from warploom.ir.dtypes import bf16, f16
+from warploom.library import spell
 from warploom.operators.conv.problem import Conv2d
 from warploom.operators.matmul.problem import Matmul
 from warploom.tuning.bench import Settings
@@ -86,7 +86,7 @@ def draw_rows() -> list[Row]:
     layers = draw.sample([layer for network in LAYERS.values() for layer in network], 30)
     problems = [("gemm", draw_gemm(draw)) for _ in range(100)]
     problems += [("conv", draw_conv(draw, *layer)) for layer in layers]
-    return [Row(problem, dispatch.spell(problem), group) for group, problem in problems]
+    return [Row(problem, spell(problem), group) for group, problem in problems]
 
 
 def draw_gemm(draw: random.Random) -> Matmul:

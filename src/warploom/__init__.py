@@ -70,7 +70,9 @@ if TYPE_CHECKING:
         where,
         while_,
     )  # fmt: skip
-    from warploom.ops import conv2d, dot, linear, matmul
+    from warploom.operators.conv.api import conv2d
+    from warploom.operators.dot.api import dot
+    from warploom.operators.matmul.api import linear, matmul
     from warploom.runtime import compile
     from warploom.schedule import Schedule
     from warploom.sim import simulate
@@ -92,7 +94,9 @@ _HOMES = {
         "lang": "alloc bitcast cast ceil_div cos erf exp exp2 floor fma kernel let log log2 loops "
         "maximum minimum otherwise round rsqrt select sin sqrt tanh tensor when "
         "full indices max min sum where while_",
-        "ops": "conv2d dot linear matmul",
+        "operators.conv.api": "conv2d",
+        "operators.dot.api": "dot",
+        "operators.matmul.api": "linear matmul",
         "runtime": "compile",
         "schedule": "Schedule",
         "sim": "simulate",

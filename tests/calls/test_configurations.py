@@ -3,12 +3,12 @@
 import pytest
 import torch
 from exact import Guarded, assert_exact, gpu_of, integers, product
-from warploom.operators.matmul.problem import Matmul
 
 import warploom as wl
-from warploom import ops
+from warploom import calls
 from warploom.ir.dtypes import f32
 from warploom.library import H100, Config
+from warploom.operators.matmul.problem import Matmul
 
 LAYOUTS = [(False, True), (False, False), (True, True), (True, False)]
 
@@ -36,7 +36,7 @@ def check(device, problem, config):
     a = matrices(device, problem.m, problem.k, problem.trans_a)
     b = matrices(device, problem.k, problem.n, problem.trans_b)
     guarded = Guarded(device, 1, problem.m, problem.n)
-    ops.run(problem, config, {"a": a, "b": b, "d": guarded.out}, gpu_of(device))
+    calls.run(problem, config, {"a": a, "b": b, "d": guarded.out}, gpu_of(device))
     guarded.check(product(a, b))
 
 
@@ -47,7 +47,7 @@ def test_a_depth_of_24_is_summed_whole_with_any_step(device, tile_k):
 
 def test_a_step_of_24_is_refused():
     with pytest.raises(wl.Error, match=r"tile_k|a step is"):
-        ops.precompile(Matmul(64, 64, 24), wgmma(tile_m=64, tile_n=64, tile_k=24), H100)
+        calls.precompile(Matmul(64, 64, 24), wgmma(tile_m=64, tile_n=64, tile_k=24), H100)
 
 
 @pytest.mark.parametrize("stages", [1, 2, 4])
@@ -84,7 +84,7 @@ def test_every_tile_width_is_exact(device, rows, width, trans_a, trans_b):
 def test_a_tile_that_does_not_fit_in_registers_is_refused(width):
     assert not fits(256, width)
     with pytest.raises(wl.Error, match="registers"):
-        ops.precompile(Matmul(512, 512, 128), wgmma(tile_m=256, tile_n=width, stages=2), H100)
+        calls.precompile(Matmul(512, 512, 128), wgmma(tile_m=256, tile_n=width, stages=2), H100)
 
 
 @pytest.mark.parametrize("cluster", [(1, 1), (2, 1), (1, 2), (2, 2)], ids=str)
@@ -104,7 +104,7 @@ def test_split_sums_have_the_same_bits_on_every_run(device, splits):
     results = torch.full((100 if device == "cuda" else 1, 1, 64, 32), torch.nan, device=device)
     config = wgmma(tile_m=64, tile_n=32, split_k=splits)
     for out in results:
-        ops.run(problem, config, {"a": a, "b": b.mT, "d": out}, gpu_of(device))
+        calls.run(problem, config, {"a": a, "b": b.mT, "d": out}, gpu_of(device))
     assert (results == results[0]).all()
     torch.testing.assert_close(results[0].double(), product(a, b.mT), rtol=1e-5, atol=1e-3)
 
@@ -115,7 +115,7 @@ def test_more_splits_than_steps_is_right_or_refused(device):
     out = torch.full((1, 64, 32), torch.nan, device=device)
     try:
         config = wgmma(tile_m=64, tile_n=32, split_k=16)
-        ops.run(problem, config, {"a": a, "b": b.mT, "d": out}, gpu_of(device))
+        calls.run(problem, config, {"a": a, "b": b.mT, "d": out}, gpu_of(device))
     except wl.Error as error:
         assert "split" in str(error) and out.isnan().all()
     else:
@@ -125,4 +125,4 @@ def test_more_splits_than_steps_is_right_or_refused(device):
 def test_operands_of_another_problem_are_refused():
     a = integers("cpu", 1, 64, 64)
     with pytest.raises(wl.Error, match="the problem's operands have the shapes"):
-        ops.run(Matmul(64, 64, 32), wgmma(), {"a": a, "b": a.mT, "d": a.clone()}, H100)
+        calls.run(Matmul(64, 64, 32), wgmma(), {"a": a, "b": a.mT, "d": a.clone()}, H100)

@@ -9,7 +9,7 @@ import pytest
 from fake_driver import array
 
 import warploom as wl
-from warploom import dispatch, ops, runtime
+from warploom import calls, dispatch, runtime
 from warploom.calls import programs
 from warploom.library import Config
 
@@ -17,7 +17,7 @@ from warploom.library import Config
 @pytest.fixture
 def fake():
     def forget():
-        ops.forget()
+        calls.forget()
         dispatch.gpu_at.cache_clear()
 
     forget()

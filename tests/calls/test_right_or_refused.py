@@ -76,7 +76,7 @@ TRACERS = {
     "make_fx on symbols": lambda f, *xs: make_fx(f, tracing_mode="symbolic")(*xs),
     "jit": lambda f, *xs: torch.jit.trace(f, xs, check_trace=False),
     "export": lambda f, *xs: torch.export.export(Calls(f), xs).module(),
-    "dynamo": lambda f, *xs: torch.compile(f, backend="aot_eager"),
+    "dynamo": lambda f, *xs: torch.compile(f, backend="aot_eager", fullgraph=True),
 }
 
 

@@ -1,11 +1,11 @@
 """Copies that bring a convolution to wgmma's form stay within reach of its operands' size."""
 
 import pytest
-from warploom.operators.conv.problem import Conv2d
 
 import warploom as wl
 from warploom.library import H100, Config, families
 from warploom.library.problem import MAX_SIZE
+from warploom.operators.conv.problem import Conv2d
 
 WGMMA = Config("wgmma")
 
@@ -24,7 +24,7 @@ def conv(channels=64, size=(8, 8), taps=(3, 3), **geometry):
     ],
 )
 def test_a_convolution_that_would_need_vast_copies_goes_to_a_kernel_without_them(problem):
-    operands = families.packed_operands(problem)
+    operands = problem.operands()
 
     plans = [families.plan(problem, c, operands, H100) for c in families.candidates(problem, H100)]
 

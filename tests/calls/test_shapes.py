@@ -8,14 +8,14 @@ import torch.nn.functional as F
 from exact import BF16, E4M3, F32, assert_exact, integers, product
 from hypothesis import given, settings
 from hypothesis import strategies as st
+
+import warploom as wl
+from warploom import calls
+from warploom.calls import performing
+from warploom.ir.dtypes import bf16, e4m3, f32
 from warploom.operators.conv.problem import Conv2d
 from warploom.operators.dot.problem import Dot
 from warploom.operators.matmul.problem import Matmul
-
-import warploom as wl
-from warploom import ops
-from warploom.calls import performing as calls
-from warploom.ir.dtypes import bf16, e4m3, f32
 from warploom.tuning.calls import public_call
 from warploom.tuning.operands import host_operands
 
@@ -192,7 +192,7 @@ def test_the_output_type_defaults_to_outs_then_to_the_inputs(out_dtype):
 
 def test_a_warm_call_takes_the_quick_path_with_new_addresses_and_numbers(monkeypatch):
     wl.matmul(integers("cpu", 4, 8), integers("cpu", 8, 8))
-    monkeypatch.setattr(calls, "_perform_any", None)
+    monkeypatch.setattr(performing, "_perform_any", None)
     a, b = integers("cpu", 4, 8), integers("cpu", 8, 8)
     assert_exact(wl.matmul(a, b, alpha=3, scale_a=0.5), 1.5 * product(a, b))
 
@@ -226,9 +226,9 @@ def test_writing_out_is_seen_by_autograd():
 
 
 def test_the_tables_stay_bounded_as_shapes_change(monkeypatch):
-    ops.forget()
-    monkeypatch.setattr(calls, "MOST_ENTRIES", 4)
+    calls.forget()
+    monkeypatch.setattr(performing, "MOST_ENTRIES", 4)
     a, b = integers("cpu", 10, 8), integers("cpu", 8, 8)
     for rows in [*range(1, 11)] * 2:
         assert_exact(wl.matmul(a[:rows], b), product(a[:rows], b))
-    assert len(calls._quick) == len(calls._prepared) == 4
+    assert len(performing._warm) == len(performing._prepared) == 4

@@ -7,7 +7,7 @@ import torch
 from exact import F32, assert_exact, integers, product
 
 import warploom as wl
-from warploom import ops
+from warploom import calls
 from warploom.runtime import driver
 
 pytestmark = pytest.mark.gpu
@@ -93,7 +93,7 @@ def test_a_chain_of_calls_waits_for_each_result():
 
 def test_a_call_is_ordered_with_a_green_contexts_default_stream(monkeypatch):
     monkeypatch.setattr(driver, "device_count", lambda: 2)  # launches then check the context
-    ops.forget()
+    calls.forget()
     x, weight = operands(256, 256, 512)
     late = torch.zeros_like(x)
     linear(late, weight)
@@ -113,6 +113,6 @@ def test_a_call_is_ordered_with_a_green_contexts_default_stream(monkeypatch):
         torch.cuda.synchronize()
     finally:
         driver.call("cuCtxPopCurrent")
-        ops.forget()
+        calls.forget()
     torch.cuda.synchronize()
     assert_exact(result, product(x, weight.T))

@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 import pytest
-from warploom.operators.matmul.problem import Matmul
 
 from warploom import runtime
 from warploom.cli import main
+from warploom.operators.matmul.problem import Matmul
 from warploom.tuning import bench
 from warploom.tuning.health import Health
 from warploom.tuning.scores import read_recording

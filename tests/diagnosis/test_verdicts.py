@@ -15,7 +15,7 @@ KNOWN = {
 
 
 @pytest.mark.parametrize("name", KNOWN)
-def test_the_known_cause_comes_first_and_its_twin_is_faster(name):
+def test_the_known_cause_comes_first_and_its_variant_is_faster(name):
     case = KNOWN[name]
     slow, mended = (run.explain("known.cu") for run in (case.slow, case.mended))
     assert slow.causes[0] == case.cause

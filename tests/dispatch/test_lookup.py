@@ -9,17 +9,17 @@ import yaml
 from fake_library import FakeLibrary, fake
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from warploom.operators.conv.problem import Conv2d
-from warploom.operators.matmul.problem import Matmul
 
 from warploom import dispatch
 from warploom.dispatch import serving
-from warploom.dispatch.grid import bucket_top, round_rows
 from warploom.dispatch.tables import EQUALITY_FOLDER, GRID_FOLDER, Card, Entry, render_table
 from warploom.errors import Error
 from warploom.ir.dtypes import e4m3, e5m2, f16, f32
 from warploom.library import H100, Config
 from warploom.library.gpus import A100, H200
+from warploom.library.problem import bucket_top
+from warploom.operators.conv.problem import Conv2d
+from warploom.operators.matmul.problem import Matmul
 
 PROBLEM = Matmul(48, 768, 320, a=e4m3, b=e4m3)
 MODEL, TUNED, OTHER = fake(100), fake(101), fake(102)
@@ -158,11 +158,11 @@ def test_buckets_cover_every_m_and_add_little():
 
 
 def test_rounding_does_not_hide_that_the_rows_of_a_transposed_a_are_ragged():
-    rows = {m: round_rows(Matmul(m, 64, 64, trans_a=True)).m for m in range(1, 5000)}
+    rows = {m: Matmul(m, 64, 64, trans_a=True).bucket().m for m in range(1, 5000)}
 
     assert all(m <= rounded <= bucket_top(m) for m, rounded in rows.items())
     assert all(math.gcd(m, 64) == math.gcd(rounded, 64) for m, rounded in rows.items())
-    assert len(set(rows.values())) < 500 and round_rows(Matmul(792, 64, 64)).m == 832
+    assert len(set(rows.values())) < 500 and Matmul(792, 64, 64).bucket().m == 832
 
 
 def test_an_entry_that_no_longer_builds_is_reported_once_and_skipped(tmp_path):
@@ -177,7 +177,7 @@ def test_an_entry_that_no_longer_builds_is_reported_once_and_skipped(tmp_path):
 def test_serving_follows_the_variable_and_falls_back_when_a_build_fails(tmp_path, monkeypatch):
     write(tmp_path / "first", EQUALITY_FOLDER, entry(TUNED))
     write(tmp_path / "second", EQUALITY_FOLDER, entry(OTHER))
-    monkeypatch.setattr(serving, "kernels", LIBRARY)
+    monkeypatch.setattr(serving, "families", LIBRARY)
     monkeypatch.setenv("WARPLOOM_TUNING", f"{tmp_path}/first{os.pathsep}{tmp_path}/second")
 
     def build(config, broken):

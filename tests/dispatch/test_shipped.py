@@ -19,7 +19,7 @@ def test_measuring_and_packing_gives_tables_that_serve(tmp_path, monkeypatch):
     library = FakeLibrary()
     without_children(monkeypatch)
     monkeypatch.setattr(tune_run, "Library", lambda: library)
-    monkeypatch.setitem(SCRIPT["pack"].__globals__, "kernels", library)
+    monkeypatch.setitem(SCRIPT["pack"].__globals__, "families", library)
 
     assert SCRIPT["measure"](tmp_path / "run", ["-j1"]) == 0
     assert SCRIPT["pack"]([tmp_path / "run"], tmp_path / "shipped") == 0

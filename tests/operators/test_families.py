@@ -4,14 +4,14 @@ import dataclasses
 import math
 
 import pytest
-from warploom.operators.conv.problem import Conv2d
-from warploom.operators.dot.problem import Dot
-from warploom.operators.matmul.problem import Matmul
 
 import warploom as wl
 from warploom.calls.programs import load
 from warploom.ir.dtypes import e4m3, f16, f32
 from warploom.library import GPUS, H100, Config, families
+from warploom.operators.conv.problem import Conv2d
+from warploom.operators.dot.problem import Dot
+from warploom.operators.matmul.problem import Matmul
 from warploom.tuning.operands import host_operands
 
 FLOATS = {"a": f32, "b": f32, "out": f32}
@@ -38,7 +38,7 @@ PROBLEMS = [
 @pytest.mark.parametrize("gpu", [H100, GPUS["L40S"]], ids=lambda gpu: gpu.target)
 @pytest.mark.parametrize("problem", PROBLEMS, ids=str)
 def test_every_problem_has_candidates_best_first_and_each_has_a_plan(problem, gpu):
-    configs, operands = families.candidates(problem, gpu), families.packed_operands(problem)
+    configs, operands = families.candidates(problem, gpu), problem.operands()
     estimates = [families.estimate(problem, config, gpu) for config in configs]
     assert estimates == sorted(estimates) and 0 < estimates[0] <= estimates[-1] < math.inf
     for config in configs:
@@ -56,7 +56,7 @@ def test_packed_operands_are_those_that_the_tuner_times(problem):
         name: layout(x.shape, [step // x.itemsize for step in x.strides])
         for name, x in host_operands(problem).items()
     }
-    packed = families.packed_operands(problem)
+    packed = problem.operands()
     assert {name: layout(x.shape, x.strides) for name, x in packed.items()} == timed
 
 
@@ -76,7 +76,7 @@ def test_a_requested_split_is_honoured(problem, count):
         (Matmul(8, 8, 8), Config.of("plain", rows=0), "does not divide"),
         (Matmul(8, 8, 8), Config.of("plain", depth=256, stages=8), "more shared memory"),
         (Matmul(8, 8, 8), Config("fma"), "only float32"),
-        (Matmul(8, 8, 8), Config("dot"), "serves dot products"),
+        (Matmul(8, 8, 8), Config("dot"), "matmul has no kernel family"),
         (Matmul(8, 8, 8, **FLOATS), Config("mma"), "no float32"),
         (Dot(8, 8), Config.of("dot", lanes=3), "cannot take lanes=3"),
         (Dot(8, 8), Config.of("dot", lanes=512), "do not fit"),
@@ -101,24 +101,24 @@ def test_tensor_cores_offer_splits_larger_than_a_cluster(count, types):
 def test_the_first_choice_for_a_large_fp8_output_does_not_spill(fields):
     problem = Matmul(8192, 4096, 4096, a=e4m3, b=e4m3, out=e4m3, **fields)
     config = families.candidates(problem, H100)[0]
-    (step,) = families.plan(problem, config, families.packed_operands(problem), H100).steps
+    (step,) = families.plan(problem, config, problem.operands(), H100).steps
     assert config.family == "wgmma" and not load(step.recipe, H100).resources.spill_bytes
 
 
 @pytest.mark.parametrize("tile", [{"tile_m": 256}, {"tile_m": 128, "pingpong": True}], ids=str)
 def test_a_large_tile_does_not_spill_when_tma_cannot_bring_c(tile):
     problem = Matmul(4096, 4096, 4096, residual=True)
-    operands = families.packed_operands(problem)
+    operands = problem.operands()
     operands["c"] = dataclasses.replace(operands["c"], dtype=f32)
     config = Config.of("wgmma", tile_n=192, stages=3, **tile)
     (step,) = families.plan(problem, config, operands, H100).steps
     assert not load(step.recipe, H100).resources.spill_bytes
 
 
-def test_a_twin_that_cannot_be_built_is_not_offered():
+def test_a_variant_that_cannot_be_built_is_not_offered():
     def has_one_consumer(tile_n):
         config = Config.of("wgmma", tile_m=128, tile_n=tile_n, stages=4)
-        twins = families.twins(Matmul(4096, 4096, 4096), config, H100)
-        return any(twin.as_dict().get("consumers") == 1 for twin in twins)
+        variants = families.variants(Matmul(4096, 4096, 4096), config, H100)
+        return any(variant.as_dict().get("consumers") == 1 for variant in variants)
 
     assert has_one_consumer(128) and not has_one_consumer(256)

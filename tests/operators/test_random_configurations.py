@@ -135,7 +135,7 @@ def by_columns(array):
 def other_storage(rng, problem, config):
     """Changes to some operands. A caller's problem says when the factors are not as TMA wants."""
     changes = {}
-    for name, array in families.packed_operands(problem).items():
+    for name, array in problem.operands().items():
         ways = [spread, flipped, *[by_columns] * (len(array.shape) > 1 and any(array.strides))]
         ways = [] if config.family == "thin" and name in "ab" else ways
         if name != "d" and chance(rng, 0.15):

@@ -1,4 +1,4 @@
-"""A sample of the tuner's candidates gets no report. The `false_reports` benchmark runs them all."""
+"""A sample of the tuner's candidates gets no report. The `false_reports` benchmark runs all."""
 
 import random
 

@@ -12,12 +12,12 @@ import numpy as np
 import pytest
 from mutants import mutants
 from plans import filled
-from warploom.operators.matmul.problem import Matmul
 
 import warploom as wl
 from warploom.isa.targets import parse_target
 from warploom.library import H100, Config, Scalar, Strided, families
 from warploom.lower import lower
+from warploom.operators.matmul.problem import Matmul
 from warploom.sim.launching import run
 from warploom.sim.limits import MAX_STEPS
 
@@ -109,7 +109,7 @@ class Run:
     """One size of a case: its arrays, and what the true kernel leaves in them."""
 
     def __init__(self, problem, settings):
-        operands = families.packed_operands(problem)
+        operands = problem.operands()
         plan = families.plan(problem, Config.of("wgmma", **settings), operands, H100)
         memory, (*earlier, step) = filled(problem, operands, plan), plan.steps
         memory.run(earlier, "sim")

@@ -99,7 +99,7 @@ def test_an_activation_keeps_nan_zero_and_infinity(name, out, place):
     ids=lambda value: getattr(value, "family", ""),
 )
 def test_an_fp8_output_saturates_only_finite_sums(problem, config, place):
-    operands = families.packed_operands(problem)
+    operands = problem.operands()
     plan = families.plan(problem, config, operands, H100)
     memory = Memory(operands.values(), plan.scratch_bytes)
     left, right, d = (memory[array] for array in operands.values())

@@ -7,14 +7,14 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+
+from warploom import dispatch
+from warploom.errors import Error
+from warploom.ir.dtypes import e4m3, f16
+from warploom.library import H100, Config, spell
 from warploom.operators.conv.problem import Conv2d
 from warploom.operators.dot.problem import Dot
 from warploom.operators.matmul.problem import Matmul
-
-from warploom import dispatch, ops
-from warploom.errors import Error
-from warploom.ir.dtypes import e4m3, f16
-from warploom.library import H100, Config
 from warploom.tuning import bench
 from warploom.tuning.bench import Settings, measure
 from warploom.tuning.health import Health
@@ -51,12 +51,13 @@ def operator(monkeypatch):
 
         def matmul(a, b, *, out, **options):
             write(out, a.float() @ b.float())
+            return out
 
         monkeypatch.delenv("WARPLOOM_TUNING", raising=False)
         monkeypatch.setattr(dispatch, "serve", serve)
-        monkeypatch.setattr(ops, "matmul", matmul, raising=False)
+        monkeypatch.setattr("warploom.operators.matmul.api.matmul", matmul)
         for name in ("precompile", "forget"):
-            monkeypatch.setattr(ops, name, lambda *arguments: None, raising=False)
+            monkeypatch.setattr(f"warploom.calls.{name}", lambda *arguments: None)
 
     return install
 
@@ -67,7 +68,9 @@ def test_a_kernel_that_writes_half_of_the_output_gets_no_time(operator):
     row = measure(ROW, H100, ONCE, "cpu")
 
     assert (row.untuned_us, row.untuned_ratio, row.peer) == (None, None, "torch")
-    assert row.faults[0].startswith("untuned, untuned(): wrong result: 576 of 1152 elements")
+    assert row.faults[0].startswith(
+        "untuned, untuned(): wrong result: in `d`, 576 of 1152 elements"
+    )
 
 
 def test_a_refusal_of_the_tuned_kernel_keeps_the_untuned_time(operator):
@@ -129,7 +132,7 @@ def test_a_folder_that_is_no_tuning_folder_is_refused_once(monkeypatch, tmp_path
 @pytest.mark.parametrize(
     "problem",
     [Matmul(8, 64, 64, bias=True), Conv2d(1, (5, 6), 8, 8, (3, 3)), Dot(4, 64, f16, f16)],
-    ids=dispatch.spell,
+    ids=spell,
 )
 def test_each_public_operator_is_timed_beside_its_peer(problem):
     row = measure(Row(problem, ""), H100, ONCE, "cpu")

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 from fake_library import FakeLibrary, fake
-from warploom.operators.matmul.problem import Matmul
 
 from warploom.errors import Error
 from warploom.library import H100
+from warploom.operators.matmul.problem import Matmul
 from warploom.tuning import cluster, workflow
 from warploom.tuning.folder import Folder
 from warploom.tuning.results import Method, Task

@@ -37,7 +37,7 @@ def test_every_winner_still_serves_its_problem(folder):
         problem = result.problem
         choice = dispatch.first_built(lookup, problem, H200, lambda choice: choice)
         assert (choice.config, choice.source, choice.predicted) == (result.winner, "user", False)
-        assert families.plan(problem, choice.config, families.packed_operands(problem), H200).steps
+        assert families.plan(problem, choice.config, problem.operands(), H200).steps
     (grid,) = read_tables(folder.path / GRID_FOLDER)
     assert {point.config for point in grid} == {one.winner for one in folder.results.values()}
 

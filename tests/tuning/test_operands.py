@@ -2,9 +2,9 @@ import itertools
 
 import numpy as np
 import pytest
+
 from warploom.operators.conv.problem import Conv2d
 from warploom.operators.matmul.problem import Matmul
-
 from warploom.tuning.operands import host_operands, rotating_operands
 
 pytest.importorskip("torch")

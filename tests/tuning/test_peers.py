@@ -5,15 +5,17 @@ import itertools
 
 import numpy as np
 import pytest
-from warploom.operators.conv.problem import Conv2d
-from warploom.operators.dot.problem import Dot
-from warploom.operators.matmul.problem import Matmul
 
 from warploom.ir.dtypes import bf16, e4m3, e5m2, f16, f32
-from warploom.tuning import cublaslt, peers
+from warploom.library.reference import reference
+from warploom.operators.conv.problem import Conv2d
+from warploom.operators.dot.problem import Dot
+from warploom.operators.matmul import cublaslt
+from warploom.operators.matmul.baselines import baselines
+from warploom.operators.matmul.problem import Matmul
+from warploom.tuning import peers
 from warploom.tuning.operands import rotating_operands
 from warploom.tuning.peers import find_peers
-from warploom.tuning.reference import reference
 
 torch = pytest.importorskip("torch")
 
@@ -67,8 +69,12 @@ def test_bmm_stands_beside_vecdot_and_an_fp8_dot_has_no_peer():
 
 def test_a_peer_that_fails_or_disagrees_is_a_note(monkeypatch):
     problem = Dot(4, 64)
-    monkeypatch.setattr(peers, "_vecdot", lambda operands: operands["a"][:, 0])
-    monkeypatch.setattr(peers, "_bmm_dot", lambda operands: operands["a"] @ operands["b"])
+    monkeypatch.setattr(
+        "warploom.operators.dot.baselines._vecdot", lambda operands: operands["a"][:, 0]
+    )
+    monkeypatch.setattr(
+        "warploom.operators.dot.baselines._bmm_dot", lambda operands: operands["a"] @ operands["b"]
+    )
 
     found = find_peers(problem, rotating_operands(problem, "cpu"), iterations=1)
 
@@ -162,9 +168,10 @@ def test_cublaslt_is_given_the_transposed_problem(problem, monkeypatch):
     monkeypatch.setattr(cublaslt, "_context", lambda device: (None, torch.empty(1)))
     monkeypatch.setattr(cublaslt, "_current_stream", lambda: 0)
     sets = rotating_operands(problem, "cpu", cover_bytes=2 * problem.bytes_moved)
-    arranged = [peers._arranged(problem, operands) for operands in sets]
+    baseline = baselines(problem, on_gpu=True)["cublaslt"]
+    arranged = [baseline.arrange(operands) for operands in sets]
 
-    best = peers._best_of_cublaslt(problem, arranged, 2)
+    best = peers._run_of(problem, baseline, arranged, quick=True)
 
     for operands, given in zip(sets, arranged, strict=True):
         assert peers._checked(problem, best, given, reference(problem, operands)) < 5e-3

@@ -4,12 +4,11 @@ import fake_driver
 import pytest
 from fake_driver import array
 from fake_library import without_children
-from warploom.operators.matmul.problem import Matmul
 
 import warploom as wl
-from warploom import dispatch, ops
-from warploom.dispatch.grid import round_rows
+from warploom import calls, dispatch
 from warploom.library import H100
+from warploom.operators.matmul.problem import Matmul
 from warploom.runtime import cache, compiling
 from warploom.tuning.library import Library
 from warploom.tuning.precompile import _reachable, precompile
@@ -17,7 +16,7 @@ from warploom.tuning.precompile import _reachable, precompile
 
 def test_serving_compiles_nothing_with_or_without_constant_weights(tmp_path, monkeypatch):
     def forget():
-        ops.forget()
+        calls.forget()
         monkeypatch.setattr(compiling, "_kernels", {})
         dispatch.gpu_at.cache_clear()
 
@@ -43,6 +42,6 @@ def test_serving_compiles_nothing_with_or_without_constant_weights(tmp_path, mon
 def test_every_count_of_rows_is_looked_up_as_some_precompiled_one_is(trans_a, most):
     layer = Matmul(8, 256, 128, trans_a=trans_a)
 
-    reached = set(map(round_rows, _reachable([layer], most, dispatch.current(), H100)))
+    reached = set(map(Matmul.bucket, _reachable([layer], most, dispatch.current(), H100)))
 
-    assert {round_rows(layer.resized(m=m)) for m in range(1, most + 1)} == reached
+    assert {layer.resized(m=m).bucket() for m in range(1, most + 1)} == reached

@@ -2,14 +2,14 @@
 
 import numpy as np
 import pytest
-from warploom.operators.conv.problem import Conv2d
-from warploom.operators.dot.problem import Dot
-from warploom.operators.matmul.problem import Matmul
 
 from warploom.errors import Error
 from warploom.ir.dtypes import e4m3, e5m2, f16, f32
+from warploom.library.reference import reference
+from warploom.operators.conv.problem import Conv2d
+from warploom.operators.dot.problem import Dot
+from warploom.operators.matmul.problem import Matmul
 from warploom.tuning.operands import host_operands, rotating_operands
-from warploom.tuning.reference import reference
 
 torch = pytest.importorskip("torch")
 F = torch.nn.functional
@@ -39,7 +39,7 @@ def test_addends_come_before_the_activation(activation, function):
     operands = host_operands(problem)
     x = wide(operands)
 
-    found = reference(problem, operands, alpha=0.5, beta=-2).values
+    found = reference(problem, operands, alpha=0.5, beta=-2)["d"].values
 
     expected = function(0.5 * x["a"] @ x["b"] - 2 * x["c"] + x["bias"])
     np.testing.assert_allclose(found, expected, atol=1e-12)
@@ -51,7 +51,7 @@ def test_swiglu_gates_the_second_half_by_the_first():
     x = wide(operands)
     product = x["a"] @ x["b"]
 
-    found = reference(problem, operands).values
+    found = reference(problem, operands)["d"].values
 
     np.testing.assert_allclose(found, F.silu(product[..., :8]) * product[..., 8:], atol=1e-12)
 
@@ -63,7 +63,7 @@ def test_block_scales_cover_ragged_blocks():
     a = x["a"] * x["scale_a"].repeat_interleave(128, 2)[..., :200]
     b = x["b"] * x["scale_b"].repeat_interleave(128, 1).repeat_interleave(128, 2)[:, :200, :130]
 
-    np.testing.assert_allclose(reference(problem, operands).values, a @ b, atol=1e-12)
+    np.testing.assert_allclose(reference(problem, operands)["d"].values, a @ b, atol=1e-12)
 
 
 @pytest.mark.parametrize("channels_last", [True, False])
@@ -73,7 +73,7 @@ def test_convolution_has_pytorchs_geometry(channels_last):
     operands = host_operands(problem)
     x, w = (wide(operands)[name].permute(0, 3, 1, 2) for name in "xw")
 
-    found = reference(problem, operands).values
+    found = reference(problem, operands)["d"].values
 
     np.testing.assert_allclose(found, F.conv2d(x, w, **geometry).permute(0, 2, 3, 1), atol=1e-12)
 
@@ -84,7 +84,7 @@ def test_dot_applies_both_scales():
     x = wide(operands)
 
     expected = torch.linalg.vecdot(x["a"], x["b"]) * x["scale_a"] * x["scale_b"]
-    np.testing.assert_allclose(reference(problem, operands).values, expected, atol=1e-12)
+    np.testing.assert_allclose(reference(problem, operands)["d"].values, expected, atol=1e-12)
 
 
 @pytest.mark.parametrize(
@@ -95,8 +95,8 @@ def test_a_sound_result_passes_and_a_lost_term_fails(problem):
     expected = reference(problem, operands)
     short = operands | {"a": operands["a"][..., :-1], "b": operands["b"][:, :-1]}
 
-    assert expected.compare(honest(problem, operands)).ok
-    assert not expected.compare(honest(problem, short)).ok
+    assert expected["d"].compare(honest(problem, operands)).ok
+    assert not expected["d"].compare(honest(problem, short)).ok
 
 
 def test_tf32_is_not_float32():
@@ -104,7 +104,7 @@ def test_tf32_is_not_float32():
     operands = host_operands(problem)
     rounded = {name: operands[name].astype(np.float16) for name in "ab"}  # TF32's 11 bits
 
-    assert not reference(problem, operands).compare(honest(problem, rounded)).ok
+    assert not reference(problem, operands)["d"].compare(honest(problem, rounded)).ok
 
 
 def test_one_wrong_element_is_named():
@@ -113,7 +113,7 @@ def test_one_wrong_element_is_named():
     out = honest(problem, operands)
     out[0, 123, 45] += 0.01
 
-    fault = reference(problem, operands).compare(out).fault
+    fault = reference(problem, operands)["d"].compare(out).fault
 
     assert "1 of 60800" in fault
     assert "[0, 123, 45]" in fault
@@ -129,10 +129,10 @@ def test_a_right_answer_left_by_an_earlier_call_does_not_count(library, out):
     expected, d = reference(problem, operands), operands["d"]
 
     def write(rows):
-        d[:, :rows] = expected.values[:, :rows]
+        d[:, :rows] = expected["d"].values[:, :rows]
 
-    assert expected.check(lambda: write(8), d).ok
-    assert "never written" in expected.check(lambda: write(4), d).fault
+    assert expected.check(lambda: write(8), operands).ok
+    assert "never written" in expected.check(lambda: write(4), operands).fault
 
 
 @pytest.mark.parametrize("kept", [True, False])
@@ -147,8 +147,8 @@ def test_a_forward_pass_must_also_keep_the_activations_argument(kept):
         if kept:
             operands["z"][...] = z
 
-    fault = reference(problem, operands).check(run, operands["d"]).fault
-    assert fault is None if kept else "kept argument, 128 of 128 elements are wrong" in fault
+    fault = reference(problem, operands).check(run, operands).fault
+    assert fault is None if kept else "in `z`, 128 of 128 elements are wrong" in fault
 
 
 def test_an_epilogue_needs_its_function():
@@ -158,5 +158,5 @@ def test_an_epilogue_needs_its_function():
 
     with pytest.raises(Error, match="without that function"):
         reference(problem, operands)
-    found = reference(problem, operands, epilogue=lambda x: x * x).values
+    found = reference(problem, operands, epilogue=lambda x: x * x)["d"].values
     np.testing.assert_allclose(found, (x["a"] @ x["b"]) ** 2)

@@ -8,13 +8,13 @@ from html.parser import HTMLParser
 
 import pytest
 from fake_library import fake
-from warploom.operators.conv.problem import Conv2d
-from warploom.operators.dot.problem import Dot
-from warploom.operators.matmul.problem import Matmul
 
 from warploom.dispatch.tables import Card
 from warploom.ir.dtypes import e4m3
 from warploom.library import H100
+from warploom.operators.conv.problem import Conv2d
+from warploom.operators.dot.problem import Dot
+from warploom.operators.matmul.problem import Matmul
 from warploom.tuning.folder import Folder
 from warploom.tuning.report import render_report
 from warploom.tuning.results import Limits, Result, Score, Trial

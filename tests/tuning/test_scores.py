@@ -1,11 +1,11 @@
 import csv
 
 import pytest
+
+from warploom.errors import Error
 from warploom.operators.conv.problem import Conv2d
 from warploom.operators.dot.problem import Dot
 from warploom.operators.matmul.problem import Matmul
-
-from warploom.errors import Error
 from warploom.tuning.health import Health
 from warploom.tuning.scores import Recorder, Row, Score, read_recording, summarise
 

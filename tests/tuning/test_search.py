@@ -6,13 +6,13 @@ import itertools
 
 import pytest
 from fake_library import VENDOR_US, FakeLibrary, fake, without_children
-from warploom.operators.conv.problem import Conv2d
-from warploom.operators.dot.problem import Dot
-from warploom.operators.matmul.problem import Matmul
 
 from warploom.errors import Error
 from warploom.library import Config, families
 from warploom.library.gpus import H200
+from warploom.operators.conv.problem import Conv2d
+from warploom.operators.dot.problem import Dot
+from warploom.operators.matmul.problem import Matmul
 from warploom.tuning import arena, picking
 from warploom.tuning.budget import LEAST_CANDIDATES, prioritise
 from warploom.tuning.contest import Contest
@@ -62,7 +62,7 @@ def test_the_leader_is_raced_with_a_cache_policy(hinted_us, wins):
     leader, hinted = fake(110, 100), fake(110, hinted_us, policy_b="evict_first")
 
     class Library(FakeLibrary):
-        def twins(self, problem, config, gpu):
+        def variants(self, problem, config, gpu):
             return [hinted] if config == leader else []
 
     (result,) = search(Library([fake(100, 120), leader]))
@@ -76,16 +76,16 @@ def test_policies_are_offered_only_where_the_operands_crowd_l2():
     plain = Config.of("wgmma", tile_m=64, tile_n=16, stages=4, swap=True)
 
     def policies(problem):
-        twins = library.twins(problem, plain, H200)
-        return [twin for twin in twins if "evict_first" in twin.as_dict().values()]
+        variants = library.variants(problem, plain, H200)
+        return [variant for variant in variants if "evict_first" in variant.as_dict().values()]
 
     assert len({kernel_keys(large, config) for config in (plain, *policies(large))}) == 3
-    assert plain in library.twins(large, policies(large)[0], H200)
+    assert plain in library.variants(large, policies(large)[0], H200)
     assert policies(Matmul(16, 256, 256)) == []
 
 
 def kernel_keys(problem, config):
-    plan = families.plan(problem, config, families.packed_operands(problem), H200)
+    plan = families.plan(problem, config, problem.operands(), H200)
     return tuple(step.recipe.key for step in plan.steps)
 
 

@@ -1,10 +1,10 @@
 import itertools
 
 import pytest
-from warploom.operators.dot.problem import Dot
-from warploom.operators.matmul.problem import Matmul
 
 from warploom.ir.dtypes import e4m3, f32
+from warploom.operators.dot.problem import Dot
+from warploom.operators.matmul.problem import Matmul
 from warploom.tuning.health import Health, measure_health
 from warploom.tuning.timing import fastest, graph_clock, host_clock, interleave, prepare, race
 

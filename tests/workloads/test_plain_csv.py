@@ -2,13 +2,13 @@ import csv
 from pathlib import Path
 
 import pytest
-from warploom.operators.conv.problem import Conv2d
-from warploom.operators.dot.problem import Dot
-from warploom.operators.matmul.problem import Matmul
 
 from warploom import workloads
 from warploom.errors import Error
 from warploom.ir.dtypes import e4m3, f16, f32
+from warploom.operators.conv.problem import Conv2d
+from warploom.operators.dot.problem import Dot
+from warploom.operators.matmul.problem import Matmul
 from warploom.workloads import Entry
 
 ROOT = Path(__file__).parents[2]

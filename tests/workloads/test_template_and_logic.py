@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import pytest
 import yaml
-from warploom.operators.matmul.problem import Matmul
 from workload_files import LINEAR, LOGIC, TEMPLATE
 
 from warploom import workloads
 from warploom.ir.dtypes import bf16, e4m3, e5m2, f16, f32
+from warploom.operators.matmul.problem import Matmul
 from warploom.workloads import Settings
 
 

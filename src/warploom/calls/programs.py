@@ -3,6 +3,7 @@
 import functools
 import itertools
 import operator
+import re
 import sys
 import warnings
 from collections.abc import Callable, Sequence
@@ -27,9 +28,10 @@ from warploom.library import (
     Step,
     Strided,
     families,
+    operator_of,
+    spell,
 )
-from warploom.library.request import Request
-from warploom.operators.matmul.request import NUMBER_BASES
+from warploom.library.request import Request, Signature
 from warploom.runtime.arrays import host_view
 
 SCRATCH_ALIGNMENT_BYTES = 256
@@ -37,7 +39,6 @@ MOST_SIMULATED_PRODUCTS = 1 << 31
 MOST_SIMULATED_BYTES = 64 << 20
 MOST_SIMULATED_LAUNCHES = 256
 
-_LARGE_FLOPS = 1 << 30  # from here on, the plain kernel costs the caller tens of microseconds
 _PACKAGE = f"{Path(__file__).parents[1]}/"
 
 Launch = Callable[..., None]
@@ -58,14 +59,14 @@ class Program:
     scratch_bytes: int = 0
 
 
-def build_program(request: Request, slots: Sequence[str], device: int | None) -> Program:
-    """`slots` names the entries of `values`, but for the scratch memory."""
-    if 0 in request.result.shape:
+def build_program(request: Request, signature: Signature, device: int | None) -> Program:
+    if all(0 in result.shape for result in request.results.values()):
         return Program(lambda stream, values: None)
+    slots = (*signature.numbers, *signature.arrays)
 
     def build(config: Config, gpu: Gpu) -> Program:
         plan = families.plan(request.problem, config, request.operands, gpu)
-        return _link(_with_numbers(plan, request), request, slots, device, gpu)
+        return _link(_with_stored_numbers(plan, request, signature), request, slots, device, gpu)
 
     if request.choice:
         return build(*request.choice)
@@ -73,8 +74,7 @@ def build_program(request: Request, slots: Sequence[str], device: int | None) ->
         _refuse_if_large(request)
     gpu = H100 if device is None else dispatch.gpu_at(device)
     config, program = dispatch.serve(request.problem, gpu, lambda c: (c, build(c, gpu)))
-    if config.family == "plain" and request.problem.flops >= _LARGE_FLOPS:
-        _warn_of_plain(request.problem, gpu)
+    _warn_once(request.problem, config, gpu)
     return program
 
 
@@ -182,10 +182,9 @@ def _with_host_scratch(run: Run, size_bytes: int) -> Run:
     return run_with_scratch
 
 
-def _with_numbers(plan: Plan, request: Request) -> Plan:
-    """The dot kernels read scales from memory, so one given as a number is first stored there."""
-    bases = {operand.base for operand in request.operands.values()}
-    names = [name for name in NUMBER_BASES.values() if name in bases]
+def _with_stored_numbers(plan: Plan, request: Request, signature: Signature) -> Plan:
+    """An operand whose base is one of the call's numbers is first stored in scratch memory."""
+    names = [x.base for x in request.operands.values() if x.base in signature.numbers]
     recipe = Recipe(_build_store, ())
     stores = (Step(recipe, (Strided.packed(name, f32, 1), Scalar(name))) for name in names)
     scratch_bytes = {**plan.scratch_bytes, **dict.fromkeys(names, f32.size_bytes)}
@@ -212,19 +211,18 @@ def _refuse_if_large(request: Request) -> None:
         if amount > most:
             raise SimulationError(
                 f"host arrays run in the simulator, which takes up to {most:,} {unit} a call, and "
-                f"{dispatch.spell(problem)} has {amount:,}. Move the arrays to a GPU, or check a "
+                f"{spell(problem)} has {amount:,}. Move the arrays to a GPU, or check a "
                 "smaller problem."
             )
 
 
-def _warn_of_plain(problem: Problem, gpu: Gpu) -> None:
-    reason = families.why_plain(problem, gpu)
+def _warn_once(problem: Problem, config: Config, gpu: Gpu) -> None:
+    declared = operator_of(problem)
+    reason = declared.warning and declared.part("warning")(problem, config, gpu)
     # Sizes change from call to call, and the cause is the same.
-    cause = "".join(letter for letter in reason if not letter.isdigit())
-    if cause not in _warned:
+    if reason and (cause := re.sub(r"\d", "", reason)) not in _warned:
         _warned.add(cause)
-        message = f"{dispatch.spell(problem)} runs on the plain kernel, without tensor cores: "
-        warnings.warn(message + reason, RuntimeWarning, stacklevel=_callers_level())
+        warnings.warn(f"{spell(problem)} {reason}", RuntimeWarning, stacklevel=_callers_level())
 
 
 def _callers_level() -> int:

@@ -127,7 +127,7 @@ def run_and_print(
 
 
 def _row(entry: "Entry") -> "Row":
-    from warploom.dispatch import spell
+    from warploom.library import spell
     from warploom.tuning.scores import Row
 
     name = spell(entry.problem)

@@ -39,7 +39,7 @@ def _as_json(entry: "Entry") -> str:
 
 
 def _table(entries: "tuple[Entry, ...]") -> list[str]:
-    from warploom.dispatch import spell
+    from warploom.library import spell
 
     columns = {
         "count": [str(entry.count) for entry in entries],

@@ -1,13 +1,14 @@
 """`warploom which`."""
 
 import dataclasses
+import re
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from warploom.cli.terminal import default_gpu, err, out
 from warploom.errors import Error
-from warploom.library import Gpu, Problem, to_record
+from warploom.library import Gpu, Problem, families, spell
 from warploom.operators.matmul.problem import Matmul
 
 if TYPE_CHECKING:
@@ -63,7 +64,7 @@ def which(
         spelled = (
             f"{entry.spelled}, in row-major terms " if entry.column_major and not linear else ""
         )
-        out.print(printable(f"{spelled}{dispatch.spell(problem)}, on {card.name}"))
+        out.print(printable(f"{spelled}{spell(problem)}, on {card.name}"))
         for label, text in _explain(problem, card, lookup):
             out.print(printable(f"  {label + ':':10}{text}"))
 
@@ -74,6 +75,7 @@ def _explain(problem: Problem, gpu: Gpu, lookup: "Lookup") -> list[tuple[str, st
     choice = dispatch.first_built(lookup, problem, gpu, lambda choice: choice)
     lines = [
         ("kernel", str(choice.config)),
+        *(("note", note) for note in families.notes(problem, choice.config, gpu)),
         ("source", _SOURCES[choice.source] + " (predicted)" * choice.predicted),
         ("why", choice.reason),
         ("estimate", f"{lookup.model.estimate(problem, choice.config, gpu):.2f} us, predicted"),
@@ -82,7 +84,19 @@ def _explain(problem: Problem, gpu: Gpu, lookup: "Lookup") -> list[tuple[str, st
         lines.append(("file", str(choice.table)))
     if choice.source != "user":
         lines += [("not used", miss) for miss in _near_misses(problem, gpu, lookup)]
-    return lines
+    return lines + [("refused", reason) for reason in _refusals(problem, gpu)]
+
+
+def _refusals(problem: Problem, gpu: Gpu) -> list[str]:
+    """One line for each family and cause. Reasons that differ only in numbers have one cause."""
+    causes: dict[tuple[str, str], list[str]] = {}
+    for config, answer in families.survey(problem, gpu).items():
+        if isinstance(answer, Error):
+            cause = config.family, re.sub(r"\d+", "", str(answer))
+            causes.setdefault(cause, []).append(
+                f"{config if config.parameters else config.family}: {answer}"
+            )
+    return [first + f" (and {len(rest)} like it)" * bool(rest) for first, *rest in causes.values()]
 
 
 def _near_misses(problem: Problem, gpu: Gpu, lookup: "Lookup") -> list[str]:
@@ -90,9 +104,7 @@ def _near_misses(problem: Problem, gpu: Gpu, lookup: "Lookup") -> list[str]:
     from warploom import dispatch
 
     def sizes(one: Problem) -> object:
-        record = to_record(one)
-        names = "m", "n", "k", "in_channels", "out_channels"
-        return one.op, record.get("size"), sorted(record.get(name, 0) for name in names)
+        return one.op, sorted(str(getattr(one, name)) for name in one.required())
 
     misses = []
     for table in lookup.user_tables:
@@ -104,7 +116,7 @@ def _near_misses(problem: Problem, gpu: Gpu, lookup: "Lookup") -> list[str]:
             differ += ["card"] * (table.card != dispatch.tables.Card.of(gpu))
             if differ:
                 misses.append(
-                    f"your entry for {dispatch.spell(entry.problem)} on {table.card.name} "
+                    f"your entry for {spell(entry.problem)} on {table.card.name} "
                     f"differs in {', '.join(differ)}"
                 )
     return misses[:_MOST_NEAR_MISSES]

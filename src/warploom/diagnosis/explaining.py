@@ -5,9 +5,10 @@ import os
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from types import FunctionType
 from typing import Any
 
-from warploom import dispatch, ir, ops, runtime
+from warploom import dispatch, ir, runtime
 from warploom.diagnosis import chips, files, measuring, programs
 from warploom.diagnosis.chips import Limits
 from warploom.diagnosis.comparison import Comparison
@@ -16,10 +17,9 @@ from warploom.diagnosis.subject import Subject
 from warploom.errors import Error, TargetError, a_type
 from warploom.isa.targets import parse_target
 from warploom.lang import KernelFunction
-from warploom.library import GPUS, H100, Gpu, Problem
+from warploom.library import GPUS, H100, Gpu, Problem, operators
 from warploom.runtime import Kernel, driver
 
-_OPERATORS = (ops.matmul, ops.linear, ops.conv2d, ops.dot)
 _LEAST_US = 0.01
 
 
@@ -171,8 +171,9 @@ def _target(target: str | None, setting: _Setting, whole: bool) -> str:
     return target if whole else parse_target(target).chip
 
 
-def _is_operator(value: Any) -> bool:
-    return any(value is operator for operator in _OPERATORS)
+def _is_operator(kernel: Any) -> bool:
+    package = kernel.__module__.rpartition(".")[0] if isinstance(kernel, FunctionType) else None
+    return any(package == operator.package for operator in operators().values())
 
 
 def _is_schedule(value: Any) -> bool:

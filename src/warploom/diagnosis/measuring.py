@@ -21,7 +21,7 @@ from warploom.diagnosis.chips import Limits
 from warploom.diagnosis.subject import Memory, Subject
 from warploom.diagnosis.work import Region
 from warploom.errors import Error
-from warploom.operators.matmul.problem import Matmul
+from warploom.library import operators
 from warploom.runtime import driver
 
 _ROUNDS = 5
@@ -33,7 +33,6 @@ _PATIENCE_S = 20
 _COPIED_BYTES = 512 << 20
 _ALIGNMENT_BYTES = 256
 _SLACK_BYTES = 16  # a kernel may read the rest of an aligned vector
-_PROBE = Matmul(4096, 4096, 4096)
 _CREDIBLE = 0.8
 
 
@@ -106,10 +105,11 @@ def card_limits(device: int, tensor_cores: bool = False) -> Limits:
     """
     if tensor_cores:
         limits = card_limits(device)
-        us = time_us(programs.problem_subjects(_PROBE, limits.gpu), device)
-        if _PROBE.flops / us < _CREDIBLE * limits.gpu.flops_per_us:
+        probe = next(operator.probe for operator in operators().values() if operator.probe)
+        us = time_us(programs.problem_subjects(probe, limits.gpu), device)
+        if probe.flops / us < _CREDIBLE * limits.gpu.flops_per_us:
             return limits  # that shows the library's limit on this card, and not the card's
-        gpu = dataclasses.replace(limits.gpu, flops_per_us=_PROBE.flops / us)
+        gpu = dataclasses.replace(limits.gpu, flops_per_us=probe.flops / us)
         return dataclasses.replace(limits, gpu=gpu, measured=(*limits.measured, "tensor"))
     empty = runtime.compile(_nothing.trace(), dispatch.gpu_at(device).target).bind(device, ())
     with bench_on(device) as bench:

@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from warploom import dispatch, ir, lang, ops
+from warploom import calls, dispatch, ir, lang
 from warploom.calls.programs import load
 from warploom.diagnosis import chips, sass
 from warploom.diagnosis.cubin import read_entries
 from warploom.diagnosis.subject import Argument, Launcher, Memory, Subject, as_memory
 from warploom.errors import Error, a_type
 from warploom.ir.walk import statements
-from warploom.library import Config, Gpu, Problem, Scalar, Strided, families
+from warploom.library import Config, Gpu, Problem, Scalar, Strided, families, spell
 from warploom.lower import Lowered
 from warploom.lower.launch import bind, evaluate
 from warploom.runtime import Kernel, arrays, toolchain
@@ -69,18 +69,18 @@ def problem_subjects(
     """A subject for each launch of the configuration that would serve the problem."""
 
     def build(config: Config) -> list[Subject]:
-        plan = families.plan(problem, config, operands or families.packed_operands(problem), gpu)
+        plan = families.plan(problem, config, operands or problem.operands(), gpu)
         subjects = []
         for step in plan.steps:
             kernel = load(step.recipe, gpu)
-            label = f"{dispatch.spell(problem)}, by {config}"
+            label = f"{spell(problem)}, by {config}"
             label += f", in its kernel {kernel.launch.entry}" * (len(plan.steps) > 1)
             subjects.append(kernel_subject(kernel, list(map(_stand_in, step.arguments)), label))
         return subjects
 
     subjects = dispatch.serve(problem, gpu, build)
     if not subjects:
-        raise Error(f"{dispatch.spell(problem)} has an empty result: nothing is launched.")
+        raise Error(f"{spell(problem)} has an empty result: nothing is launched.")
     return subjects
 
 
@@ -89,7 +89,7 @@ def call_subjects(
 ) -> list[Subject]:
     """The same for a call of an operator. Only the arrays' types, strides and alignment count."""
     named = {name: _hollow(value, name) for name, value in options.items()}
-    request = ops.request_of(operator, *(_hollow(a, "an argument") for a in arguments), **named)
+    request = calls.request_of(operator, *(_hollow(a, "an argument") for a in arguments), **named)
     subjects = problem_subjects(request.problem, gpu, dict(request.operands))
     if request.repeats == 1:
         return subjects

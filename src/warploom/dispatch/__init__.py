@@ -11,7 +11,6 @@ from warploom.dispatch.serving import (
     serve,
     tuning_folders,
 )
-from warploom.dispatch.spelling import spell
 
 __all__ = [
     "Choice",
@@ -24,6 +23,5 @@ __all__ = [
     "on_reload",
     "reload",
     "serve",
-    "spell",
     "tuning_folders",
 ]

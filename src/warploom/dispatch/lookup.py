@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Literal, Protocol
 
 from warploom.dispatch import tables
-from warploom.dispatch.grid import Grid, distance, round_rows
-from warploom.dispatch.spelling import spell
+from warploom.dispatch.grid import Grid, distance
 from warploom.dispatch.tables import (
     BENCH_FOLDER,
     EQUALITY_FOLDER,
@@ -21,7 +20,7 @@ from warploom.dispatch.tables import (
     read_tables,
 )
 from warploom.errors import Error
-from warploom.library import Config, Gpu, Problem
+from warploom.library import Config, Gpu, Problem, spell
 
 SHIPPED = Path(__file__).parent / "shipped"
 
@@ -35,7 +34,7 @@ Source = Literal["user", "shipped", "grid", "model"]
 
 
 class Model(Protocol):
-    """The families' candidates and estimates. The package `warploom.kernels` is the real one."""
+    """The families' candidates and estimates. The module `library.families` is the real one."""
 
     def candidates(self, problem: Problem, gpu: Gpu, split_k: int = 0) -> list[Config]: ...
 
@@ -91,7 +90,7 @@ class Lookup:
                 yield _equal(entry, "grid", table)
         yield from (_equal(*found) for found in entries if not found[0].measured)
 
-        bucket = round_rows(problem)
+        bucket = problem.bucket()
         near = self._from_grid(bucket, gpu)
         if near and self.refusal(problem, near.config, gpu) is None:
             yield near
@@ -114,7 +113,7 @@ class Lookup:
 
     def grid_point(self, problem: Problem, gpu: Gpu) -> Entry | None:
         """The grid's nearest point to the problem."""
-        points = self._grid(Card.of(gpu)).near(round_rows(problem))
+        points = self._grid(Card.of(gpu)).near(problem.bucket())
         return next((entry for entry, _ in points), None)
 
     def entries(self, gpu: Gpu) -> Iterator[Entry]:

@@ -9,15 +9,14 @@ from pathlib import Path
 from typing import TypeVar
 
 from warploom.dispatch.lookup import Choice, Lookup
-from warploom.dispatch.spelling import spell
 from warploom.errors import Error
-from warploom.library import Config, Gpu, Problem, families
+from warploom.library import Config, Gpu, Problem, families, spell
 from warploom.runtime import cache
 
 T = TypeVar("T")
 
 # A fault that has nothing to do with the configuration fails every build; this bounds the wait.
-# It is no lower because near twins spill together.
+# It is no lower because similar candidates spill together.
 MAX_BUILDS = 16
 # A guess that spills is nothing that a user can mend, and the next is about as good.
 QUIET_FAILURES = 4
@@ -60,8 +59,8 @@ def first_built(lookup: Lookup, problem: Problem, gpu: Gpu, build: Callable[[Cho
         return built
     if build_errors:
         raise build_errors[0]
-    # The plain family takes the most, so its refusal is the one that says why.
-    why = lookup.refusal(problem, Config("plain"), gpu)
+    # The last family takes the most, so its refusal is the one that says why.
+    why = lookup.refusal(problem, Config([*families.families_of(problem)][-1]), gpu)
     raise Error(f"no kernel serves {spell(problem)} on {gpu.name}{f': {why}' if why else '.'}")
 
 

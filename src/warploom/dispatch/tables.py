@@ -5,6 +5,7 @@ loads a hundred times faster. A file that someone has saved again as block YAML 
 """
 
 import dataclasses
+import functools
 import json
 import math
 import re
@@ -71,24 +72,27 @@ class Table:
             major, minor = card["capability"]
             self.card = Card(_typed(card["name"], str), (major, minor), _typed(card["sms"], int))
             self._rows: list[Mapping[str, Any]] = _typed(document["entries"], list)
-            self._by_sizes: dict[object, list[int]] = {}
-            for index, row in enumerate(self._rows):
-                self._by_sizes.setdefault(_size_key(row["problem"]), []).append(index)
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise damaged(path, error) from None
         self._entries: dict[int, Entry] = {}
+        self.coordinates = functools.cache(self._coordinates)
 
     def __iter__(self) -> Iterator[Entry]:
         return map(self.entry, range(len(self._rows)))
 
-    def records(self) -> Iterator[Mapping[str, Any]]:
-        """Each entry's problem as the file spells it, without the cost of decoding it."""
-        return (row["problem"] for row in self._rows)
+    def _coordinates(self, kind: type[Problem]) -> list[tuple[int, tuple[int, ...]]]:
+        """The index and the sizes of each entry of one operator, without decoding any."""
+        records = enumerate(row["problem"] for row in self._rows)
+        try:
+            return [(index, kind.coordinates(r)) for index, r in records if r["op"] == kind.op]
+        except (AttributeError, KeyError, TypeError) as error:
+            raise damaged(self.path, error) from None
 
     def find(self, problem: Problem) -> Entry | None:
         """The entry for exactly this problem."""
-        for index in self._by_sizes.get(_size_key(to_record(problem)), ()):
-            if self.entry(index).problem == problem:
+        wanted = problem.coordinates(problem.fields())
+        for index, sizes in self.coordinates(type(problem)):
+            if sizes == wanted and self.entry(index).problem == problem:
                 return self.entry(index)
         return None
 
@@ -157,11 +161,8 @@ def render_table(card: Card, entries: Iterable[Entry]) -> str:
 
 def short_record(problem: Problem) -> dict[str, Any]:
     """The problem's record without the fields that have their defaults."""
-    record = to_record(problem)
-    for field in dataclasses.fields(problem):
-        if getattr(problem, field.name) == field.default:
-            del record[field.name]
-    return record
+    kept = {"op", *problem.changed_fields()}
+    return {name: value for name, value in to_record(problem).items() if name in kept}
 
 
 def config_record(config: Config) -> dict[str, Any]:
@@ -186,10 +187,6 @@ def check_format(path: Path, document: object) -> None:
             f"{path} has format {version}, and this version of Warploom reads up to {FORMAT}. "
             "Upgrade Warploom, or tune again."
         )
-
-
-def _size_key(record: Mapping[str, Any]) -> tuple[object, ...]:
-    return record["op"], record.get("m"), record.get("k"), record.get("in_channels")
 
 
 def _typed(value: Any, kind: Any) -> Any:

@@ -8,6 +8,7 @@ from warploom.ir import pseudo
 from warploom.ir.exprs import arithmetic_type
 from warploom.lang import tiles
 from warploom.lang.builder import current, here
+from warploom.lang.constructs import let
 from warploom.lang.values import Array, Broadcast, operand
 
 Axes = int | Sequence[int] | None
@@ -65,7 +66,8 @@ def _reduce(name: str, tile: Any, axis: Axes, keepdims: bool, cluster: bool, out
         raise Error(f"wl.{name} takes elements of at most 32 bits, not {source.view.dtype}.")
     kept = tuple(extent for place, extent in enumerate(source.shape) if place not in axes)
     shape, whole = kept or (1,), tiles.whole_fragment(source)
-    if out is None:
+    is_fresh = out is None
+    if is_fresh:
         out = Array(tiles.temporary(dtype, shape))
     elif not (
         isinstance(out, Array)
@@ -75,7 +77,8 @@ def _reduce(name: str, tile: Any, axis: Axes, keepdims: bool, cluster: bool, out
         raise Error(f"wl.{name}: `out` must be a whole {dtype} fragment of shape {shape}.")
     current().statements.append(pseudo.reduce(name, whole, out.view, axes, bool(cluster), here()))
     if not kept:
-        return out[0]
+        # As a number of its own, it may be used under any condition without binding the tile.
+        return let(out[0], "reduced") if is_fresh else out[0]
     return Broadcast(tiles.Tile(out.view, axes)) if keepdims else out
 
 

@@ -52,3 +52,24 @@ def inside(loops: Iterable[Axis], operand: Strided) -> Strided:
     """The operand with only as much alignment as it has at every position along the loops."""
     steps = (loop.strides.get(operand.base, 0) * operand.dtype.size_bytes for loop in loops)
     return replace(operand, alignment_bytes=math.gcd(operand.alignment_bytes, *steps))
+
+
+def along(axis: Axis, operand: Strided, rank: int) -> Strided:
+    """The operand with `axis` in place of its first `rank` dimensions."""
+    shape, strides = operand.shape[rank:], operand.strides[rank:]
+    return replace(
+        operand, shape=(axis.extent, *shape), strides=(axis.strides[operand.base], *strides)
+    )
+
+
+def unit_axis(operands: Iterable[Strided]) -> Axis:
+    return Axis(1, {operand.base: 0 for operand in operands})
+
+
+def collapsed(
+    operands: Mapping[str, Strided], rank: int
+) -> tuple[dict[str, Strided], tuple[Axis, ...]]:
+    """The operands with one dimension for their first `rank`, and loops for what does not fit."""
+    *loops, longest = leading_axes(operands.values(), rank) or [unit_axis(operands.values())]
+    merged = {name: along(longest, inside(loops, x), rank) for name, x in operands.items()}
+    return merged, tuple(loops)

@@ -1,54 +1,47 @@
-"""The kernel families. Each turns a problem into candidates, estimates them, and plans one."""
+"""Asking an operator's kernel families for candidates, estimates and plans."""
 
 from collections.abc import Mapping
 from typing import Any, Protocol
 
 from warploom.errors import Error, TargetError
-from warploom.library import Config, Gpu, Problem
-from warploom.library.plan import Plan, Recipe, Scalar, Step, Strided
-from warploom.operators.conv.kernels import depthwise
-from warploom.operators.conv.problem import Conv2d
-from warploom.operators.dot.kernels import dot
-from warploom.operators.matmul.kernels import joined, mma, simt, skinny, wgmma
-from warploom.operators.matmul.kernels.products import epilogue_of
-from warploom.operators.matmul.kernels.split_k_reduction import add_slices
-from warploom.operators.matmul.operands import packed_operands
-from warploom.operators.matmul.problem import Matmul
-from warploom.tile.epilogue import EpilogueOperands
-
-__all__ = [
-    "Plan", "Recipe", "Scalar", "Step", "Strided", "candidates", "estimate", "packed_operands",
-    "plan", "twins", "why_plain",
-]  # fmt: skip
+from warploom.library.config import Config
+from warploom.library.gpus import Gpu
+from warploom.library.plan import Plan, Strided
+from warploom.library.problem import Problem
+from warploom.library.registry import operator_of
 
 
 class Family(Protocol):
-    """A module with these three functions. Each is asked about problems of every operator.
+    """A module or an object with these three functions. It may also have `variants` and `notes`."""
 
-    It may also have `twins`, and `joins` if its kernel can take separate weights.
-    """
+    def candidates(self, problem: Any, gpu: Gpu, split_k: int) -> list[Config]:
+        """In any order; `estimate` may refuse some. A `split_k` of 0 leaves the split free."""
 
-    def candidates(self, problem: Problem, gpu: Gpu, split_k: int) -> list[Config]:
-        """In any order; none if the family cannot serve. A `split_k` of 0 leaves the split free."""
+    def estimate(self, problem: Any, config: Config, gpu: Gpu) -> float:
+        """Microseconds. Raises `Error`, with the reason, if the configuration cannot serve."""
 
-    def estimate(self, problem: Problem, config: Config, gpu: Gpu) -> float:
-        """Microseconds. Raises `Error` if the configuration cannot serve the problem."""
-
-    def plan(
-        self, problem: Problem, config: Config, operands: Mapping[str, Strided], gpu: Gpu
-    ) -> Plan:
+    def plan(self, problem: Any, config: Config, operands: Mapping[str, Strided], gpu: Gpu) -> Plan:
         """Called only with a configuration that `estimate` accepts, and an output to write."""
 
 
-FAMILIES: dict[str, Family] = {
-    "wgmma": wgmma,
-    "thin": skinny,
-    "dot": dot,
-    "fma": simt.FMA,
-    "depthwise": depthwise,
-    "mma": mma,
-    "plain": simt.PLAIN,
-}
+def families_of(problem: Problem) -> Mapping[str, Family]:
+    return operator_of(problem).part("families")
+
+
+def survey(problem: Problem, gpu: Gpu, split_k: int = 0) -> dict[Config, float | Error]:
+    """Each candidate's estimate, or why it is refused. A family with none is tried as it is."""
+    _require_types(problem, gpu)
+    found: dict[Config, float | Error] = {}
+    for name, family in families_of(problem).items():
+        configs = family.candidates(problem, gpu, split_k)
+        for config in configs or [Config(name)]:
+            if split_k in (0, config.as_dict().get("split_k", 1)):
+                try:
+                    time_us = family.estimate(problem, config, gpu)
+                    found[config] = time_us if configs else Error("it lists no candidate.")
+                except Error as error:
+                    found[config] = error.with_traceback(None)
+    return found
 
 
 def candidates(problem: Problem, gpu: Gpu, split_k: int = 0) -> list[Config]:
@@ -56,71 +49,42 @@ def candidates(problem: Problem, gpu: Gpu, split_k: int = 0) -> list[Config]:
 
     With a `split_k` above 0, only those that split K that many ways.
     """
-    _require_types(problem, gpu)
-    estimates = {}
-    for family in FAMILIES.values():
-        for config in family.candidates(problem, gpu, split_k):
-            if split_k in (0, config.as_dict().get("split_k", 1)):
-                try:
-                    estimates[config] = family.estimate(problem, config, gpu)
-                except Error:
-                    continue
+    found = survey(problem, gpu, split_k).items()
+    estimates = {config: answer for config, answer in found if not isinstance(answer, Error)}
     return sorted(estimates, key=estimates.__getitem__)
 
 
-def twins(problem: Problem, config: Config, gpu: Gpu) -> list[Config]:
+def variants(problem: Problem, config: Config, gpu: Gpu) -> list[Config]:
     """Changes to a configuration that no estimate tells apart, and so are only for timing."""
-    family: Any = FAMILIES.get(config.family)
-    found = family.twins(problem, config, gpu) if hasattr(family, "twins") else []
-    return [twin for twin in dict.fromkeys(found) if twin != config and _serves(problem, twin, gpu)]
+    found = dict.fromkeys(_ask("variants", problem, config, gpu))
+    return [variant for variant in found if variant != config and serves(problem, variant, gpu)]
+
+
+def notes(problem: Problem, config: Config, gpu: Gpu) -> list[str]:
+    """Where the kernel that runs differs from what the configuration says."""
+    return _ask("notes", problem, config, gpu)
 
 
 def estimate(problem: Problem, config: Config, gpu: Gpu) -> float:
     """The predicted time in microseconds. Raises `Error` if the configuration cannot serve."""
     _require_types(problem, gpu)
-    if config.family not in FAMILIES:
-        raise Error(f"there is no kernel family {config.family!r}, only {', '.join(FAMILIES)}.")
-    return FAMILIES[config.family].estimate(problem, config, gpu)
+    known = families_of(problem)
+    if config.family not in known:
+        raise Error(
+            f"{problem.op} has no kernel family {config.family!r}, only {', '.join(known)}."
+        )
+    return known[config.family].estimate(problem, config, gpu)
 
 
 def plan(problem: Problem, config: Config, operands: Mapping[str, Strided], gpu: Gpu) -> Plan:
-    """The launches that compute the problem on these operands. An empty output takes none."""
+    """The launches that compute the problem on these operands. Empty outputs take none."""
     estimate(problem, config, gpu)
-    if 0 in operands["d"].shape:
+    if all(0 in operands[name].shape for name in problem.outputs if name in operands):
         return Plan(())
-    family: Any = FAMILIES[config.family]
-    if joined.widths(operands):
-        assert isinstance(problem, Matmul)
-        if not (hasattr(family, "joins") and family.joins(problem, config, operands)):
-            return _plan_apart(problem, config, operands, gpu)
-    found: Plan = family.plan(problem, config, operands, gpu)
-    return found
+    return families_of(problem)[config.family].plan(problem, config, operands, gpu)
 
 
-def _plan_apart(problem: Matmul, config: Config, operands: Mapping[str, Strided], gpu: Gpu) -> Plan:
-    def plan_part(part: Matmul, own: Mapping[str, Strided]) -> Plan:
-        if part.n == 0:
-            return Plan(())
-        served = _serves(part, config, gpu)
-        return plan(part, config if served else candidates(part, gpu)[0], own, gpu)
-
-    def gate(whole: Strided) -> Step:
-        out = EpilogueOperands(operands["d"])
-        return add_slices(whole.with_axis(0, 1), epilogue_of(problem), out, gpu)
-
-    return joined.plan_apart(problem, operands, plan_part, gate)
-
-
-def why_plain(problem: Problem, gpu: Gpu) -> str:
-    """Why the card's tensor-core family does not serve a problem that fell to the plain one."""
-    try:
-        estimate(problem, Config("wgmma" if gpu.capability == (9, 0) else "mma"), gpu)
-    except Error as error:
-        return str(error)
-    return "the plain kernel was judged faster than the tensor-core ones."
-
-
-def _serves(problem: Problem, config: Config, gpu: Gpu) -> bool:
+def serves(problem: Problem, config: Config, gpu: Gpu) -> bool:
     try:
         estimate(problem, config, gpu)
     except Error:
@@ -128,7 +92,11 @@ def _serves(problem: Problem, config: Config, gpu: Gpu) -> bool:
     return True
 
 
+def _ask(question: str, problem: Problem, config: Config, gpu: Gpu) -> list[Any]:
+    function = getattr(families_of(problem).get(config.family), question, None)
+    return function(problem, config, gpu) if function else []
+
+
 def _require_types(problem: Problem, gpu: Gpu) -> None:
-    inputs = problem.dtype if isinstance(problem, Conv2d) else problem.a
-    if (inputs.is_fp8 or problem.out.is_fp8) and gpu.capability < (8, 9):
+    if gpu.capability < (8, 9) and any(dtype.is_fp8 for dtype in problem.dtypes):
         raise TargetError(f"FP8 needs sm_89 or later, and the {gpu.name} is {gpu.target}.")

@@ -1,84 +1,171 @@
-"""A problem is a value: all that decides which kernel is right and which is fastest.
-
-Sizes are row-major, as in PyTorch. Constructing a problem that no family can run raises `Error`.
-"""
+"""A problem is a value: all that decides which kernel is right and which is fastest."""
 
 import dataclasses
-import importlib
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, ClassVar
+import math
+import typing
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Self
+
+import numpy as np
 
 from warploom.errors import Error
-from warploom.ir.dtypes import DType, as_dtype, bf16, e4m3, e5m2, f16, f32
+from warploom.ir.dtypes import DType, bf16, e4m3, e5m2, f16, f32, i32, i64
+from warploom.library.operands import Distribution
+from warploom.library.plan import Strided
 
-FLOATS = (f32, f16, bf16, e4m3, e5m2)
+HALVES = (f16, bf16)
+FLOATS = (f32, *HALVES, e4m3, e5m2)
+INDICES = (i32, i64)
 SMOOTH_ACTIVATIONS = ("gelu", "gelu_tanh", "silu")
 ACTIVATIONS = ("relu", *SMOOTH_ACTIVATIONS)
-TRAINING_PASSES = ("forward", "backward")
-SCALE_MODES = ("none", "tensor", "row", "block")
 # Indices are 32-bit; the margin lets a kernel round a size up to whole tiles.
 MAX_SIZE = 2**31 - 2**16
 TMA_ALIGNMENT_BYTES = 16
+LINE_ROWS = 64  # of 16-bit numbers, that fill a line of L2
+
+Pair = tuple[int, int]
 
 
-_KINDS: dict[str, type["Problem"]] = {}
+@dataclass(frozen=True)
+class Problem(ABC):
+    """The base of each operator's problem type, a frozen dataclass that raises `Error` if invalid.
 
+    A field is an int, bool, str, `Literal`, `DType` or `Pair`, or may be None too. Only `operands`
+    and `flops` have to be written: every other answer follows from the fields.
+    """
 
-@dataclass(frozen=True, slots=True)
-class Problem:
     op: ClassVar[str]
+    sizes: ClassVar[tuple[str, ...]]  # the fields that are sizes
+    outputs: ClassVar[tuple[str, ...]]  # the operands that are written, where they are present
+    dynamic: ClassVar[str | None] = None  # the size that changes from call to call
+    weights: ClassVar[str | None] = None  # the operand that a caller may promise is constant
 
-    def __init_subclass__(cls) -> None:
-        _KINDS[cls.op] = cls
+    @abstractmethod
+    def operands(self) -> dict[str, Strided]:
+        """Inputs and outputs by name, in dense storage that is as aligned as the problem says."""
+
+    @property
+    @abstractmethod
+    def flops(self) -> int:
+        """0 if the problem is empty."""
+
+    @property
+    def bytes_moved(self) -> int:
+        """Each input read once and each output written once."""
+        return sum(math.prod(x.shape) * x.dtype.size_bytes for x in self.operands().values())
+
+    @property
+    def dtypes(self) -> list[DType]:
+        """Those that the fields name, the main input's first."""
+        return [value for value in self.fields().values() if isinstance(value, DType)]
+
+    def numbers(self) -> dict[str, float]:
+        """A usual value for each `Scalar` of its plans."""
+        return {}
+
+    def draw(self, random: np.random.Generator) -> dict[str, Distribution | np.ndarray]:
+        """Valid inputs: a distribution, or the very indices. One left out is standard normal."""
+        return {}
+
+    def words(self) -> Sequence[object]:
+        """Its one-line spelling, after the operator's name. False ones are left out."""
+        sizes = "x".join(str(getattr(self, name)) for name in self.sizes)
+        options = {name: cell for name, cell in self.cells().items() if name not in self.sizes}
+        return [sizes, options.pop("dtype", None), *map(spell_option, options, options.values())]
+
+    def spell_sizes(self) -> str:
+        changed = self.changed_fields()
+        return " ".join(f"{name}={changed[name]}" for name in self.sizes if name in changed)
+
+    def fields(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
+    def changed_fields(self) -> dict[str, Any]:
+        """The fields that do not have their defaults."""
+        defaults = {field.name: field.default for field in dataclasses.fields(self)}
+        return {name: value for name, value in self.fields().items() if value != defaults[name]}
+
+    @classmethod
+    def columns(cls) -> dict[str, Any]:
+        """The type of each of its CSV columns. A field with no default is a required column."""
+        types = typing.get_type_hints(cls)
+        return {field.name: types[field.name] for field in dataclasses.fields(cls)}
+
+    @classmethod
+    def required(cls) -> list[str]:
+        return [f.name for f in dataclasses.fields(cls) if f.default is dataclasses.MISSING]
+
+    @classmethod
+    def from_cells(cls, cells: dict[str, Any]) -> Self:
+        return cls(**cells)
+
+    def cells(self) -> dict[str, Any]:
+        """The inverse of `from_cells`, without the defaults but for that of `dtype`."""
+        dtype = {name: value for name, value in self.fields().items() if name == "dtype"}
+        return dtype | self.changed_fields()
+
+    @classmethod
+    def coordinates(cls, fields: Mapping[str, Any]) -> tuple[int, ...]:
+        """The sizes that place a problem in the grid, from its fields or its stored record."""
+        return tuple(fields[name] if name in fields else getattr(cls, name) for name in cls.sizes)
+
+    def is_like(self, other: Self) -> bool:
+        """Whether a configuration that was tuned for `other` is worth trying for this problem."""
+        return all(
+            v == getattr(other, name) for name, v in self.fields().items() if name not in self.sizes
+        )
+
+    def bucket(self) -> Self:
+        """The problem that kernels are chosen for, so that a changing size mostly keeps its own."""
+        if self.dynamic is None:
+            return self
+        return replace(self, **{self.dynamic: bucket_top(getattr(self, self.dynamic))})
+
+    def with_dynamic_size(self, size: int) -> Self:
+        """The problem of the same call with that many rows or tokens."""
+        assert self.dynamic is not None
+        return replace(self, **{self.dynamic: size})
+
+    def reductions(self) -> Iterator[Self]:
+        """Smaller problems of the same kind for the simulator, smallest first."""
+        for most in 16, 144, 1024:
+            try:
+                yield replace(self, **{n: shrunk(getattr(self, n), most) for n in self.sizes})
+            except Error:
+                continue
 
 
-def to_record(problem: Problem) -> dict[str, Any]:
-    """The problem as plain data, as `problems --json` and tuning folders spell it."""
-
-    def plain(value: object) -> object:
-        if isinstance(value, DType):
-            return value.name
-        return list(value) if isinstance(value, tuple) else value
-
-    fields = dataclasses.fields(problem)
-    return {"op": problem.op} | {f.name: plain(getattr(problem, f.name)) for f in fields}
+def spell(problem: Problem) -> str:
+    """The problem in a few words, for messages and tables."""
+    return " ".join(str(word) for word in (problem.op, *problem.words()) if word)
 
 
-def from_record(record: Mapping[str, Any]) -> Problem:
-    """The inverse of `to_record`. A field left out takes its default."""
-    importlib.import_module("warploom.library.families")
-    check_choice("op", record.get("op"), tuple(_KINDS))
-    kind = _KINDS[record["op"]]
-    types = {field.name: field.type for field in dataclasses.fields(kind)}
-    values: dict[str, Any] = {}
-    for name, value in record.items():
-        if name == "op":
-            continue
-        if name not in types:
-            raise Error(f"a {kind.op} problem has no field {name!r}.")
-        if types[name] is DType:
-            value = as_dtype(value)
-        elif types[name] == tuple[int, int]:
-            if not isinstance(value, list | tuple) or [type(item) for item in value] != [int, int]:
-                raise Error(f"{name} must be a pair of integers, not {value!r}.")
-            value = tuple(value)
-        elif not isinstance(value, types[name]):  # type: ignore[arg-type]
-            raise Error(f"{value!r} is no value for a {kind.op} problem's {name}.")
-        values[name] = value
-    try:
-        return kind(**values)
-    except TypeError as error:
-        raise Error(f"incomplete {kind.op} problem: {error}") from None
+def spell_value(value: object) -> str:
+    if isinstance(value, tuple):
+        return str(value[0]) if value[0] == value[1] else f"{value[0]}x{value[1]}"
+    return str(value).lower() if isinstance(value, bool | None) else str(value)
 
 
-def usual_output(inputs: DType) -> DType:
-    """The type of a product's or a convolution's result, where none is asked for."""
-    return bf16 if inputs.is_fp8 else inputs
+def spell_option(name: str, value: object) -> str:
+    if value is True:
+        return name
+    return str(value) if name == "activation" and value else f"{name}={spell_value(value)}"
 
 
-def spell_pair(pair: tuple[int, int]) -> str:
-    return str(pair[0]) if pair[0] == pair[1] else f"{pair[0]}x{pair[1]}"
+def bucket_top(size: int) -> int:
+    """The largest size of its bucket. Steps follow tile heights, so rounding seldom adds a tile."""
+    if size <= 16:
+        return 1 << (size - 1).bit_length() if size else 0
+    step = 16 if size <= 64 else 32 if size <= 128 else 64
+    step = max(step, 1 << (size - 1).bit_length() >> 5)
+    return size if size > 1 << 30 else -(-size // step) * step
+
+
+def shrunk(size: int, most: int) -> int:
+    """A size of about `most` at the largest, with the same remainder and so the same alignment."""
+    return min(size, most + size % 16)
 
 
 def check_sizes(least: int, **sizes: int) -> None:
@@ -87,20 +174,8 @@ def check_sizes(least: int, **sizes: int) -> None:
             raise Error(f"{name}={size} is outside the supported range, {least} to {MAX_SIZE}.")
 
 
-def check_types(a: DType, b: DType, out: DType) -> None:
-    for dtype in (a, b, out):
-        if not dtype.is_float:
-            raise Error(
-                f"{dtype.long_name} is not supported: the operators take float32, float16, "
-                "bfloat16, float8_e4m3fn and float8_e5m2."
-            )
-    if a != b and not (a.is_fp8 and b.is_fp8):
-        raise Error(
-            f"the operands have different types, {a.long_name} and {b.long_name}. "
-            "Only the two FP8 types mix; convert one operand."
-        )
-
-
-def check_choice(name: str, value: object, choices: tuple[str | None, ...]) -> None:
+def check_choice(name: str, value: object, choices: Sequence[object]) -> None:
     if value not in choices:
-        raise Error(f"{name}={value!r} is not one of {', '.join(map(repr, choices))}.")
+        listed = ", ".join(repr(c) if isinstance(c, str) else str(c) for c in choices)
+        shown = value if isinstance(value, DType) else repr(value)
+        raise Error(f"{name}={shown} is not one of {listed}.")

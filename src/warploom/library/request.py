@@ -1,9 +1,11 @@
 """What a call asks for, in the families' terms, and the steps that every operator takes to it."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
+
+import numpy as np
 
 from warploom.errors import Error
 from warploom.ir.dtypes import DType
@@ -20,14 +22,16 @@ Sizes = tuple[int, ...]
 class Request:
     """A call with its addresses and numbers left out.
 
-    `result` is the array that the caller gets. The problem is solved once for each position along
-    the `loops`, which are the batch dimensions that did not collapse.
+    `results` are the arrays that the caller gets, in order and in the caller's shapes. The problem
+    is solved once for each position along the `loops`, the batch dimensions that did not collapse.
+    `check` gets a call's arrays if they are on the host, and raises `Error` for a bad index.
     """
 
     problem: Problem
     operands: Mapping[str, Strided]
-    result: Strided
+    results: Mapping[str, Strided]
     loops: tuple[Axis, ...] = ()
+    check: Callable[[Mapping[str, np.ndarray]], None] | None = None
     choice: tuple[Config, Gpu] | None = None  # None leaves it to the look-up
 
     @property
@@ -35,27 +39,42 @@ class Request:
         return math.prod(loop.extent for loop in self.loops)
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class Operator:
-    """How to read a call. `request(arrays, *options)` checks it, given the arrays by role.
+@dataclass(frozen=True, eq=False)
+class Signature:
+    """How to read a public function's calls. `request(arrays, *options)` checks one.
 
-    `keywords` maps the role of each array, in the call's order, to the argument that holds it. The
-    last is the output, "d". `numbers` may change from call to call at no cost; `options` may not.
+    `inputs` and `outputs` give each array's name and types. An output that is not given is
+    allocated. `numbers` may change from call to call at no cost; `options` may not. `torch` is the
+    "module:function" that takes all of these as keywords, where PyTorch must see the call.
     """
 
     name: str
-    keywords: Mapping[str, str]
-    numbers: tuple[str, ...]
-    options: tuple[str, ...]
     request: Callable[..., Request]
-    torch: str = ""  # "module:function": where a call goes that autograd or a tracer must see
+    inputs: Mapping[str, Collection[DType | None]]
+    outputs: Mapping[str, Collection[DType]]
+    numbers: tuple[str, ...] = ()
+    options: tuple[str, ...] = ()
+    keywords: Mapping[str, str] = field(default_factory=dict)  # where a caller's name is another
+    in_place: Mapping[str, str] = field(default_factory=dict)  # an output may be that very input
+    torch: str | None = None
+
+    @property
+    def arrays(self) -> tuple[str, ...]:
+        return (*self.inputs, *self.outputs)
+
+    def keyword(self, name: str) -> str:
+        return self.keywords.get(name, name)
 
 
-def window(role: str, array: Array, constant: bool = False) -> Strided:
+def optional(types: Collection[DType]) -> tuple[DType | None, ...]:
+    """The types of an input that may be left out."""
+    return (*types, None)
+
+
+def window(name: str, array: Array, constant: bool = False) -> Strided:
     """The whole of a caller's array."""
-    checked_dtype(array.dtype, array.name, FLOATS)
     alignment = math.gcd(array.address, TMA_ALIGNMENT_BYTES)
-    return Strided(role, array.dtype, array.shape, array.strides, 0, alignment, constant)
+    return Strided(name, array.dtype, array.shape, array.strides, 0, alignment, constant)
 
 
 def output(out: Array | None, out_dtype: Any, fresh: Strided) -> Strided:
@@ -70,12 +89,7 @@ def output(out: Array | None, out_dtype: Any, fresh: Strided) -> Strided:
         )
     if out.shape != fresh.shape:
         raise Error(f"`out` has shape {out.shape}, and the result has shape {fresh.shape}.")
-    if out.overlaps_itself():
-        raise Error(
-            f"`out` has strides {out.strides}, which put several of its elements at one address. "
-            "Pass an array that is not expanded."
-        )
-    return window("d", out)
+    return window(fresh.base, out)
 
 
 def broadcast_shape(first: Sizes, second: Sizes) -> Sizes | None:
@@ -95,14 +109,14 @@ def expanded(operand: Strided, shape: Sizes) -> Strided:
     return replace(operand, shape=shape, strides=strides)
 
 
-def addend(role: str, array: Array, shape: Sizes) -> Strided:
+def addend(name: str, array: Array, shape: Sizes) -> Strided:
     """An array that is added to a result of this shape."""
     if broadcast_shape(array.shape, shape) != shape:
         raise Error(
             f"`{array.name}` has shape {array.shape}, which does not broadcast to the result's "
             f"{shape}."
         )
-    return expanded(window(role, array), shape)
+    return expanded(window(name, array), shape)
 
 
 def with_unit_axis(operand: Strided, axis: int) -> Strided:

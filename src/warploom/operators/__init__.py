@@ -1,1 +1,6 @@
-"""One folder an operator."""
+"""One folder an operator. Importing a folder registers it, and loads none of its kernels."""
+
+from warploom.operators import matmul  # isort: skip  # first, as the default of a CSV row
+from warploom.operators import conv, dot
+
+__all__ = ["conv", "dot", "matmul"]

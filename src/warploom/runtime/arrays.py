@@ -79,6 +79,9 @@ class Array:
             reach += (size - 1) * step
         return False
 
+    def is_like(self, other: "Array") -> bool:
+        return (self.dtype, self.shape, self.strides) == (other.dtype, other.shape, other.strides)
+
     def mark_written(self) -> None:
         """Tell autograd, which then refuses a gradient that needs the old contents."""
         if self.kind.name == "torch":
@@ -108,12 +111,15 @@ class Place:
         steps = packed_strides(shape) if strides is None else tuple(strides)
         return self.lead.kind.allocate(tuple(shape), steps, dtype, self.device)
 
-    def finish(self, result: Any = None) -> Any:
-        """End the call: `result` as the caller should get it."""
+    def finish(self) -> None:
+        """End the call."""
         if not self.shared_stream:
             # A library whose stream we are not on could read, or free, ahead of our kernels.
             assert self.device is not None
             driver.synchronize_stream(self.device, self.stream)
+
+    def convert(self, result: Any) -> Any:
+        """What `empty` gave, as the caller should get it once the call is finished."""
         if not isinstance(result, Memory):
             return result
         owner = self.lead.owner
@@ -155,6 +161,7 @@ class Memory:
 def describe(value: Any, name: str = "array", types: Collection[DType] = ANY_TYPE) -> Array:
     """The facts of an array, whose type must be one of `types`. Messages call it `name`."""
     if isinstance(value, Array):
+        checked_dtype(value.dtype, name, types)
         return value
     torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
     if torch is not None and isinstance(value, torch.Tensor):

@@ -14,12 +14,12 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from warploom import dispatch, ops, workloads
+from warploom import calls, workloads
 from warploom.calls import torch_checks
 from warploom.calls.torch_ops import DEFINED
 from warploom.errors import Error
 from warploom.files import check_writable
-from warploom.library import Problem
+from warploom.library import Problem, spell
 from warploom.library.request import Request
 from warploom.torch import aten
 
@@ -43,7 +43,7 @@ class Recording:
         self._lock = threading.Lock()  # autograd calls from threads of its own
 
     def __str__(self) -> str:
-        lines = [f"{count:8} {dispatch.spell(p)}" for p, count in self.counts.most_common()]
+        lines = [f"{count:8} {spell(p)}" for p, count in self.counts.most_common()]
         lines += [f"{count:8} skipped: {reason}" for reason, count in self.skipped.items()]
         return "\n".join(lines) or "no products were recorded"
 
@@ -78,7 +78,7 @@ def record(path: str | os.PathLike[str] | None = None) -> Iterator[Recording]:
     if target:
         check_writable(target)
     recording = Recording()
-    ops.watchers.append(recording._add)
+    calls.watchers.append(recording._add)
     try:
         with _fused_attention_on_meta, _Watcher(recording):
             yield recording
@@ -89,7 +89,7 @@ def record(path: str | os.PathLike[str] | None = None) -> Iterator[Recording]:
             error.add_note(f"What was recorded until then is in {target}.")
         raise
     finally:
-        ops.watchers.remove(recording._add)
+        calls.watchers.remove(recording._add)
         if target:
             recording.save(target)
 

@@ -7,14 +7,14 @@ import sys
 from collections.abc import Mapping
 from typing import Protocol
 
-from warploom import ops
+from warploom import calls
 from warploom.errors import Error
 from warploom.library import Config, Gpu, Problem
+from warploom.library.reference import reference
 from warploom.tuning import timing
 from warploom.tuning.health import measure_health
 from warploom.tuning.operands import rotating_operands
 from warploom.tuning.peers import find_peers
-from warploom.tuning.reference import reference
 from warploom.tuning.results import Limits, Method
 
 # Each lap starts with a cleared L2, so this many sets stay cold even if they would fit in it.
@@ -48,13 +48,13 @@ class ProblemArena:
 
     def check(self, config: Config, lap: timing.Lap | None) -> str | None:
         first = self._sets[0]
-        run = lap or functools.partial(ops.run, self._problem, config, first, self._gpu)
-        return self._reference.check(run, first["d"]).fault
+        run = lap or functools.partial(calls.run, self._problem, config, first, self._gpu)
+        return self._reference.check(run, first).fault
 
     def lap(self, config: Config) -> timing.Lap:
-        run = functools.partial(ops.run, self._problem, config)
-        calls = [functools.partial(run, operands, self._gpu) for operands in self._sets]
-        return timing.prepare(calls, warmup=self._warmup, iterations=self._iterations)
+        run = functools.partial(calls.run, self._problem, config)
+        runs = [functools.partial(run, operands, self._gpu) for operands in self._sets]
+        return timing.prepare(runs, warmup=self._warmup, iterations=self._iterations)
 
     def vendors(self) -> Mapping[str, timing.Lap]:
         return find_peers(

@@ -13,14 +13,13 @@ from typing import Any
 from warploom import dispatch, runtime
 from warploom.errors import Error
 from warploom.library import Config, Gpu, Problem
-from warploom.operators.matmul.problem import Matmul
-from warploom.tuning.calls import precompile, public_call, tuned_by
+from warploom.library.reference import Operands, Reference, reference
+from warploom.tuning.calls import keeping_results, precompile, public_call, tuned_by
 from warploom.tuning.child import Child
 from warploom.tuning.compilers import Compilers, usable_cores
 from warploom.tuning.health import Health, measure_health
-from warploom.tuning.operands import Operands, rotating_operands
+from warploom.tuning.operands import rotating_operands
 from warploom.tuning.peers import find_peers
-from warploom.tuning.reference import Reference, reference
 from warploom.tuning.scores import Row
 from warploom.tuning.timing import (
     ROUNDS,
@@ -127,7 +126,8 @@ def measure(row: Row, gpu: Gpu, settings: Settings, device: Any) -> Row:
         untuned = ours.enter("untuned", ())
         tuned = ours.enter("tuned", settings.folders) if settings.folders else None
         constant = None
-        if isinstance(problem, Matmul) and problem.m <= CONSTANT_WEIGHTS_ROWS:
+        rows = getattr(problem, problem.dynamic) if problem.dynamic else math.inf
+        if problem.weights and rows <= CONSTANT_WEIGHTS_ROWS:
             constant = ours.enter("constant", settings.folders, constant_weights=True)
     peers = find_peers(
         problem,
@@ -196,7 +196,11 @@ class _Ours:
 
     def _checked_lap(self, options: dict[str, Any]) -> Lap:
         calls = [public_call(self._problem, operands, **options) for operands in self._sets]
-        out, settings = self._sets[0]["d"], self._settings
+        first, settings = dict(self._sets[0]), self._settings
+        calls[0], out = (
+            keeping_results(self._problem, calls[0], first),
+            first[self._problem.outputs[0]],
+        )
         if out.is_cuda:
             calls[0]()
             wait_for_device(2 + self._problem.flops / _SLOWEST_FLOPS_PER_S)
@@ -208,7 +212,7 @@ class _Ours:
             clock=clock_for(out),
         )
         # What is checked is the very graph that is timed, so a launch that escaped it shows.
-        verdict = self._expected.check(lap, out)
+        verdict = self._expected.check(lap, first)
         if math.isfinite(verdict.error):
             self.errors.append(verdict.error)
         if not verdict.ok:

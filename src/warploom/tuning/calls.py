@@ -3,35 +3,33 @@
 import contextlib
 import os
 from collections.abc import Iterator, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from warploom import dispatch, ops
-from warploom.library import Config, Gpu, Problem
-from warploom.operators.conv.problem import Conv2d
-from warploom.operators.dot.problem import Dot
-from warploom.operators.matmul.problem import Matmul
-from warploom.tuning.operands import Array, Operands
+from warploom import calls, dispatch
+from warploom.library import Config, Gpu, Problem, operator_of
+from warploom.library.reference import Operands
 from warploom.tuning.timing import Call
 
 
 def public_call(problem: Problem, operands: Operands, **options: Any) -> Call:
-    """The call that writes `operands["d"]`. `options` are further keywords, or replace ours."""
-    match problem:
-        case Matmul():
-            return _matmul(problem, operands, options)
-        case Conv2d():
-            return _conv2d(problem, operands, options)
-        case Dot():
-            given = {
-                "scale_x": _scale(problem.scale_a, operands.get("scale_a")),
-                "scale_y": _scale(problem.scale_b, operands.get("scale_b")),
-                "out": operands["d"],
-            }
-            return partial(ops.dot, operands["a"], operands["b"], **given | options)
+    """`options` are further keywords of the operator, or replace ours."""
+    return operator_of(problem).part("call")(problem, operands, **options)
+
+
+def keeping_results(problem: Problem, call: Call, operands: Operands) -> Call:
+    """The call, which then puts any output that the operator allocated itself into `operands`."""
+    names = [name for name in problem.outputs if name in operands]
+
+    def call_and_keep() -> None:
+        results = call()
+        for name, result in zip(
+            names, results if isinstance(results, tuple) else [results], strict=False
+        ):
+            if result.data_ptr() != operands[name].data_ptr():
+                operands[name] = result.view(operands[name].shape)
+
+    return call_and_keep
 
 
 @contextlib.contextmanager
@@ -49,7 +47,7 @@ def precompile(problem: Problem, gpu: Gpu, folders: Sequence[Path] = ()) -> Conf
     """Puts the kernels that the public call will use into the disk cache. Needs no GPU."""
 
     def build(config: Config) -> Config:
-        ops.precompile(problem, config, gpu)
+        calls.precompile(problem, config, gpu)
         return config
 
     with tuned_by(folders):
@@ -59,51 +57,4 @@ def precompile(problem: Problem, gpu: Gpu, folders: Sequence[Path] = ()) -> Conf
 def _follow(folders: Sequence[Path]) -> None:
     if tuple(folders) != dispatch.tuning_folders():
         os.environ["WARPLOOM_TUNING"] = os.pathsep.join(map(str, folders))
-        ops.forget()
-
-
-def _matmul(problem: Matmul, operands: Operands, options: dict[str, Any]) -> Call:
-    if problem.batch == 1:
-        operands = {name: x[0] if x.ndim == 3 else x for name, x in operands.items()}
-    given = {
-        "bias": operands.get("bias"),
-        "activation": problem.activation,
-        "scale_a": _scale(problem.scale_a, operands.get("scale_a")),
-        "scale_b": _scale(problem.scale_b, operands.get("scale_b")),
-        "fast_accumulate": problem.fast_accumulate,
-        "out": operands["d"],
-    }
-    factors = operands["a"], operands["b"]
-    if problem.training:
-        z = operands["c" if problem.reads_c else "z"]
-        given["training"] = problem.training
-        return partial(ops.matmul_in_training, *factors, z, **given | options)
-    given |= {"c": operands.get("c"), "beta": float(problem.residual)}
-    return partial(ops.matmul, *factors, **given | options)
-
-
-def _conv2d(problem: Conv2d, operands: Operands, options: dict[str, Any]) -> Call:
-    images = {name: _channels_second(x) for name, x in operands.items() if x.ndim == 4}
-    given = {
-        "stride": problem.stride,
-        "padding": "same" if any(problem.extra_padding) else problem.padding,
-        "dilation": problem.dilation,
-        "groups": problem.groups,
-        "activation": problem.activation,
-        "out": images["d"],
-    }
-    if problem.residual:
-        given["residual"] = images["c"]
-    return partial(ops.conv2d, images["x"], images["w"], operands.get("bias"), **given | options)
-
-
-def _channels_second(image: Array) -> Array:
-    order = (0, 3, 1, 2)
-    return image.transpose(order) if isinstance(image, np.ndarray) else image.permute(order)
-
-
-def _scale(mode: str, scale: Any) -> Array:
-    if mode != "tensor":
-        return scale
-    # An empty problem has no element to take, and no result that a scale could change.
-    return scale[(0,) * scale.ndim + (...,)] if all(scale.shape) else None
+        calls.forget()

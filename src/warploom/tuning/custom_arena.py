@@ -15,11 +15,11 @@ from warploom import runtime
 from warploom.errors import Error
 from warploom.ir import DType
 from warploom.library import Config, Gpu
+from warploom.library.reference import Array
 from warploom.lower.launch import Launch, Parameter, bind
 from warploom.tuning import timing
 from warploom.tuning.arena import MOST_SETS, SPAN_US
 from warploom.tuning.library import Library
-from warploom.tuning.operands import Array, torch_dtype
 from warploom.tuning.results import Method
 
 _ALIGNMENT_BYTES = 256
@@ -62,7 +62,9 @@ class Snapshot:
 
     def tensor_on(self, memory: Array) -> Array:
         """The array within a PyTorch copy of `self.memory`."""
-        return memory.view(torch_dtype(self.dtype)).as_strided(
+        import torch
+
+        return memory.view(getattr(torch, self.dtype.long_name)).as_strided(
             self.shape, self.strides, self.offset
         )
 

@@ -11,7 +11,6 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from warploom import dispatch
 from warploom.dispatch.tables import (
     BENCH_FOLDER,
     EQUALITY_FOLDER,
@@ -29,7 +28,7 @@ from warploom.dispatch.tables import (
 )
 from warploom.errors import Error
 from warploom.files import check_writable, write_whole
-from warploom.library import Problem
+from warploom.library import Problem, spell
 from warploom.tuning.records import read_result, render_result
 from warploom.tuning.results import Result
 
@@ -82,7 +81,7 @@ class Folder:
     def save(self, result: Result) -> Result:
         """Returns the result that now stands: no failure or prediction displaces a measurement."""
         key = result.card, result.problem
-        name = f"result_{_file_name(dispatch.spell(result.problem))}_{_digest(*key)}.json"
+        name = f"result_{_file_name(spell(result.problem))}_{_digest(*key)}.json"
         file = self._files.setdefault(key, self.path / BENCH_FOLDER / name)
         with self._lock:
             old = self._read(file) if file.exists() else None

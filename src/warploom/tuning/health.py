@@ -7,8 +7,6 @@ from typing import Any
 
 from warploom.ir.dtypes import f32
 from warploom.library import Problem
-from warploom.operators.matmul.problem import Matmul
-from warploom.tuning.operands import input_dtype, rotating_operands
 from warploom.tuning.timing import Call, prepare, race
 
 # NVML's clock event reasons.
@@ -27,7 +25,7 @@ _HARMLESS = ("idle", "power cap")  # a sound card sits at its power cap in a lar
 # A healthy H100 SXM sustains about 5.3 TFLOP/s an SM, and the PCIe card about 3.5.
 _LEAST_HOPPER_TFLOPS_PER_SM = 3.0
 _FLOAT32_PRODUCTS = 6  # bf16 products in one of float32 accuracy
-_PROBE = Matmul(8192, 8192, 8192)
+_PROBE_SIZE = 8192
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,7 +54,7 @@ class Health:
 
     def floor_us(self, problem: Problem) -> float:
         """The least time that the measured limits allow: arithmetic, memory, or one launch."""
-        dtype = input_dtype(problem)
+        dtype = problem.dtypes[0]
         products = _FLOAT32_PRODUCTS if dtype == f32 else 0.5 if dtype.is_fp8 else 1
         arithmetic_us = products * problem.flops / self.tflops / 1e6
         return max(arithmetic_us, problem.bytes_moved / self.terabytes_per_s / 1e6, self.launch_us)
@@ -85,8 +83,8 @@ def measure_health(seconds: float = 0.6) -> Health:
     copy_us = _time(partial(torch.neg, source, out=target))
     launch_us = _time(partial(torch.neg, cell, out=cell))
 
-    (operands,) = rotating_operands(_PROBE, cover_bytes=0)
-    product = partial(torch.mm, operands["a"][0], operands["b"][0], out=operands["d"][0])
+    a, b, d = source[: 3 * _PROBE_SIZE**2].view(3, _PROBE_SIZE, -1).mul_(_PROBE_SIZE**-0.25)
+    product = partial(torch.mm, a, b.T, out=d)
     lap, samples = prepare([product], iterations=10), list[float]()
     while 10 * sum(samples) < 1e6 * seconds or len(samples) < 2:
         samples.append(lap())
@@ -100,7 +98,7 @@ def measure_health(seconds: float = 0.6) -> Health:
         card.name,
         (card.major, card.minor),
         card.multi_processor_count,
-        tflops=_PROBE.flops / sustained_us / 1e6,
+        tflops=2 * _PROBE_SIZE**3 / sustained_us / 1e6,
         terabytes_per_s=2 * source.nbytes / copy_us / 1e6,
         launch_us=launch_us,
         **state,

@@ -1,24 +1,18 @@
 """Random operands for any problem, on the host or on a PyTorch device.
 
-Operands have the logical shapes that the kernel families take, and the strides and alignment that
-the problem states. The data is normal, and scaled so that the product, the bias and C are of like
-size: then no term of the result can go missing unnoticed.
+They have the shapes, strides and alignment of `problem.operands()`, and the values that the problem
+says how to draw.
 """
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from warploom.ir.dtypes import DType
-from warploom.library import Problem
+from warploom.library import Distribution, Normal, Problem, Uniform
 from warploom.library.problem import TMA_ALIGNMENT_BYTES
-from warploom.operators.conv.problem import Conv2d
-from warploom.operators.matmul.operands import packed_operands
-
-Array = Any  # a NumPy array or a PyTorch tensor
-Operands = dict[str, Array]
+from warploom.library.reference import Operands, poison
 
 MOST_SETS = 4096
 _SET_ALIGNMENT_BYTES = 256
@@ -41,22 +35,28 @@ class _Storage:
 
 
 def host_operands(problem: Problem, seed: int = 0) -> Operands:
-    """One set of NumPy operands. The output, "d", is full of NaN."""
-    random = np.random.default_rng(seed)
-    operands = {}
+    """One set of NumPy operands. The outputs are poisoned."""
+    random, operands = np.random.default_rng(seed), {}
+    recipes = problem.draw(random)
     for name, storage in _storage(problem).items():
-        if name == "d":
-            values = np.full(storage.length, np.nan)
-        elif name.startswith("scale"):
-            values = random.uniform(0.5, 1.5, storage.length)
-        else:
-            values = random.normal(0, _deviation(problem, name), storage.length)
+        match recipe := recipes.get(name, Normal()):
+            case Normal(deviation, mean) if name not in problem.outputs:
+                values = random.normal(mean, deviation, storage.length)
+            case Uniform(low, high):
+                values = random.uniform(low, high, storage.length)
+            case _:
+                values = np.zeros(storage.length)
+        values = values if storage.dtype.is_float else np.floor(values)
         # A plain buffer keeps ml_dtypes' types, which `as_strided` loses.
         buffer, size = values.astype(storage.dtype.numpy), storage.dtype.size_bytes
+        if name in problem.outputs:
+            poison(buffer)
         strides = [step * size for step in storage.strides]
         operands[name] = np.ndarray(
             storage.shape, buffer.dtype, buffer.view(np.uint8), storage.offset * size, strides
         )
+        if isinstance(recipe, np.ndarray):
+            operands[name][...] = recipe
     return operands
 
 
@@ -81,49 +81,39 @@ def rotating_operands(
         cover_bytes = 2 * torch.cuda.get_device_properties(device).L2_cache_size if on_gpu else 0
     count = max(1, min(most_sets, -(-cover_bytes // max(problem.bytes_moved, 1))))
     generator = torch.Generator(device).manual_seed(seed)
-    columns = {}
+    recipes, columns = problem.draw(np.random.default_rng(seed)), {}
     for name, storage in _storage(problem).items():
-        dtype = torch_dtype(storage.dtype)
-        # One allocation and one fill serve every set. PyTorch cannot draw FP8 directly.
-        drawn = torch.bfloat16 if storage.dtype.is_fp8 and name != "d" else dtype
-        buffer = torch.empty(count * storage.length, dtype=drawn, device=device)
-        if name.startswith("scale"):
-            buffer.uniform_(0.5, 1.5, generator=generator)
-        elif name != "d":
-            buffer.normal_(0, _deviation(problem, name), generator=generator)
+        # One allocation and one fill serve every set.
+        dtype, recipe = getattr(torch, storage.dtype.long_name), recipes.get(name, Normal())
+        buffer = torch.empty(count * storage.length, dtype=dtype, device=device)
         shape, strides = (count, *storage.shape), (storage.length, *storage.strides)
-        columns[name] = buffer.to(dtype).as_strided(shape, strides, storage.offset).unbind()
+        sets = buffer.as_strided(shape, strides, storage.offset)
+        if isinstance(recipe, np.ndarray):
+            sets.copy_(torch.from_numpy(recipe))
+        elif name not in problem.outputs:
+            _fill(buffer, recipe, generator)
+        columns[name] = sets.unbind()
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
 
-def torch_dtype(dtype: DType) -> Any:
-    import torch
-
-    return getattr(torch, dtype.long_name)
-
-
-def depth_of(problem: Problem) -> int:
-    """How many products each output sums."""
-    return problem.gemm_sizes[2] if isinstance(problem, Conv2d) else problem.k
-
-
-def input_dtype(problem: Problem) -> DType:
-    return problem.dtype if isinstance(problem, Conv2d) else problem.a
-
-
-def _deviation(problem: Problem, name: str) -> float:
-    depth = max(depth_of(problem), 1)
-    factor = depth**-0.25  # gives sums near 1, where the activations bend
-    if input_dtype(problem).is_fp8:
-        factor = max(factor, 0.25)  # any smaller, and much of e4m3 would be subnormal
-    return factor**2 * math.sqrt(depth) if name in ("bias", "c") else factor
+def _fill(buffer: Any, distribution: Distribution, generator: Any) -> None:
+    is_fp8 = buffer.is_floating_point() and buffer.itemsize == 1  # which PyTorch cannot draw
+    drawn = buffer.bfloat16() if is_fp8 else buffer
+    match distribution:
+        case Normal(deviation, mean):
+            drawn.normal_(mean, deviation, generator=generator)
+        case Uniform(low, high) if buffer.is_floating_point():
+            drawn.uniform_(low, high, generator=generator)
+        case Uniform(low, high):
+            drawn.random_(int(low), int(high), generator=generator)
+    buffer.copy_(drawn)
 
 
 def _storage(problem: Problem) -> dict[str, _Storage]:
     """The layout that the families plan for. One that is stated to be unaligned starts late."""
     return {
         name: _Storage(x.dtype, x.shape, x.strides, int(x.alignment_bytes < TMA_ALIGNMENT_BYTES))
-        for name, x in packed_operands(problem).items()
+        for name, x in problem.operands().items()
     }
 
 

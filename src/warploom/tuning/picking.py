@@ -12,7 +12,7 @@ _STEP_FROM_LEADER = 0.03
 
 
 def opening(estimates: Mapping[Config, float], count: int) -> list[Config]:
-    """Good estimates that differ from each other, because the model errs alike on near twins."""
+    """Good estimates that differ from each other, because the model errs alike on similar ones."""
     costs = {config: _log(estimate) for config, estimate in estimates.items()}
     picked: list[Config] = []
     while costs and len(picked) < count:

@@ -1,6 +1,5 @@
 """Compiling every kernel that a workload can reach as M varies, so that serving never compiles."""
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -8,11 +7,8 @@ from concurrent.futures import Future
 from typing import Any
 
 from warploom import dispatch
-from warploom.dispatch.grid import LINE_ROWS, bucket_top
 from warploom.library import Gpu, Problem
-from warploom.operators.conv.problem import Conv2d
-from warploom.operators.dot.problem import Dot
-from warploom.operators.matmul.problem import Matmul
+from warploom.library.problem import LINE_ROWS, bucket_top
 from warploom.tuning.compilers import Compilers, fault_of
 from warploom.tuning.library import Library
 
@@ -34,7 +30,7 @@ def precompile(
     calls = [
         (problem, constant)
         for problem in _reachable(problems, most_rows, lookup, gpu)
-        for constant in ([False] if isinstance(problem, Dot) else [False, True])
+        for constant in ([False, True] if problem.weights else [False])
     ]
     compilers = Compilers(library, jobs)
 
@@ -68,15 +64,14 @@ def precompile(
 def _reachable(
     problems: Iterable[Problem], most_rows: int, lookup: dispatch.Lookup, gpu: Gpu
 ) -> Iterator[Problem]:
-    """One problem for each choice of kernels. A convolution's geometry is fixed, so it has one."""
+    """One problem for each choice of kernels, as its dynamic size varies."""
     problems = list(problems)
     yield from problems
-    exact = {
-        entry.problem.m for entry in lookup.entries(gpu) if not isinstance(entry.problem, Conv2d)
-    }
+    tuned = (entry.problem for entry in lookup.entries(gpu))
+    exact = {getattr(problem, problem.dynamic) for problem in tuned if problem.dynamic}
     rows = sorted({*_bucket_samples(most_rows), *(m for m in exact if m <= most_rows)})
-    for kind in dict.fromkeys(_with_rows(p, 1) for p in problems if not isinstance(p, Conv2d)):
-        yield from (_with_rows(kind, m) for m in rows)
+    for kind in dict.fromkeys(p.with_dynamic_size(1) for p in problems if p.dynamic):
+        yield from map(kind.with_dynamic_size, rows)
 
 
 def _bucket_samples(most_rows: int) -> Iterator[int]:
@@ -87,9 +82,3 @@ def _bucket_samples(most_rows: int) -> Iterator[int]:
         aligned = {math.gcd(m, LINE_ROWS): m for m in range(max(low, top - LINE_ROWS), top)}
         yield from (low, *aligned.values(), top)
         low = top + 1
-
-
-def _with_rows(problem: Matmul | Dot, rows: int) -> Matmul | Dot:
-    if isinstance(problem, Matmul) and problem.trans_a:
-        return problem.resized(m=rows)  # here M is the length of A's rows, so alignment follows it
-    return dataclasses.replace(problem, m=rows)

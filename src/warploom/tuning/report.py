@@ -10,12 +10,11 @@ from pathlib import Path
 
 import jinja2
 
-from warploom import dispatch
 from warploom.files import write_whole
 from warploom.ir.dtypes import f32
+from warploom.library import spell
 from warploom.tuning import summary
 from warploom.tuning.folder import Folder
-from warploom.tuning.operands import input_dtype
 from warploom.tuning.results import Limits, Result, split_of
 
 _TITLE = b"<title>Warploom tuning report</title>"
@@ -100,7 +99,7 @@ def render_report(results: Iterable[Result]) -> str:
     pages.filters |= {
         "duration": summary.duration,
         "spelled": summary.title,
-        "spell": dispatch.spell,
+        "spell": spell,
         "weight_us": summary.weight_us,
         "log2": math.log2,
     }
@@ -131,7 +130,7 @@ def _roofline(results: Sequence[Result], limits: Limits) -> _Roofline | None:
     ]
     if not rates:
         return None
-    types = {input_dtype(result.problem) for result, _, _ in rates}
+    types = {result.problem.dtypes[0] for result, _, _ in rates}
     peaks = {"16-bit": limits.tflops}
     if any(dtype.is_fp8 for dtype in types):
         peaks["FP8, twice that"] = 2 * limits.tflops

@@ -139,7 +139,7 @@ class Search:
                 if leader and contest.ranking[:1] == leader:
                     break
             if not (task.method.requested or task.only):
-                yield from self._try_twins(contest)
+                yield from self._try_variants(contest)
             outcome = contest.finish(self._eligible, self._untuned)
         except Unfit as error:
             self._notes.append(str(error))
@@ -151,14 +151,16 @@ class Search:
                 self._notes.append(f"{contender} was not timed: {fault}")
         return self._result(outcome, contest.times)
 
-    def _try_twins(self, contest: Contest) -> Generator[Waits, None, None]:
+    def _try_variants(self, contest: Contest) -> Generator[Waits, None, None]:
         """A cache policy, a prefetch or a tile order can lose as well as win, so each is raced."""
         ours = (config for config in contest.ranking if config in self._eligible)
         if leader := next(ours, None):
-            twins = self._shop.library.twins(self._task.problem, leader, self._shop.gpu)
-            self._estimates |= dict.fromkeys(twins, self._estimates[leader])
-            self._eligible.update(twins)
-            yield from self._heats(contest, [twin for twin in twins if twin not in self._tried])
+            variants = self._shop.library.variants(self._task.problem, leader, self._shop.gpu)
+            self._estimates |= dict.fromkeys(variants, self._estimates[leader])
+            self._eligible.update(variants)
+            yield from self._heats(
+                contest, [variant for variant in variants if variant not in self._tried]
+            )
 
     def _follow_serving(self, contest: Contest) -> Generator[Waits, None, None]:
         """Serving passes over a choice that does not build, so the baseline does too."""

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from warploom import dispatch
+from warploom.library import spell
 from warploom.tuning.results import Result, Score
 
 
@@ -45,7 +45,7 @@ def weight_us(result: Result) -> float:
 
 def title(result: Result) -> str:
     """The sizes as the user's file spelled them, with nothing that a terminal would obey."""
-    return printable(result.spelled or dispatch.spell(result.problem))
+    return printable(result.spelled or spell(result.problem))
 
 
 def titles(results: Sequence[Result]) -> list[str]:
@@ -53,7 +53,7 @@ def titles(results: Sequence[Result]) -> list[str]:
     short = [title(result) for result in results]
     uses = Counter(short)
     return [
-        text if uses[text] == 1 else f"{text} ({dispatch.spell(result.problem)})"
+        text if uses[text] == 1 else f"{text} ({spell(result.problem)})"
         for text, result in zip(short, results, strict=True)
     ]
 

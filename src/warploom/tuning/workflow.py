@@ -8,6 +8,7 @@ from pathlib import Path
 
 from warploom import dispatch, workloads
 from warploom.dispatch.tables import EQUALITY_FOLDER, GRID_FOLDER, Card, Entry
+from warploom.library import spell
 from warploom.tuning import regrid
 from warploom.tuning.budget import prioritise
 from warploom.tuning.folder import Folder
@@ -34,7 +35,7 @@ def tasks_of(entries: Sequence[workloads.Entry], method: Method) -> list[Task]:
     """A task for each entry that can be timed, and a warning for each of the others."""
     tasks = []
     for entry in entries:
-        spelled = entry.spelled or dispatch.spell(entry.problem)
+        spelled = entry.spelled or spell(entry.problem)
         if getattr(entry.problem, "epilogue", None):
             message = f"not tuning {spelled}: a file cannot hold its epilogue function."
             warnings.warn(message, RuntimeWarning, stacklevel=2)

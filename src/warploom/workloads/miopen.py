@@ -5,8 +5,8 @@ import re
 
 from warploom.errors import Error
 from warploom.ir.dtypes import bf16, e4m3, e5m2, f16, f32
-from warploom.library.problem import usual_output
 from warploom.operators.conv.problem import Conv2d
+from warploom.operators.matmul.products import usual_output
 from warploom.workloads import fields, shell
 from warploom.workloads.fields import Element, Unsupported, quote
 from warploom.workloads.workload import Entry, Finding, Skipped

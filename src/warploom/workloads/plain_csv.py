@@ -1,7 +1,7 @@
 """The plain CSV: a header, then one problem a row. `csv_row` gives the columns their meaning."""
 
-# ruff: noqa: SIM905
 import csv
+import functools
 import io
 import os
 import re
@@ -32,27 +32,21 @@ _ALIASES = {
 }
 # In tables with these columns, m, n and k may be column-major, and we cannot tell.
 _TRANSPOSES = frozenset(("a_t", "b_t", "trans_a", "trans_b", "transa", "transb"))
-_TEXT = ("name", "group", "epilogue")
 _EMPTY_LAST_CELL = "the file ends in an empty cell, which takes its default. Was it cut short?"
 _REMEMBERED_ROWS = 4096
-_WRITTEN_ORDER = """name group op dtype m n k batch size in_channels out_channels filter stride
-    padding layout extra epilogue count""".split()
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Header:
     delimiter: str
     spellings: tuple[str, ...]
     columns: tuple[str, ...]
 
-    @property
-    def missing(self) -> list[str]:
-        """The required columns that it lacks."""
-        if {"in_channels", "out_channels", "filter"} & {*self.columns}:
-            required = ["batch", "size", "in_channels", "out_channels", "filter"]
-        else:
-            required = ["m", "k"] if "op" in self.columns else ["m", "n", "k"]
-        return [name for name in required if name not in self.columns]
+    @functools.cached_property
+    def known(self) -> set[str]:
+        """The columns of the operators that it can state, or nothing if it can state none."""
+        kinds = csv_row.stated(self.columns)
+        return csv_row.columns(kinds) if kinds else set()
 
 
 def header(line: str) -> Header | None:
@@ -69,7 +63,7 @@ def _header(cells: list[str], delimiter: str) -> Header | None:
     columns = tuple(
         name if _ALIASES.get(name) in present else _ALIASES.get(name, name) for name in names
     )
-    if len(csv_row.COLUMNS.intersection(columns)) < 2:
+    if len(csv_row.columns().intersection(columns)) < 2:
         return None
     return Header(delimiter, tuple(cell.strip() for cell in cells), columns)
 
@@ -92,7 +86,7 @@ def read(path: str, lines: Lines, first: Header, number: int) -> Workload:
             above = cells if is_data else above
             if (findings := parsed.get(cells)) is None:
                 # Tables that were joined end to end each keep their header.
-                if (again := _header(list(cells), first.delimiter)) and not again.missing:
+                if (again := _header(list(cells), first.delimiter)) and again.known:
                     current, parsed, above = again, {}, ()
                     tally.add(_check(again), source)
                     continue
@@ -108,10 +102,12 @@ def read(path: str, lines: Lines, first: Header, number: int) -> Workload:
 
 def _check(found: Header) -> list[Finding]:
     """Refuse a header that cannot be read, and note the columns that are left out."""
-    if found.missing:
+    if not found.known:
+        kind = csv_row.likeliest(found.columns)
+        missing = next(name for name in kind.required() if name not in found.columns)
         raise Error(
-            f"the header has no column {found.missing[0]}. A product needs m, n and k; "
-            "a convolution needs batch, size, in_channels, out_channels and filter."
+            f"the header has no column {missing}. A {kind.op} row needs "
+            f"{', '.join(kind.required())}."
         )
     notes: list[Finding] = []
     for spelling, name in zip(found.spellings, found.columns, strict=True):
@@ -121,10 +117,10 @@ def _check(found: Header) -> list[Finding]:
                 "row-major sizes use a layout column (nt, nn, tn, tt); for BLAS's, name the "
                 "columns transA and transB."
             )
-        if name in csv_row.COLUMNS and found.columns.count(name) > 1:
+        if name in found.known and found.columns.count(name) > 1:
             raise Error(f"the header has the column {name} twice.")
-        if name and name not in csv_row.COLUMNS:
-            hint = fields.suggestion(name, csv_row.COLUMNS)
+        if name and name not in found.known:
+            hint = fields.suggestion(name, found.known)
             notes.append(f"the unknown column {quote(spelling)} is ignored.{hint}")
     return notes
 
@@ -180,18 +176,18 @@ def _parse(found: Header, cells: tuple[str, ...]) -> list[Finding]:
         )
     named = {}
     for name, cell in zip(found.columns, cells, strict=False):
-        if name in _TEXT and cell:
+        if name in csv_row.TEXT and cell:
             is_marked = cell.startswith("'") and _needs_apostrophe(cell)
             named[name] = unicodedata.normalize("NFC", cell[1:] if is_marked else cell)
-        elif name in csv_row.COLUMNS and cell not in ("", "-"):
+        elif name in found.known and cell not in ("", "-"):
             named[name] = cell
-    if named.keys() <= {*_TEXT} or sum(map(bool, cells)) == 1:
+    if named.keys() <= {*csv_row.TEXT} or sum(map(bool, cells)) == 1:
         shown = quote(found.delimiter.join(filter(None, cells)))
         raise Error(
             f"the row {shown} has no sizes. Cells are split at {found.delimiter!r}, as in the "
             "header; start a comment with #."
         )
-    is_garbled = any("\ufffd" in named.get(name, "") for name in _TEXT)
+    is_garbled = any("\ufffd" in named.get(name, "") for name in csv_row.TEXT)
     notes = ["a label has bytes outside the file's encoding. Save it as UTF-8."] * is_garbled
     return [*csv_row.parse(named), *notes]
 
@@ -208,17 +204,19 @@ def write_csv(path: str | os.PathLike[str], entries: Iterable[Entry]) -> None:
     for entry in entries:
         row = csv_row.cells_of(entry.problem)
         row |= {"name": entry.name, "group": entry.group, "count": entry.count}
-        for name in _TEXT:
+        for name in csv_row.TEXT:
             if _needs_apostrophe(text := str(row.get(name, ""))):
                 row[name] = f"'{text}"
         rows.append({name: cell for name, cell in row.items() if cell != ""})
     used = {"op", "count"}.union(*rows) if rows else {"m", "n", "k"}
     # Text is always quoted where a spreadsheet might split it at another delimiter.
-    risky = any(re.search("[;\t\r]", str(row.get(name, ""))) for row in rows for name in _TEXT)
+    risky = any(
+        re.search("[;\t\r]", str(row.get(name, ""))) for row in rows for name in csv_row.TEXT
+    )
     table = io.StringIO()
     writer = csv.DictWriter(
         table,
-        [name for name in _WRITTEN_ORDER if name in used],
+        [name for name in csv_row.written_order() if name in used],
         lineterminator="\n",
         quoting=csv.QUOTE_NONNUMERIC if risky else csv.QUOTE_MINIMAL,
     )

@@ -73,11 +73,11 @@ def _read(path: str, lines: Lines) -> Workload:
             doubtful = None
             break
         if header := plain_csv.header(line):
-            if not is_comment and not header.missing:
+            if not is_comment and header.known:
                 return plain_csv.read(path, itertools.chain(head[number:], lines), header, number)
             doubtful = doubtful or (header, number)
 
-    if doubtful and not doubtful[0].missing:
+    if doubtful and doubtful[0].known:
         return plain_csv.read(path, itertools.chain(head[doubtful[1] :], lines), *doubtful)
     workload = log.read(path, itertools.chain(head, lines))
     if workload.entries or workload.skipped:

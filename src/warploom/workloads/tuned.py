@@ -9,7 +9,7 @@ from warploom.library import from_record
 from warploom.workloads import fields
 from warploom.workloads.fields import LocatedError, located
 from warploom.workloads.text import Lines
-from warploom.workloads.workload import Entry, Tally, Workload, spell_sizes
+from warploom.workloads.workload import Entry, Tally, Workload
 
 # As we write it, or as a JSON or YAML tool saves it again, with the keys in any order.
 MARK = re.compile(
@@ -21,7 +21,7 @@ MARK = re.compile(
 
 def read(path: str, lines: Lines) -> Workload:
     """A table's problems, once each, or a result's problem with its count and its name."""
-    from warploom.dispatch import tables  # importing the kernel families is slow
+    from warploom.dispatch import tables  # which loads the runtime
 
     parts, length = [], 0
     for _, line in lines:
@@ -45,4 +45,4 @@ def _entry(row: dict[str, Any]) -> Entry:
     count = fields.integer("count", str(row.get("count", 1)), 1, fields.MAX_INTEGER)
     if not isinstance(name, str):
         raise Error("its name is not text.")
-    return Entry(problem, count, spell_sizes(problem), name)
+    return Entry(problem, count, problem.spell_sizes(), name)

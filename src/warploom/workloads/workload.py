@@ -7,8 +7,6 @@ from typing import Literal
 
 from warploom.errors import Error
 from warploom.library import Problem
-from warploom.operators.conv.problem import Conv2d
-from warploom.operators.dot.problem import Dot
 from warploom.operators.matmul.problem import Matmul
 
 MAX_DISTINCT = 250_000
@@ -142,20 +140,6 @@ def merge(workloads: Iterable[Workload]) -> Workload:
         tally.add([*workload.entries, *workload.skipped, *workload.notes])
         settings = settings or workload.settings
     return tally.workload(settings)
-
-
-def spell_sizes(problem: Problem) -> str:
-    """A problem's row-major sizes."""
-    match problem:
-        case Matmul(m=m, n=n, k=k, batch=batch):
-            return f"m={m} n={n} k={k}" + (f" batch={batch}" if batch != 1 else "")
-        case Dot(m=m, k=k):
-            return f"m={m} k={k}"
-        case Conv2d(size=(height, width), filter=(rows, columns)):
-            return (
-                f"batch={problem.batch} size={height}x{width} in={problem.in_channels} "
-                f"out={problem.out_channels} filter={rows}x{columns}"
-            )
 
 
 def _identity(finding: Entry | Skipped) -> Hashable:

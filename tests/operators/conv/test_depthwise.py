@@ -1,9 +1,9 @@
 import pytest
 from plans import check, everywhere, spread
-from warploom.operators.conv.problem import Conv2d
 
 from warploom.ir.dtypes import e4m3, f16, f32
 from warploom.library import H100, Config, families
+from warploom.operators.conv.problem import Conv2d
 
 
 def depthwise(channels, *geometry, multiplier=1, **rest):

@@ -2,12 +2,12 @@ from dataclasses import replace
 
 import pytest
 from plans import check, everywhere, flipped, spread
-from warploom.operators.dot.problem import Dot
 
 import warploom as wl
 from warploom.calls.programs import load
 from warploom.ir.dtypes import bf16, e4m3, e5m2, f16, f32
 from warploom.library import GPUS, H100, Config, families
+from warploom.operators.dot.problem import Dot
 
 
 def dot(**parameters):
@@ -61,14 +61,14 @@ def test_few_long_rows_are_split_to_fill_the_card():
 
 def test_fp8_is_loaded_wide_and_converted_in_pairs():
     problem = Dot(64, 4096, e4m3, e4m3)
-    (step,) = families.plan(problem, dot(), families.packed_operands(problem), H100).steps
+    (step,) = families.plan(problem, dot(), problem.operands(), H100).steps
     ptx = load(step.recipe, H100).ptx
     assert "ld.global.v4.b32" in ptx and ptx.count("cvt.rn.f16x2.e4m3x2") >= 64
 
 
 def test_an_older_card_gets_no_dependent_launch():
     problem, gpu = Dot(64, 4096), GPUS["A100"]
-    (step,) = families.plan(problem, dot(), families.packed_operands(problem), gpu).steps
+    (step,) = families.plan(problem, dot(), problem.operands(), gpu).steps
     assert not load(step.recipe, gpu).launch.dependent
     with pytest.raises(wl.TargetError, match="FP8 needs sm_89"):
         families.candidates(Dot(64, 4096, e4m3, e4m3), gpu)

@@ -7,11 +7,12 @@ import pytest
 from plans import Memory, everywhere, spread
 
 import warploom as wl
-from warploom import ops
+from warploom import calls
 from warploom.library import H100, Config, Strided, families
+from warploom.library.reference import reference
+from warploom.operators.matmul.joined import joined_linear
 from warploom.operators.matmul.kernels.joined import BIASES, WEIGHTS
 from warploom.operators.matmul.problem import Matmul
-from warploom.tuning.reference import reference
 
 F32 = {"a": wl.f32, "b": wl.f32, "out": wl.f32}
 FP8 = {"a": wl.e4m3, "b": wl.e4m3}
@@ -50,7 +51,7 @@ CASES = {
 
 
 def joined_operands(problem, widths):
-    operands = families.packed_operands(problem)
+    operands = problem.operands()
     for width, weight, bias in zip(widths, WEIGHTS, BIASES, strict=False):
         operands[weight] = replace(operands["b"], base=weight, shape=(1, problem.k, width))
         if problem.bias:
@@ -74,7 +75,7 @@ def test_separate_weights_give_what_one_stacked_weight_would(name, place):
         stacked[roles[0]] = np.concatenate([arrays[role] for role in roles[: len(widths)]], -1)
 
     verdict = reference(problem, stacked, alpha=0.75).check(
-        lambda: memory.run(plan.steps, place, alpha=0.75), arrays["d"]
+        lambda: memory.run(plan.steps, place, alpha=0.75), arrays
     )
 
     assert verdict.fault is None
@@ -92,7 +93,7 @@ def test_a_joined_layer_takes_weights_in_any_layouts(turned):
     weights = [np.asfortranarray(w) if n in turned else w for n, w in enumerate(weights)]
     biases = [integers(len(w)) for w in weights]
 
-    found = ops.joined_linear(x, weights, biases)
+    found = joined_linear(x, weights, biases)
 
     np.testing.assert_array_equal(found, x @ np.concatenate(weights).T + np.concatenate(biases))
 
@@ -100,8 +101,8 @@ def test_a_joined_layer_takes_weights_in_any_layouts(turned):
 @pytest.mark.parametrize("activation", [None, "swiglu"])
 def test_a_joined_layer_is_the_problem_of_its_total_width(activation):
     x, weight = integers(5, 64), integers(96, 64)
-    joined = ops.request_of(ops.joined_linear, x, np.split(weight, 2), activation=activation)
-    assert joined.problem == ops.request_of(wl.linear, x, weight, activation=activation).problem
+    joined = calls.request_of(joined_linear, x, np.split(weight, 2), activation=activation)
+    assert joined.problem == calls.request_of(wl.linear, x, weight, activation=activation).problem
 
 
 @pytest.mark.parametrize(
@@ -118,4 +119,4 @@ def test_a_joined_layer_is_the_problem_of_its_total_width(activation):
 def test_layers_that_do_not_join_are_refused(shapes, biases, activation, cause):
     weights, biases = [integers(*shape) for shape in shapes], [integers(n) for n in biases]
     with pytest.raises(wl.Error, match=cause):
-        ops.joined_linear(integers(2, 16), weights, biases, activation=activation)
+        joined_linear(integers(2, 16), weights, biases, activation=activation)

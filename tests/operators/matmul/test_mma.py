@@ -21,7 +21,7 @@ FP8 = {"a": e4m3, "b": e5m2}
 @pytest.mark.parametrize("trans_b", [False, True])
 def test_all_four_layouts_need_no_repacking(trans_a, trans_b, place):
     problem = Matmul(70, 50, 200, trans_a=trans_a, trans_b=trans_b, bias=True, unaligned="")
-    assert len(families.plan(problem, SQUARE, families.packed_operands(problem), A100).steps) == 1
+    assert len(families.plan(problem, SQUARE, problem.operands(), A100).steps) == 1
     check(problem, SQUARE, place, A100)
 
 
@@ -57,7 +57,7 @@ def test_a_broadcast_operand_is_repacked_once(place):
         return replace(spread(b), strides=(0, *spread(b).strides[1:]))
 
     problem = Matmul(8, 16, 24, batch=3, unaligned="b")
-    operands = families.packed_operands(problem)
+    operands = problem.operands()
     plan = families.plan(problem, SMALL, operands | {"b": shared(operands["b"])}, A100)
     assert plan.scratch_bytes == {"b copy": 16 * 24 * 2}
     check(problem, SMALL, place, A100, b=shared)
@@ -85,5 +85,5 @@ def test_every_shape_is_right(problem):
 )
 def test_cards_without_wgmma_and_small_groups_still_get_tensor_cores(problem, gpu):
     best = families.candidates(problem, gpu)[0]
-    (step,) = families.plan(problem, best, families.packed_operands(problem), gpu).steps
+    (step,) = families.plan(problem, best, problem.operands(), gpu).steps
     assert "mma.sync" in load(step.recipe, gpu).ptx

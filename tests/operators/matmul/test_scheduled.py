@@ -2,19 +2,19 @@ from dataclasses import replace
 
 import pytest
 from plans import check, everywhere
-from warploom.operators.conv.problem import Conv2d
-from warploom.operators.matmul.problem import Matmul
 
 from warploom.calls.programs import load
 from warploom.ir.dtypes import f16
 from warploom.library import H100, Config, families
+from warploom.operators.conv.problem import Conv2d
+from warploom.operators.matmul.problem import Matmul
 
 WIDE = Config.of("wgmma", tile_m=128, tile_n=256, stages=4, cluster_m=2, scheduled=True)
 TALL = Config.of("wgmma", tile_m=256, tile_n=128, cluster_m=2, cluster_n=2, scheduled=True)
 
 
 def main_recipe(problem, config, **changes):
-    operands = families.packed_operands(problem)
+    operands = problem.operands()
     operands |= {name: change(operands[name]) for name, change in changes.items()}
     return families.plan(problem, config, operands, H100).steps[-1].recipe
 
@@ -51,6 +51,6 @@ def test_the_tuner_races_it_and_one_binary_serves_every_size():
     explicit = Config.of("wgmma", tile_m=128, tile_n=256, stages=4, cluster_m=2)
     recipe = main_recipe(Matmul(4096, 4096, 4096), WIDE)
 
-    assert WIDE in families.twins(Matmul(4096, 4096, 4096), explicit, H100)
+    assert WIDE in families.variants(Matmul(4096, 4096, 4096), explicit, H100)
     assert recipe == main_recipe(Matmul(1000, 520, 8192, batch=3), WIDE)
     assert load(recipe, H100).sass.count("HGMMA.64x256x16") == 4

@@ -9,11 +9,11 @@ from plans import Memory, check, everywhere, filled, flipped, spread
 import warploom as wl
 from warploom.ir.dtypes import bf16, e4m3, e5m2, f16, f32, i32
 from warploom.library import H100, Config, Plan, Strided, families
+from warploom.library.reference import reference
 from warploom.operators.conv.problem import Conv2d
 from warploom.operators.matmul.kernels import simt
 from warploom.operators.matmul.problem import Matmul
 from warploom.tile.formulas import trace_epilogue
-from warploom.tuning.reference import reference
 
 SMALL = {"rows": 16, "columns": 16, "depth": 32, "slices": 4}
 PLAIN, FMA = Config.of("plain", **SMALL), Config.of("fma", stages=3, **SMALL)
@@ -109,7 +109,7 @@ def test_over_65535_batches_are_all_computed():
 @pytest.mark.parametrize("raised", [None, 0, 299])
 def test_a_guarded_product_runs_only_if_a_flag_is_set(raised, place):
     problem = Matmul(20, 9, 12, bias=True, **FLOATS)
-    operands, flags = families.packed_operands(problem), Strided.packed("flags", i32, 300)
+    operands, flags = problem.operands(), Strided.packed("flags", i32, 300)
     memory = filled(problem, operands, Plan((), {"flags": 1200}))
     memory[flags][...] = np.arange(300) == raised
 
@@ -119,13 +119,13 @@ def test_a_guarded_product_runs_only_if_a_flag_is_set(raised, place):
     if raised is None:
         assert np.isnan(arrays["d"]).all()
     else:
-        assert reference(problem, arrays).compare(arrays["d"]).fault is None
+        assert reference(problem, arrays)["d"].compare(arrays["d"]).fault is None
 
 
 @everywhere
 def test_c_may_be_the_output(place):
     problem = Matmul(9, 10, 70, residual=True, **FLOATS)
-    operands = families.packed_operands(problem)
+    operands = problem.operands()
     operands["c"] = operands["d"]
     plan = families.plan(problem, split(FMA, 2), operands, H100)
     memory = Memory(operands.values(), plan.scratch_bytes)

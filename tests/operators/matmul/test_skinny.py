@@ -59,6 +59,6 @@ def test_what_it_cannot_load_in_vectors_is_left_to_other_families(problem, cause
 
 def test_it_assembles_for_an_older_card():
     problem, gpu = Matmul(4, 64, 64), GPUS["A100"]
-    (step,) = families.plan(problem, thin(), families.packed_operands(problem), gpu).steps
+    (step,) = families.plan(problem, thin(), problem.operands(), gpu).steps
     kernel = load(step.recipe, gpu)
     assert "ld.global.v4.b32" in kernel.ptx and not kernel.launch.dependent

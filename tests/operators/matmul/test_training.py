@@ -2,10 +2,10 @@
 
 import pytest
 from plans import check, everywhere, spread
-from warploom.operators.matmul.problem import Matmul
 
 import warploom as wl
 from warploom.library import Config
+from warploom.operators.matmul.problem import Matmul
 
 F32 = {"a": wl.f32, "b": wl.f32, "out": wl.f32}
 

@@ -124,7 +124,7 @@ def test_stream_k_ends_whichever_block_starts_first(cluster_m, monkeypatch):
 
 def test_a_launch_that_differs_from_its_configuration_says_so():
     problem = product(residual=True)
-    operands = families.packed_operands(problem)
+    operands = problem.operands()
     strided = operands | {"c": spread(operands["c"])}
 
     assert notes(problem, wgmma(tile_m=256, tile_n=160, stages=3), H100) == []
@@ -158,7 +158,7 @@ def test_a_configuration_that_cannot_be_built_is_refused_with_the_cause(paramete
 
 def test_one_binary_serves_every_size_and_order_of_tiles():
     def keys(problem, **parameters):
-        plan = families.plan(problem, wgmma(**parameters), families.packed_operands(problem), H100)
+        plan = families.plan(problem, wgmma(**parameters), problem.operands(), H100)
         return [step.recipe.key for step in plan.steps]
 
     assert keys(product()) == keys(product(4096, 512, 64, batch=3), group=2, prefetch=0)
@@ -167,7 +167,7 @@ def test_one_binary_serves_every_size_and_order_of_tiles():
 @pytest.mark.parametrize("name", ["wide", "FP8 rows", "conv"])
 def test_the_kernel_assembles_without_spills_within_the_planned_shared_memory(name):
     problem, config = CASES[name]
-    (step,) = families.plan(problem, config, families.packed_operands(problem), H100).steps
+    (step,) = families.plan(problem, config, problem.operands(), H100).steps
 
     kernel = load(step.recipe, H100)
 

@@ -1,27 +1,48 @@
 """A convolution, as a value."""
 
-from dataclasses import dataclass
-from typing import ClassVar
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal, Self
+
+import numpy as np
 
 from warploom.errors import Error
 from warploom.ir.dtypes import DType, bf16
-from warploom.library.problem import ACTIVATIONS, Problem, check_choice, check_sizes, check_types
+from warploom.library import ACTIVATIONS, Distribution, Problem, Strided
+from warploom.library.operands import dense
+from warploom.library.problem import (
+    Pair,
+    check_choice,
+    check_sizes,
+    shrunk,
+    spell_option,
+)
+from warploom.operators.matmul.products import (
+    REDUCED_SIZES,
+    check_types,
+    draw_terms,
+    epilogue_words,
+    usual_output,
+)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Conv2d(Problem):
     """A forward convolution. Pairs are (height, width); channel counts are totals over groups."""
 
-    op: ClassVar[str] = "conv2d"
+    op = "conv2d"
+    sizes = ("batch", "in_channels", "out_channels")
+    outputs = ("d",)
+    weights = "w"
 
     batch: int
-    size: tuple[int, int]
+    size: Pair
     in_channels: int
     out_channels: int
-    filter: tuple[int, int]
-    stride: tuple[int, int] = (1, 1)
-    padding: tuple[int, int] = (0, 0)
-    dilation: tuple[int, int] = (1, 1)
+    filter: Pair
+    stride: Pair = (1, 1)
+    padding: Pair = (0, 0)
+    dilation: Pair = (1, 1)
     groups: int = 1
     dtype: DType = bf16
     out: DType = bf16
@@ -30,7 +51,7 @@ class Conv2d(Problem):
     activation: str | None = None
     residual: bool = False  # an array of the output's shape is added before the activation
     epilogue: str | None = None
-    extra_padding: tuple[int, int] = (0, 0)  # below and to the right; padding="same" may need it
+    extra_padding: Pair = (0, 0)  # below and to the right; padding="same" may need it
 
     def __post_init__(self) -> None:
         check_sizes(0, batch=self.batch)
@@ -85,3 +106,89 @@ class Conv2d(Problem):
         image = self.batch * self.size[0] * self.size[1] * self.in_channels
         inputs = (image + self.out_channels * depth) * self.dtype.size_bytes
         return inputs + pixels * self.out_channels * self.out.size_bytes * (1 + self.residual)
+
+    def operands(self) -> dict[str, Strided]:
+        order = (0, 1, 2, 3) if self.channels_last else (0, 3, 1, 2)
+        filters = (self.out_channels, *self.filter, self.in_channels // self.groups)
+        result, addend = (self.batch, *self.out_size, self.out_channels), usual_output(self.out)
+        operands = [
+            dense("x", self.dtype, (self.batch, *self.size, self.in_channels), order),
+            dense("w", self.dtype, filters, order),
+            dense("d", self.out, result, order),
+        ]
+        if self.bias:
+            operands.append(Strided.packed("bias", addend, self.out_channels))
+        if self.residual:
+            operands.append(dense("c", addend, result, order))
+        return {operand.base: operand for operand in operands}
+
+    def draw(self, random: np.random.Generator) -> dict[str, Distribution | np.ndarray]:
+        return draw_terms(self.gemm_sizes[2], self.dtype, "xw")
+
+    def words(self) -> Sequence[object]:
+        changed = self.changed_fields()
+        geometry = "stride", "padding", "extra_padding", "dilation", "groups"
+        return [
+            f"{self.batch}x{self.size[0]}x{self.size[1]}x{self.in_channels}",
+            f"to {self.out_channels}",
+            f"filter={self.filter[0]}x{self.filter[1]}",
+            *(spell_option(name, changed[name]) for name in geometry if name in changed),
+            self.dtype,
+            self.out != self.dtype and f"out={self.out}",
+            not self.channels_last and "nchw",
+            *epilogue_words(self),
+        ]
+
+    def spell_sizes(self) -> str:
+        return (
+            f"batch={self.batch} size={self.size[0]}x{self.size[1]} in={self.in_channels} "
+            f"out={self.out_channels} filter={self.filter[0]}x{self.filter[1]}"
+        )
+
+    @classmethod
+    def columns(cls) -> dict[str, Any]:
+        columns = super().columns() | {"out_dtype": DType, "layout": Literal["nhwc", "nchw"]}
+        del columns["out"], columns["channels_last"]
+        return columns
+
+    @classmethod
+    def from_cells(cls, cells: dict[str, Any]) -> Self:
+        out = cells.pop("out_dtype", usual_output(cells.get("dtype", bf16)))
+        return cls(channels_last=cells.pop("layout", "nhwc") == "nhwc", out=out, **cells)
+
+    def cells(self) -> dict[str, Any]:
+        cells = {name: cell for name, cell in super().cells().items() if name in self.columns()}
+        if self.out != usual_output(self.dtype):
+            cells["out_dtype"] = self.out
+        layout = "nhwc" if self.channels_last else "nchw"
+        return cells | {"stride": self.stride, "padding": self.padding, "layout": layout}
+
+    @classmethod
+    def coordinates(cls, fields: Mapping[str, Any]) -> tuple[int, ...]:
+        pixels = fields["batch"] * fields["size"][0] * fields["size"][1]
+        return pixels, fields["out_channels"], fields["in_channels"]
+
+    def is_like(self, other: Self) -> bool:
+        def kind(p: Conv2d) -> object:
+            return p.dtype.size_bytes, p.filter, p.stride, p.dilation, p.groups, p.channels_last
+
+        return kind(self) == kind(other)
+
+    def reductions(self) -> Iterator[Self]:
+        groups, taps = min(self.groups, 2), self.filter[0] * self.filter[1]
+        for depth, width in REDUCED_SIZES:
+            channels = max(64, depth // taps // 64 * 64)
+            height, breadth = (
+                min(size, dilation * (extent - 1) + 1 + stride * width // 24)
+                for size, extent, stride, dilation in zip(
+                    self.size, self.filter, self.stride, self.dilation, strict=True
+                )
+            )
+            yield replace(
+                self,
+                batch=min(self.batch, 2),
+                size=(height, breadth),
+                groups=groups,
+                in_channels=groups * shrunk(self.in_channels // self.groups, channels),
+                out_channels=groups * shrunk(self.out_channels // self.groups, width),
+            )

@@ -8,12 +8,11 @@ from typing import Any
 
 from warploom.errors import Error
 from warploom.library import Strided
-from warploom.library.problem import usual_output
+from warploom.library.problem import Pair
 from warploom.library.request import Request, addend, output, settled, window, with_unit_axis
 from warploom.operators.conv.problem import Conv2d
+from warploom.operators.matmul.products import usual_output
 from warploom.runtime import Array
-
-Pair = tuple[int, int]
 
 
 def conv_request(
@@ -77,7 +76,7 @@ def conv_request(
         operands[role] = settled(operand, order)
     if "bias" in arrays:
         operands["bias"] = settled(window("bias", arrays["bias"]), (0,))
-    return Request(replace(problem, out=result.dtype), operands, result)
+    return Request(replace(problem, out=result.dtype), operands, {"d": result})
 
 
 def pair(name: str, value: Any) -> Pair:

@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from warploom import ops as api
 from warploom.calls.epilogues import Formula
 from warploom.calls.torch_ops import Arguments, Gradient, Gradients, TorchOp, is_direct, refuse_out
+from warploom.operators.conv import api
 from warploom.operators.conv.request import is_channels_last, paddings, pair
 from warploom.operators.matmul import gradients
 from warploom.operators.matmul.torch_op import ENDING, spelled, usual_output

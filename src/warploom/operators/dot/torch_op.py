@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from warploom import ops as api
 from warploom.calls.torch_ops import Arguments, Gradient, Gradients, TorchOp, is_direct, refuse_out
+from warploom.operators.dot import api
+from warploom.operators.dot.request import NUMBER_BASES
 from warploom.operators.matmul import gradients
-from warploom.operators.matmul.request import NUMBER_BASES
 from warploom.operators.matmul.torch_op import MATMUL, spelled
 
 _SCALES = ("scale_x", "scale_y")

@@ -1,26 +1,42 @@
-"""A product of matrices, as a value."""
+"""A product of matrices, as a value. Sizes are row-major, as in PyTorch."""
 
-import dataclasses
-from dataclasses import dataclass
-from typing import Any, ClassVar
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal, Self
+
+import numpy as np
 
 from warploom.errors import Error
-from warploom.ir.dtypes import DType, bf16
+from warploom.ir.dtypes import DType, bf16, f32
+from warploom.library import ACTIVATIONS, Distribution, Strided
+from warploom.library.operands import as_stated, dense
 from warploom.library.problem import (
-    ACTIVATIONS,
-    SCALE_MODES,
+    LINE_ROWS,
     SMOOTH_ACTIVATIONS,
     TMA_ALIGNMENT_BYTES,
-    TRAINING_PASSES,
-    Problem,
+    bucket_top,
     check_choice,
     check_sizes,
-    check_types,
+    shrunk,
 )
+from warploom.operators.matmul.products import (
+    REDUCED_SIZES,
+    SCALE_MODES,
+    TwoFactors,
+    check_types,
+    draw_terms,
+    epilogue_words,
+    usual_output,
+)
+from warploom.tile.spec import SCALE_BLOCK
+
+TRAINING_PASSES = ("forward", "backward")
+_FEW_ROWS = 16
 
 
-@dataclass(frozen=True, slots=True)
-class Matmul(Problem):
+@dataclass(frozen=True)
+class Matmul(TwoFactors):
     """`D[m,n] = epilogue(activation(alpha * scales * A[m,k] B[k,n] + beta * C + bias))`.
 
     With `activation="swiglu"`, the two halves of the `n` columns are the gate and the value, and
@@ -32,7 +48,9 @@ class Matmul(Problem):
     added: D is the sum times the activation's slope at C.
     """
 
-    op: ClassVar[str] = "matmul"
+    op = "matmul"
+    sizes = ("m", "n", "k", "batch")
+    weights = "b"
 
     m: int
     n: int
@@ -95,13 +113,98 @@ class Matmul(Problem):
 
     @property
     def bytes_moved(self) -> int:
-        """Each input read once and the output written once."""
         inputs = (self.m * self.a.size_bytes + self.n * self.b.size_bytes) * self.k
         like_d = 1 + self.reads_c + (self.training == "forward")
         outputs = self.m * self.out_columns * self.out.size_bytes * like_d
         return self.batch * (inputs + outputs)
 
-    def resized(self, **sizes: int) -> "Matmul":
+    def resized(self, **sizes: int) -> Self:
         """The same kind of problem at other sizes, in packed storage."""
         changes: dict[str, Any] = {**sizes, "unaligned": None}
-        return dataclasses.replace(self, **changes)
+        return replace(self, **changes)
+
+    def operands(self) -> dict[str, Strided]:
+        batch, m, n, k, ragged = self.batch, self.m, self.n, self.k, self.unaligned or ""
+        rows, columns = (0, 1, 2), (0, 2, 1)
+        a_order, b_order = (columns if flag else rows for flag in (self.trans_a, self.trans_b))
+        result, addend = (batch, m, self.out_columns), usual_output(self.out)
+        operands = [
+            as_stated("a", self.a, (batch, m, k), a_order, "a" in ragged),
+            as_stated("b", self.b, (batch, k, n), b_order, "b" in ragged),
+            as_stated("d", self.out, result, rows, "d" in ragged),
+        ]
+        if self.bias:
+            operands.append(Strided.packed("bias", addend, n))
+        if self.reads_c:
+            operands.append(as_stated("c", addend, result, rows, "d" in ragged))
+        if self.training == "forward":
+            operands.append(as_stated("z", self.out, result, rows, "d" in ragged))
+        if self.scale_a == "block":
+            k_blocks, n_blocks = -(-k // SCALE_BLOCK), -(-n // SCALE_BLOCK)
+            operands.append(Strided.packed("scale_a", f32, batch, m, k_blocks))
+            operands.append(dense("scale_b", f32, (batch, k_blocks, n_blocks), b_order))
+        else:
+            operands += self.scale_operands((batch, m, 1), (batch, 1, n))
+        return {operand.base: operand for operand in operands}
+
+    def numbers(self) -> dict[str, float]:
+        return {"alpha": 1.0, "beta": 1.0}
+
+    def draw(self, random: np.random.Generator) -> dict[str, Distribution | np.ndarray]:
+        return draw_terms(self.k, self.a, "ab")
+
+    @property
+    def layout(self) -> str:
+        return "nt"[self.trans_a] + "nt"[self.trans_b]
+
+    def words(self) -> Sequence[object]:
+        return [
+            f"{self.m}x{self.n}x{self.k}",
+            self.batch != 1 and f"batch={self.batch}",
+            self.a if self.a == self.b else f"{self.a}*{self.b}",
+            self.out != self.a and f"out={self.out}",
+            self.layout,
+            self.scale_word(),
+            self.fast_accumulate and "fast_accumulate",
+            *epilogue_words(self),
+            self.training and f"training={self.training}",
+            self.unaligned and f"unaligned={self.unaligned}",
+        ]
+
+    @classmethod
+    def columns(cls) -> dict[str, Any]:
+        columns = {name: kind for name, kind in super().columns().items() if "trans" not in name}
+        return columns | {"layout": Literal["nn", "nt", "tn", "tt"]}
+
+    @classmethod
+    def from_cells(cls, cells: dict[str, Any]) -> Self:
+        a, b = cells.pop("layout", "nt")
+        return super().from_cells(cells | {"trans_a": a == "t", "trans_b": b == "t"})
+
+    def cells(self) -> dict[str, Any]:
+        cells = {name: cell for name, cell in super().cells().items() if "trans" not in name}
+        return cells | {"layout": self.layout}
+
+    def is_like(self, other: Self) -> bool:
+        def kind(p: Matmul) -> object:
+            modes = p.scale_a == "block", p.activation == "swiglu", p.fast_accumulate
+            # With few rows, the layout too decides which kernels there are.
+            return p.a.size_bytes, p.unaligned, modes, self.m <= _FEW_ROWS and p.layout
+
+        return kind(self) == kind(other)
+
+    def bucket(self) -> Self:
+        top = bucket_top(self.m)
+        if self.trans_a and top > self.m:
+            # M is the length of A's rows, which rounding must leave no better aligned.
+            top -= math.gcd(self.m, LINE_ROWS) % LINE_ROWS
+        return replace(self, m=top)
+
+    def with_dynamic_size(self, size: int) -> Self:
+        return self.resized(m=size) if self.trans_a else replace(self, m=size)
+
+    def reductions(self) -> Iterator[Self]:
+        for depth, width in REDUCED_SIZES:
+            n = shrunk(self.out_columns, width) * (self.n // self.out_columns)
+            m, k = shrunk(self.m, width), shrunk(self.k, depth)
+            yield replace(self, m=m, n=n, k=k, batch=min(self.batch, 2))

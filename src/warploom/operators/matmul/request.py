@@ -1,14 +1,12 @@
-"""From the arguments of matmul, linear and dot to a request."""
+"""From the arguments of matmul and linear to a request."""
 
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from warploom.errors import Error
-from warploom.ir.dtypes import f32
 from warploom.library import Strided
-from warploom.library.axes import Axis, inside, joined, leading_axes
-from warploom.library.problem import usual_output
+from warploom.library.axes import Axis, along, inside, joined, leading_axes, unit_axis
 from warploom.library.request import (
     Request,
     Sizes,
@@ -21,12 +19,10 @@ from warploom.library.request import (
     window,
     with_unit_axis,
 )
-from warploom.operators.dot.problem import Dot
 from warploom.operators.matmul.problem import Matmul
-from warploom.operators.matmul.scales import dot_scale, product_scales
+from warploom.operators.matmul.products import usual_output
+from warploom.operators.matmul.scales import product_scales
 from warploom.runtime import Array
-
-NUMBER_BASES = {"scale_a": "number_a", "scale_b": "number_b"}  # of dot scales given as numbers
 
 _HAVE_ROWS = ("a", "c", "d", "z", "scale_a")
 
@@ -62,12 +58,17 @@ def product_request(
         k, mode_a, scale_a, mode_b, scale_b = 0, "none", None, "none", None
         a, b = replace(a, shape=(*a.shape[:-1], 0)), replace(b, shape=(*b.shape[:-2], 0, n))
     result = output(arrays.get("d"), out_dtype, Strided.packed("d", usual_output(a.dtype), *shape))
+    results = {"d": result}
+    if training == "forward":
+        results["z"] = output(
+            arrays.get("z"), result.dtype, Strided.packed("z", result.dtype, *shape)
+        )
     given = {
         "a": expanded(a, (*batch, m, k)),
         "b": expanded(b, (*batch, k, n)),
         "d": as_matrices(result),
         "c": as_matrices(addend("c", arrays["c"], shape)) if "c" in arrays else None,
-        "z": as_matrices(_kept(arrays["z"], result)) if "z" in arrays else None,
+        "z": as_matrices(results["z"]) if "z" in results else None,
         "scale_a": scale_a,
         "scale_b": scale_b,
     }
@@ -103,39 +104,7 @@ def product_request(
         unaligned="".join(r for r in "abd" if not has_aligned_rows(operands[r], inner[r], [0])),
         training=training,
     )
-    return Request(problem, operands, result, loops)
-
-
-def dot_request(
-    arrays: Mapping[str, Array], number_a: bool, number_b: bool, out_dtype: Any
-) -> Request:
-    """`number_a` and `number_b` say which scales the call gave as Python numbers."""
-    x, y = arrays["a"], arrays["b"]
-    if not x.shape or not y.shape or x.shape[-1] != y.shape[-1]:
-        raise Error(
-            f"dot sums over the last axis, which `x` and `y` must share, and their shapes are "
-            f"{x.shape} and {y.shape}."
-        )
-    rows, k = broadcast_shape(x.shape[:-1], y.shape[:-1]), x.shape[-1]
-    if rows is None:
-        raise Error(f"the shapes of `x` and `y`, {x.shape} and {y.shape}, do not broadcast.")
-    result = output(arrays.get("d"), out_dtype, Strided.packed("d", f32, *rows))
-    given = {role: expanded(window(role, arrays[role]), (*rows, k)) for role in "ab"}
-    given["d"], modes = result, []
-    for role, operand, is_number in ("scale_a", x, number_a), ("scale_b", y, number_b):
-        mode, scale = dot_scale(role, arrays.get(role), operand, rows)
-        if is_number:
-            mode, scale = "tensor", expanded(Strided.packed(NUMBER_BASES[role], f32), rows)
-        modes.append(mode)
-        given |= {role: scale} if scale else {}
-
-    *loops, along = leading_axes(given.values(), len(rows)) or [_unit_axis(given)]
-    operands = {role: _along(along, inside(loops, x), len(rows)) for role, x in given.items()}
-    operands |= {role: settled(operands[role], (1, 0)) for role in "ab"}
-    operands["d"] = settled(operands["d"], (0,))
-    unaligned = "".join(role for role in "ab" if not has_aligned_rows(operands[role], 1, [0]))
-    problem = Dot(along.extent, k, x.dtype, y.dtype, result.dtype, modes[0], modes[1], unaligned)
-    return Request(problem, operands, result, tuple(loops))
+    return Request(problem, operands, results, loops)
 
 
 def _checked_batch(linear: bool, a: Array, b: Array) -> Sizes:
@@ -152,11 +121,6 @@ def _checked_batch(linear: bool, a: Array, b: Array) -> Sizes:
     if batch is None:
         raise Error(f"cannot multiply {both}: their batch dimensions do not broadcast.")
     return batch
-
-
-def _kept(z: Array, result: Strided) -> Strided:
-    assert (z.shape, z.dtype) == (result.shape, result.dtype), "Z is like the result"
-    return window("z", z)
 
 
 def _bias(bias: Array, n: int, rank: int) -> Strided:
@@ -186,26 +150,14 @@ def _collapsed(
             rows = longer
         else:
             axes.insert(0, axis)
-    *loops, batch = axes or [_unit_axis(given)]
+    *loops, batch = axes or [unit_axis(given.values())]
     operands = {}
     for role, whole in given.items():
         x = inside(loops, whole)
         if role in _HAVE_ROWS:
-            x = _along(rows, x, rank + 1)
-        operands[role] = _along(batch, x, len(x.shape) - 2)
+            x = along(rows, x, rank + 1)
+        operands[role] = along(batch, x, len(x.shape) - 2)
     return operands, tuple(loops)
-
-
-def _unit_axis(given: Mapping[str, Strided]) -> Axis:
-    return Axis(1, {operand.base: 0 for operand in given.values()})
-
-
-def _along(axis: Axis, operand: Strided, rank: int) -> Strided:
-    """The operand with `axis` in place of its first `rank` dimensions."""
-    shape, strides = operand.shape[rank:], operand.strides[rank:]
-    return replace(
-        operand, shape=(axis.extent, *shape), strides=(axis.strides[operand.base], *strides)
-    )
 
 
 def _is_column_major(matrices: Strided) -> bool:

@@ -21,7 +21,7 @@ def product_scales(
     k_blocks, n_blocks = -(-k // SCALE_BLOCK), -(-n // SCALE_BLOCK)
     of_a: dict[str, Sizes] = {"row": (m, 1), "block": (m, k_blocks)}
     of_b: dict[str, Sizes] = {"row": (1, n), "block": (k_blocks, n_blocks)}
-    a, b = _window("scale_a", scale_a), _window("scale_b", scale_b)
+    a, b = scale_window("scale_a", scale_a), scale_window("scale_b", scale_b)
     a_modes, b_modes = _fitting(a, batch, of_a), _fitting(b, batch, of_b)
     shown_b = {mode: shape[::-1] if like_weight else shape for mode, shape in of_b.items()}
     if like_weight and b and len(b.shape) == 2:
@@ -53,27 +53,12 @@ def product_scales(
     def scaled(scale: Strided | None, modes: list[str], shapes: dict[str, Sizes]) -> Scaled:
         mode = shared if shared and shared in modes else modes[0]
         shape = (*batch, *shapes.get(mode, shapes["row"]))
-        return mode, scale and expanded(_squeezed(scale), shape)
+        return mode, scale and expanded(squeezed(scale), shape)
 
     return scaled(a, a_modes, of_a), scaled(b, b_modes, of_b)
 
 
-def dot_scale(role: str, scale: Array | None, operand: Array, rows: Sizes) -> Scaled:
-    """The scale of one operand of dot products, whose results have the shape `rows`."""
-    given, own = _window(role, scale), operand.shape[:-1]
-    if scale is None or given is None:
-        return "none", None
-    if own and given.shape in (own, (*own, 1)):
-        return "row", expanded(replace(given, shape=own, strides=given.strides[: len(own)]), rows)
-    if math.prod(given.shape) == 1:
-        return "tensor", expanded(_squeezed(given), rows)
-    raise Error(
-        f"`{scale.name}` has shape {scale.shape}, and `{operand.name}` has shape {operand.shape}. "
-        f"A scale holds one element, or has the shape {own} or {(*own, 1)}: one for each row."
-    )
-
-
-def _window(role: str, scale: Array | None) -> Strided | None:
+def scale_window(role: str, scale: Array | None) -> Strided | None:
     if scale is None:
         return None
     if scale.dtype != f32:
@@ -81,7 +66,7 @@ def _window(role: str, scale: Array | None) -> Strided | None:
     return window(role, scale)
 
 
-def _squeezed(scale: Strided) -> Strided:
+def squeezed(scale: Strided) -> Strided:
     return replace(scale, shape=(), strides=()) if math.prod(scale.shape) == 1 else scale
 
 

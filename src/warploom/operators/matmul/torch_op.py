@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from warploom import ops as api
 from warploom.calls.epilogues import Formula, formula_of, is_self_contained
 from warploom.calls.torch_ops import (
     Arguments,
@@ -22,7 +21,8 @@ from warploom.calls.torch_ops import (
     torch_dtype,
 )
 from warploom.errors import Error
-from warploom.operators.matmul import gradients
+from warploom.operators.matmul import api, gradients
+from warploom.operators.matmul.joined import joined_linear
 
 ENDING = (
     "str? activation=None, str? epilogue=None, bool constant_weights=False, "
@@ -193,7 +193,7 @@ LINEAR: TorchOp = TorchOp(
 def _joined_linear(
     x: Tensor, weights: list[Tensor], biases: list[Tensor], activation: str | None, constant: bool
 ) -> Tensor:
-    return api.joined_linear(x, weights, biases, activation=activation, constant_weights=constant)
+    return joined_linear(x, weights, biases, activation=activation, constant_weights=constant)
 
 
 def _fake_joined_linear(
@@ -203,15 +203,9 @@ def _fake_joined_linear(
     return x.new_empty((*x.shape[:-1], widths[0] if activation == "swiglu" else sum(widths)))
 
 
-def _matmul_forward(a: Tensor, b: Tensor, *terms: Any) -> tuple[Tensor, Tensor]:
-    """The activation of a product of two matrices, and its argument."""
-    z = _empty_product(a, b)
-    return _in_training("forward", z, a, b, *terms), z
-
-
 def _in_training(
-    training: str, z: Tensor, a: Tensor, b: Tensor, bias: Any, alpha: float, activation: str
-) -> Tensor:
+    training: str, z: Any, a: Tensor, b: Tensor, bias: Any, alpha: float, activation: str
+) -> Any:
     return api.matmul_in_training(
         a, b, z, training=training, activation=activation, bias=bias, alpha=alpha
     )
@@ -231,10 +225,9 @@ JOINED_LINEAR = TorchOp(
 )
 MATMUL_FORWARD = TorchOp(
     f"matmul_forward({_TRAINING_TERMS}) -> (Tensor, Tensor)",
-    _matmul_forward,
+    partial(_in_training, "forward", None),
     lambda a, b, *_: (_empty_product(a, b), _empty_product(a, b)),
     flops=lambda a, *_, out_shape: _flops(a, out_shape=out_shape[0]),
-    one_call=False,
 )
 MATMUL_BACKWARD = TorchOp(
     f"matmul_backward(Tensor z, {_TRAINING_TERMS}) -> Tensor",

@@ -79,7 +79,7 @@ def candidates(problem: Problem, gpu: Gpu, split_k: int) -> list[Config]:
     return [as_config("dot", settings) for settings in found]
 
 
-def twins(problem: Problem, config: Config, gpu: Gpu) -> list[Config]:
+def variants(problem: Problem, config: Config, gpu: Gpu) -> list[Config]:
     settings = _settings(config)
     sizes = (threads for threads in (128, 256, 512) if threads >= settings.lanes)
     return [as_config("dot", replace(settings, threads=threads)) for threads in sizes]

@@ -101,10 +101,10 @@ def candidates(problem: Problem, gpu: Gpu, split_k: int) -> list[Config]:
     ]
 
 
-def twins(problem: Problem, config: Config, gpu: Gpu) -> list[Config]:
+def variants(problem: Problem, config: Config, gpu: Gpu) -> list[Config]:
     s = _settings(config)
     found = [replace(s, prefetch=512), replace(s, prefetch=2048), replace(s, policy_b="")]
-    return [as_config("thin", twin) for twin in found]
+    return [as_config("thin", variant) for variant in found]
 
 
 def estimate(problem: Problem, config: Config, gpu: Gpu) -> float:

@@ -26,7 +26,6 @@ from warploom.operators.matmul.kernels.wgmma.launches import (
     settings_of,
 )
 from warploom.operators.matmul.kernels.wgmma.space import realignments, settings_for
-from warploom.operators.matmul.operands import packed_operands
 from warploom.operators.matmul.problem import Matmul
 
 _DEFAULTS = dataclasses.asdict(Settings())
@@ -71,7 +70,7 @@ def notes(
 ) -> list[str]:
     """Where the launch differs from what the configuration says."""
     s, (served, _) = settings_of(config), _packed_form(problem, gpu, "")
-    form = canonical_form(served, operands or packed_operands(problem), s.realign)
+    form = canonical_form(served, operands or problem.operands(), s.realign)
     launch, found = _nearest_launch(served, form, s, gpu), []
     if launch.settings.tile_n != s.tile_n:
         found.append(
@@ -83,7 +82,7 @@ def notes(
     return found
 
 
-def twins(problem: Problem, config: Config, gpu: Gpu) -> list[Config]:
+def variants(problem: Problem, config: Config, gpu: Gpu) -> list[Config]:
     """None uses evict_last: its lines outlive the kernel, at a cost that no benchmark would see."""
     s = settings_of(config)
     served, form = _packed_form(problem, gpu, s.realign)
@@ -142,4 +141,4 @@ def _packed_form(problem: Problem, gpu: Gpu, realign: str) -> tuple[Matmul | Con
         raise Error(f"wgmma needs Hopper, and the {gpu.name} is {gpu.target}.")
     if problem.flops == 0:
         raise Error("there is nothing to multiply.")
-    return problem, canonical_form(problem, packed_operands(problem), realign)
+    return problem, canonical_form(problem, problem.operands(), realign)

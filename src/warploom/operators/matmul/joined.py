@@ -6,7 +6,8 @@ from typing import Any
 
 from warploom.calls.performing import perform
 from warploom.errors import Error
-from warploom.library.request import Operator, Request
+from warploom.library import FLOATS
+from warploom.library.request import Request, Signature, optional
 from warploom.operators.matmul.kernels.joined import BIASES, WEIGHTS, parts
 from warploom.operators.matmul.problem import Matmul
 from warploom.operators.matmul.request import product_request
@@ -65,13 +66,14 @@ def _request(arrays: Mapping[str, Array], activation: str | None, constant: bool
     return replace(whole, problem=problem, operands=operands)
 
 
-_JOINED = Operator(
+_JOINED = Signature(
     "linear",
-    {"a": "x"}
-    | {role: f"weights[{number}]" for number, role in enumerate(WEIGHTS)}
-    | {role: f"biases[{number}]" for number, role in enumerate(BIASES)}
-    | {"d": "out"},
-    ("alpha",),
-    ("activation", "constant_weights"),
     _request,
+    inputs={"a": FLOATS} | dict.fromkeys((*WEIGHTS, *BIASES), optional(FLOATS)),
+    outputs={"d": FLOATS},
+    numbers=("alpha",),
+    options=("activation", "constant_weights"),
+    keywords={"a": "x"}
+    | {name: f"weights[{number}]" for number, name in enumerate(WEIGHTS)}
+    | {name: f"biases[{number}]" for number, name in enumerate(BIASES)},
 )

@@ -1,64 +1,49 @@
-"""The four operators. Each sorts its arguments into arrays, numbers and options."""
+"""The public functions. Each sorts its arguments into arrays, numbers and options."""
 
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from warploom.calls import perform
 from warploom.calls.epilogues import formula_of
-from warploom.calls.performing import perform
 from warploom.errors import Error, a_type
-from warploom.library.request import Operator
-from warploom.operators.conv.request import conv_request
-from warploom.operators.matmul.request import NUMBER_BASES, dot_request, product_request
+from warploom.library import FLOATS
+from warploom.library.reference import Array, Operands
+from warploom.library.request import Signature, optional
+from warploom.operators.matmul.problem import Matmul
+from warploom.operators.matmul.request import product_request
 
 Epilogue = Callable[[Any], Any]
 
-_ADDENDS = {"bias": "bias", "c": "c", "scale_a": "scale_a", "scale_b": "scale_b", "d": "out"}
-_OPTIONS = ("activation", "epilogue", "fast_accumulate", "constant_weights", "out_dtype")
-MATMUL, LINEAR = (
-    Operator(
-        name,
-        factors | _ADDENDS,
-        ("alpha", "beta"),
-        _OPTIONS,
-        partial(product_request, flag),
-        f"warploom.operators.matmul.torch_op:call_{name}",
-    )
-    for name, factors, flag in [
-        ("matmul", {"a": "a", "b": "b"}, False),
-        ("linear", {"a": "x", "b": "weight"}, True),
-    ]
+MATMUL = Signature(
+    "matmul",
+    partial(product_request, False),
+    inputs={"a": FLOATS, "b": FLOATS}
+    | dict.fromkeys(("bias", "c", "scale_a", "scale_b"), optional(FLOATS)),
+    outputs={"d": FLOATS},
+    numbers=("alpha", "beta"),
+    options=("activation", "epilogue", "fast_accumulate", "constant_weights", "out_dtype"),
+    keywords={"d": "out"},
+    in_place={"d": "c"},
+    torch="warploom.operators.matmul.torch_op:call_matmul",
+)
+LINEAR = replace(
+    MATMUL,
+    name="linear",
+    request=partial(product_request, True),
+    keywords={"a": "x", "b": "weight", "d": "out"},
+    torch="warploom.operators.matmul.torch_op:call_linear",
+)
+TRAINING = replace(
+    MATMUL, outputs={"d": FLOATS, "z": FLOATS}, options=(*MATMUL.options, "training"), torch=None
 )
 # With alpha=0 the factors are checked and never read, so a NaN in them has no effect.
 _WITHOUT_PRODUCT = {
-    each: replace(each, request=partial(each.request, skip_product=True))
+    each.name: replace(each, request=partial(each.request, skip_product=True))
     for each in (MATMUL, LINEAR)
 }
-TRAINING = Operator(
-    "matmul",
-    {"a": "a", "b": "b", "z": "z"} | _ADDENDS,
-    ("alpha", "beta"),
-    (*_OPTIONS, "training"),
-    MATMUL.request,
-)
-CONV2D = Operator(
-    "conv2d",
-    {"x": "x", "w": "weight", "bias": "bias", "c": "residual", "d": "out"},
-    (),
-    ("stride", "padding", "dilation", "groups", *_OPTIONS[:2], *_OPTIONS[3:]),
-    conv_request,
-    "warploom.operators.conv.torch_op:call_conv2d",
-)
-DOT = Operator(
-    "dot",
-    {"a": "x", "b": "y", "scale_a": "scale_x", "scale_b": "scale_y", "d": "out"},
-    tuple(NUMBER_BASES.values()),
-    ("scale_x_is_number", "scale_y_is_number", "out_dtype"),
-    dot_request,
-    "warploom.operators.dot.torch_op:call_dot",
-)
 
 
 def matmul(
@@ -137,67 +122,44 @@ def matmul_in_training(
 ) -> Any:
     """`matmul` as `Matmul.training` has it. `z` is the activation's argument, in either pass.
 
-    It is not public, and so trusts that `z` is like the result and overlaps nothing.
+    The forward pass returns the result and `z`, which it allocates if that is None.
     """
     written, read = (z, None) if training == "forward" else (None, z)
     options = activation, None, fast_accumulate, constant_weights, out_dtype, training
-    arrays = a, b, written, bias, read, scale_a, scale_b, out
+    arrays = a, b, bias, read, scale_a, scale_b, out, written
     return perform(TRAINING, arrays, [float(alpha), 1.0], options)
 
 
-def conv2d(
-    x: Any,
-    weight: Any,
-    bias: Any = None,
-    stride: int | Sequence[int] = 1,
-    padding: int | Sequence[int] | str = 0,
-    dilation: int | Sequence[int] = 1,
-    groups: int = 1,
-    *,
-    activation: str | None = None,
-    residual: Any = None,
-    epilogue: Epilogue | None = None,
-    constant_weights: bool = False,
-    out_dtype: Any = None,
-    out: Any = None,
-) -> Any:
-    """`epilogue(activation(conv(x, weight) + bias + residual))`, as `F.conv2d` has it.
-
-    Shapes are [N, C, H, W] whatever the layout. The result is channels-last if `x` or `weight`
-    is, and that layout is the fast one.
-    """
-    geometry: tuple[Any, ...] = stride, padding, dilation, groups
-    if list in (type(stride), type(padding), type(dilation)):
-        geometry = tuple(tuple(value) if type(value) is list else value for value in geometry)
-    formula = None if epilogue is None else formula_of(epilogue)
-    options = *geometry, activation, formula, constant_weights, out_dtype
-    return perform(CONV2D, (x, weight, bias, residual, out), [], options)
+def public_call(problem: Matmul, operands: Operands, **options: Any) -> Callable[[], Any]:
+    if problem.batch == 1:
+        operands = {name: x[0] if x.ndim == 3 else x for name, x in operands.items()}
+    given = {
+        "bias": operands.get("bias"),
+        "activation": problem.activation,
+        "scale_a": given_scale(problem.scale_a, operands.get("scale_a")),
+        "scale_b": given_scale(problem.scale_b, operands.get("scale_b")),
+        "fast_accumulate": problem.fast_accumulate,
+        "out": operands["d"],
+    }
+    factors = operands["a"], operands["b"]
+    if problem.training:
+        z = operands["c" if problem.reads_c else "z"]
+        given["training"] = problem.training
+        return partial(matmul_in_training, *factors, z, **given | options)
+    given |= {"c": operands.get("c"), "beta": float(problem.residual)}
+    return partial(matmul, *factors, **given | options)
 
 
-def dot(
-    x: Any,
-    y: Any,
-    *,
-    scale_x: Any = None,
-    scale_y: Any = None,
-    out_dtype: Any = None,
-    out: Any = None,
-) -> Any:
-    """The sums of `x * y` over the last axis, in float32 unless told otherwise.
-
-    The other axes broadcast. A scale is one number, or float32 with one for each of its
-    operand's rows.
-    """
-    factors, x_number, y_number = [1.0, 1.0], False, False
-    if scale_x is not None and (x_number := _is_number(scale_x)):
-        factors[0], scale_x = float(scale_x), None
-    if scale_y is not None and (y_number := _is_number(scale_y)):
-        factors[1], scale_y = float(scale_y), None
-    return perform(DOT, (x, y, scale_x, scale_y, out), factors, (x_number, y_number, out_dtype))
+def given_scale(mode: str, scale: Array) -> Array:
+    """A problem's scale operand, as a caller would pass it."""
+    if mode != "tensor":
+        return scale
+    # An empty problem has no element to take, and no result that a scale could change.
+    return scale[(0,) * scale.ndim + (...,)] if all(scale.shape) else None
 
 
 def _product(
-    operator: Operator,
+    signature: Signature,
     a: Any,
     b: Any,
     bias: Any,
@@ -217,24 +179,24 @@ def _product(
         c = None
     elif c is None:
         raise Error(f"beta is {beta}, and there is no `c` for it to multiply.")
-    if scale_a is not None and _is_number(scale_a):
+    if scale_a is not None and is_number(scale_a):
         alpha, scale_a = alpha and alpha * float(scale_a), None
-    if scale_b is not None and _is_number(scale_b):
+    if scale_b is not None and is_number(scale_b):
         alpha, scale_b = alpha and alpha * float(scale_b), None
     if not alpha:
-        operator = _WITHOUT_PRODUCT[operator]
+        signature = _WITHOUT_PRODUCT[signature.name]
     if options[1] is not None:
         options = options[0], formula_of(options[1]), *options[2:]
-    return perform(operator, (a, b, bias, c, scale_a, scale_b, out), [alpha, beta], options)
+    return perform(signature, (a, b, bias, c, scale_a, scale_b, out), [alpha, beta], options)
 
 
-def _is_number(value: Any) -> bool:
+def is_number(value: Any) -> bool:
     # Asking `numbers.Real` about a tensor is slow, and a tensor is the usual case.
     return not hasattr(value, "__dlpack__") and isinstance(value, numbers.Real)
 
 
 def _number(name: str, value: Any) -> float:
-    if not _is_number(value):
+    if not is_number(value):
         raise Error(
             f"`{name}` must be a Python number, not {a_type(value)}. For a factor that "
             "is in an array, use `scale_a`."

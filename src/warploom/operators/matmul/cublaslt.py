@@ -11,8 +11,8 @@ from typing import Any
 
 from warploom.errors import Error
 from warploom.ir.dtypes import DType, bf16, e4m3, e5m2, f16, f32
+from warploom.library.reference import Array, Operands
 from warploom.operators.matmul.problem import Matmul
-from warploom.tuning.operands import Array, Operands
 
 WORKSPACE_BYTES = 64 << 20
 
@@ -54,7 +54,7 @@ def fuses(problem: Matmul) -> bool:
 class Product:
     """A problem as cuBLASLt describes it, for operands with the strides of `example`.
 
-    The problem must be one that it `fuses`. Scales are as `peers` arranges them.
+    The problem must be one that it `fuses`. Scales are as `baselines` arranges them.
     """
 
     def __init__(self, problem: Matmul, example: Operands) -> None:
