@@ -167,7 +167,14 @@ def test_the_oldest_target_that_is_accepted_assembles(use):
 
 
 @pytest.mark.parametrize(
-    ("chip", "limit"), [("sm_80", 166912), ("sm_89", 101376), ("sm_90", 232448)]
+    ("chip", "limit"),
+    [
+        ("sm_80", 166912),
+        ("sm_89", 101376),
+        ("sm_90", 232448),
+        ("sm_100", 232448),
+        ("sm_120", 101376),
+    ],
 )
 def test_shared_memory_is_limited_by_chip(chip, limit):
     wl.compile(traced(lambda x: shared(wl.u8, limit)), chip)

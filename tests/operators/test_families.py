@@ -35,7 +35,7 @@ PROBLEMS = [
 ]
 
 
-@pytest.mark.parametrize("gpu", [H100, GPUS["L40S"]], ids=lambda gpu: gpu.target)
+@pytest.mark.parametrize("gpu", [H100, GPUS["L40S"], GPUS["RTX5090"]], ids=lambda gpu: gpu.target)
 @pytest.mark.parametrize("problem", PROBLEMS, ids=str)
 def test_every_problem_has_candidates_best_first_and_each_has_a_plan(problem, gpu):
     configs, operands = families.candidates(problem, gpu), problem.operands()

@@ -20,7 +20,9 @@ def _number(value: float | None) -> float | None:
 _Gpu = Annotated[
     str | None,
     typer.Option(
-        "--gpu", metavar="CARD", help="Time nothing: predict for H100, H200, A100 or L40S."
+        "--gpu",
+        metavar="CARD",
+        help="Time nothing: predict for H100, H200, A100, L40S, B200 or RTX5090.",
     ),
 ]
 _Budget = Annotated[

@@ -36,7 +36,8 @@ def which(
         ),
     ] = False,
     gpu: Annotated[
-        str | None, typer.Option(metavar="CARD", help="Answer for H100, H200, A100 or L40S.")
+        str | None,
+        typer.Option(metavar="CARD", help="Answer for H100, H200, A100, L40S, B200 or RTX5090."),
     ] = None,
 ) -> None:
     """Say which kernel serves a problem, and why.

@@ -74,6 +74,10 @@ def capability_of(chip: str) -> tuple[int, int]:
     return divmod(int(chip.removeprefix("sm_").rstrip("af")), 10)
 
 
+def is_known(gpu: Gpu) -> bool:
+    return gpu.capability in _CHIPS
+
+
 def chip_for(capability: tuple[int, int]) -> Chip:
     if capability not in _CHIPS:
         known = ", ".join(f"sm_{major}{minor}" for major, minor in _CHIPS)

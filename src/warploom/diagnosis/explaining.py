@@ -160,7 +160,8 @@ def _setting(gpu: str | None, measure: bool | None, values: Sequence[Any]) -> _S
     try:
         chips.chip_for(card.capability)
     except TargetError as error:
-        advice = f"Name a card to estimate for instead of the {card.name}: {', '.join(GPUS)}."
+        known = ", ".join(name for name, gpu in GPUS.items() if chips.is_known(gpu))
+        advice = f"Name a card to estimate for instead of the {card.name}: {known}."
         raise TargetError(f"{error} {advice}") from None
     return _Setting(card, None if measure is False else device)
 

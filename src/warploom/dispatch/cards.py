@@ -12,7 +12,8 @@ def gpu_at(device: int) -> Gpu:
     card = runtime.card(device)
     kin = [gpu for gpu in GPUS.values() if gpu.capability == card.capability]
     named = [gpu for name, gpu in GPUS.items() if name in card.name and gpu in kin]
-    like = [*named, *kin, H100][0]
+    generation = [gpu for gpu in GPUS.values() if gpu.capability[0] == card.capability[0]]
+    like = [*named, *kin, *generation, H100][0]
     share = card.sms / like.sms
     return Gpu(
         card.name,

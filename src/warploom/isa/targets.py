@@ -23,6 +23,8 @@ _CHIPS = {
     "sm_89": _Chip((8, 9), (7, 8), 101376),
     "sm_90": _Chip((9, 0), (7, 8), 232448),
     "sm_90a": _Chip((9, 0), (8, 0), 232448),
+    "sm_100": _Chip((10, 0), (8, 6), 232448),
+    "sm_120": _Chip((12, 0), (8, 7), 101376),
 }
 _PTX_VERSIONS = [(major, minor) for major in (7, 8) for minor in range(9)] + [(9, 0)]
 
@@ -98,6 +100,15 @@ def parse_target(text: str | Target) -> Target:
         raise TargetError(f"the optimisation level is 0, 1, 2 or 3, not {fields['O']!r}.")
     level = int(fields["O"]) if "O" in fields else None
     return Target(fields["chip"], _version(fields.get("features", "")), level)
+
+
+def chip_for_card(capability: Version) -> str:
+    """The newest chip whose code a card of this capability runs: "sm_100" for an sm_103."""
+    usable = [chip for chip in _CHIPS if Target(chip).runs_on(capability)]
+    if not usable:
+        major, minor = capability
+        raise TargetError(f"sm_{major}{minor} is not supported: the oldest chip is sm_80.")
+    return usable[-1]
 
 
 def _chip(name: str) -> _Chip:

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from warploom.isa.targets import chip_for_card
+
 
 @dataclass(frozen=True, slots=True)
 class Gpu:
@@ -18,14 +20,16 @@ class Gpu:
     @property
     def target(self) -> str:
         """The target that the library compiles for on this card."""
-        major, minor = self.capability
-        return "sm_90a" if self.capability == (9, 0) else f"sm_{major}{minor}"
+        return chip_for_card(self.capability)
 
 
 H100 = Gpu("NVIDIA H100 80GB HBM3", (9, 0), 132, 50 << 20, 232448, 3.0e6, 720e6)
 H200 = Gpu("NVIDIA H200", (9, 0), 132, 60 << 20, 232448, 4.3e6, 720e6)
-# The rates of these two are four fifths of their data sheets' figures.
+# The rates of the rest are four fifths of their data sheets' figures. The B200's own tensor
+# instructions are not used, so it is given an H100's rate for each SM.
 A100 = Gpu("NVIDIA A100-SXM4-80GB", (8, 0), 108, 40 << 20, 166912, 1.6e6, 250e6)
 L40S = Gpu("NVIDIA L40S", (8, 9), 142, 96 << 20, 101376, 0.7e6, 290e6)
+B200 = Gpu("NVIDIA B200", (10, 0), 148, 126 << 20, 232448, 6.4e6, 800e6)
+RTX5090 = Gpu("NVIDIA GeForce RTX 5090", (12, 0), 170, 96 << 20, 101376, 1.4e6, 170e6)
 
-GPUS = {"H100": H100, "H200": H200, "A100": A100, "L40S": L40S}
+GPUS = {"H100": H100, "H200": H200, "A100": A100, "L40S": L40S, "B200": B200, "RTX5090": RTX5090}

@@ -12,7 +12,7 @@ import numpy as np
 from warploom.errors import Error, TargetError, a_type
 from warploom.ir import DType, const
 from warploom.ir.dtypes import f32
-from warploom.isa.targets import Target
+from warploom.isa.targets import Target, chip_for_card
 from warploom.lower import Lowered
 from warploom.lower.launch import Binding, Launch, Parameter, bind
 from warploom.runtime import arrays, cache, driver, launcher, tensor_maps, toolchain
@@ -161,9 +161,10 @@ class Kernel:
         launch, card = self.launch, driver.card(device)
         major, minor = card.capability
         if not self.target.runs_on(card.capability):
+            own = chip_for_card(card.capability)
             raise TargetError(
                 f"cannot launch `{launch.entry}`: it was compiled for {self.target.chip}, which "
-                f'{card} cannot run. Compile it with target="sm_{major}{minor}".'
+                f'{card} cannot run. Compile it with target="{own}".'
             )
         cubin = self.cubin
         if card.capability != self.target.capability:
