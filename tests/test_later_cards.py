@@ -98,7 +98,7 @@ def test_the_librarys_choice_is_right_and_assembles(problem, card, place):
 
     check(problem, best, place, gpu)
 
-    for step in families.plan(problem, best, families.packed_operands(problem), gpu).steps:
+    for step in families.plan(problem, best, problem.operands(), gpu).steps:
         assert f".target {gpu.target}" in load(step.recipe, gpu).ptx
 
 
@@ -106,7 +106,7 @@ def test_the_librarys_choice_is_right_and_assembles(problem, card, place):
 def test_a_large_product_gets_tensor_cores_and_fits(card):
     problem, gpu = Matmul(4096, 4096, 4096), GPUS[card]
     best = families.candidates(problem, gpu)[0]
-    (step,) = families.plan(problem, best, families.packed_operands(problem), gpu).steps
+    (step,) = families.plan(problem, best, problem.operands(), gpu).steps
     assert "HMMA" in load(step.recipe, gpu).sass
 
 

@@ -6,6 +6,7 @@ import torch._inductor.config
 import torch.nn.functional as F
 from exact import BF16, E4M3, assert_exact, integers, product
 from torch import nn
+from torch._inductor.compile_fx import compile_fx
 from torch._inductor.utils import run_and_get_code
 
 import warploom.torch as wt
@@ -253,3 +254,15 @@ def test_a_call_site_tells_apart_arguments_that_were_first_one_tensor():
     site, (x, y) = Site("dot"), integers("cpu", 2, 8, dtype=torch.float32)
     for other in x, y:
         assert site.call(x, other, None, None, None) == x @ other
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("hook", [None, "post_grad_custom_pre_pass", "post_grad_custom_post_pass"])
+def test_an_engine_that_drives_inductor_gets_the_same_kernels(hook, problems):
+    def backend(graph_module, inputs):
+        options = {hook: wt.InductorPass()} if hook else wt.inductor_options()
+        return compile_fx(graph_module, inputs, config_patches=options)
+
+    model, x = Mlp().to(BF16), torch.randn(3, 64, dtype=BF16)
+    assert_near(torch.compile(model, backend=backend)(x), model(x))
+    assert [(p.activation, p.residual) for p in problems] == [("swiglu", False), (None, True)]

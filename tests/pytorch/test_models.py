@@ -15,7 +15,7 @@ from warploom import workloads
 from warploom.ir.dtypes import f32
 from warploom.operators.conv.problem import Conv2d
 from warploom.operators.matmul.problem import Matmul
-from warploom.torch import layers
+from warploom.torch import accelerating, layers
 
 
 class Doubled(nn.Linear):
@@ -38,7 +38,8 @@ def network():
 
 
 @torch.backends.cudnn.flags(allow_tf32=False)
-def test_accelerate_changes_only_the_kernels_and_can_be_undone(device, problems):
+def test_accelerate_changes_only_the_kernels_and_can_be_undone(device, problems, monkeypatch):
+    monkeypatch.setattr(layers, "LEAST_TRACKED_PRODUCTS", 0)
     model, x, hooked = network().to(device), torch.randn(3, 2, 2, 2, device=device), []
     plain, parameters = copy.deepcopy(model), list(model.parameters())
     model[4].register_forward_hook(lambda *_: hooked.append(True))
@@ -145,7 +146,7 @@ def test_layers_that_measure_slower_or_are_refused_are_left(monkeypatch):
             raise wl.Error("no kernel serves it.")
         return [3.0, 2.0] if x.shape[-1] == 8 else [2.0, 3.0]
 
-    monkeypatch.setattr(layers, "_time", time)
+    monkeypatch.setattr(accelerating, "_time", time)
     model = nn.Sequential(*network()[:4], nn.Linear(8, 4), nn.Linear(4, 4))
     before = copy.deepcopy(model.state_dict())
 
@@ -290,3 +291,25 @@ def test_attention_on_meta_is_not_recorded_as_float32_products(mode):
             y.sum().backward()
     assert y.shape == q.shape
     assert not any(isinstance(problem, Matmul) for problem in recording.counts)
+
+
+@pytest.mark.gpu
+def test_a_small_call_under_autograd_is_left_to_pytorch(problems):
+    layer, x = nn.Linear(4096, 4096).to("cuda", BF16), torch.ones(4096, 4096).to("cuda", BF16)
+    wt.accelerate(layer)
+    layer(x[:16]), layer(x), torch.no_grad()(layer)(x[:8])
+    assert [problem.m for problem in problems] == [4096, 8]
+
+
+def test_the_report_counts_the_weights_that_no_swapped_layer_reaches(problems):
+    block = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True)
+    experts = nn.ParameterList([torch.ones(8, 8, 8)])
+    model = nn.ModuleList([block, experts, nn.Linear(8, 16), nn.Embedding(99, 8)])
+    report = wt.accelerate(model)
+    assert report.taken == ["2"] and report.share == 2 / 16
+    assert str(report).startswith("Warploom took 1 of 6 layers. They hold 12% of the weights.")
+    assert "bypasses" in report.left["0.linear1"] and "ParameterList" in report.left["1"]
+    block.self_attn.batch_first = False
+    assert wt.accelerate(model).taken == ["0.linear1", "0.linear2", "2"]
+    torch.no_grad()(block.eval())(torch.ones(2, 1, 8))
+    assert len(problems) == 2

@@ -10,7 +10,7 @@ from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.fx_passes.post_grad import remove_noop_ops, view_to_reshape
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from warploom.torch.inductor import WarploomPass, padding
+from warploom.torch.inductor import InductorPass, padding
 
 pytestmark = pytest.mark.usefixtures("reference_for_kernels")
 
@@ -26,7 +26,7 @@ def rewritten(function, *shapes, edit=lambda graph: None):
     view_to_reshape(module)
     module.graph.eliminate_dead_code()
     edit(module.graph)
-    WarploomPass()(module.graph)
+    InductorPass()(module.graph)
     module.recompile()
     torch.testing.assert_close(module(*inputs), function(*inputs), rtol=0.03, atol=0.2)
     names = [getattr(node.target, "_opname", None) for node in module.graph.nodes]

@@ -1,6 +1,7 @@
 """Warploom inside PyTorch: differentiable operators, whole models, and their workloads."""
 
 import importlib.util
+from typing import TYPE_CHECKING, Any
 
 if importlib.util.find_spec("torch") is None:
     raise ImportError("warploom.torch needs PyTorch: pip install 'warploom[torch]'.")
@@ -8,19 +9,34 @@ if importlib.util.find_spec("torch") is None:
 from warploom.operators.conv.torch_op import conv2d
 from warploom.operators.dot.torch_op import dot
 from warploom.operators.matmul.torch_op import linear, matmul
-from warploom.torch.compiling import compile
-from warploom.torch.layers import accelerate, restore
+from warploom.torch.accelerating import accelerate, restore
+from warploom.torch.compiling import compile, inductor_options
+from warploom.torch.covering import coverage
 from warploom.torch.recording import record
 from warploom.torch.user_kernels import kernel_op
 
+if TYPE_CHECKING:
+    from warploom.torch.inductor import InductorPass
+
 __all__ = [
+    "InductorPass",
     "accelerate",
     "compile",
     "conv2d",
+    "coverage",
     "dot",
+    "inductor_options",
     "kernel_op",
     "linear",
     "matmul",
     "record",
     "restore",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name != "InductorPass":
+        raise AttributeError(f"module 'warploom.torch' has no attribute {name!r}")
+    return importlib.import_module(
+        "warploom.torch.inductor"
+    ).InductorPass  # Inductor is slow to load

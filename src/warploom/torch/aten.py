@@ -4,13 +4,26 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.fx import Node
+from torch.utils._pytree import tree_leaves
 
+from warploom.calls import torch_checks
 from warploom.calls.torch_ops import Arguments
 from warploom.operators.matmul.torch_op import beta_of
 
 aten = torch.ops.aten
 
 Call = tuple[str, Arguments]  # the name of one of our operators, and its keywords
+
+PRODUCTS = {
+    "mm", "bmm", "mv", "addmm", "baddbmm", "addmv", "dot", "convolution", "_scaled_mm",
+    # These hold products too, and are always skipped.
+    "addbmm", "_addmm_activation", "_int_mm", "_grouped_mm", "_scaled_mm_v2", "_trilinear",
+    "convolution_backward", "_native_multi_head_attention", "_transformer_encoder_layer_fwd",
+    "_cudnn_rnn", "mkldnn_rnn_layer",
+}  # fmt: skip
+COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 _PLAIN = (aten.mm.default, aten.bmm.default, aten.mv.default)
 _ADDING = (aten.addmm.default, aten.baddbmm.default, aten.addmv.default)
@@ -86,6 +99,25 @@ def why_not(operand: torch.Tensor, convolution: bool) -> str | None:
     if operand.dtype == torch.float32 and setting.fp32_precision == "tf32":
         return "PyTorch is allowed TF32 here, which is faster than our full float32"
     return None
+
+
+def is_made_of_others(op: Any, args: Any) -> bool:
+    """Whether C++ defines the operator by others. Python's definitions cannot be run by key."""
+    return (
+        op.namespace == "aten"
+        and torch._C._dispatch_has_kernel(op.name())
+        and torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), COMPOSITE)
+        and all(torch_checks.is_dense(x) for x in tree_leaves(args) if isinstance(x, Tensor))
+    )
+
+
+def leave(node: Node, reason: str) -> None:
+    """Notes why a node stays with PyTorch. Annotations pass to the nodes that are made from it."""
+    node.meta["custom"] = node.meta.get("custom", {}) | {"warploom_left": reason}
+
+
+def why_left(node: Node) -> str | None:
+    return node.meta.get("custom", {}).get("warploom_left")
 
 
 def _are_simple(scale_a: torch.Tensor, scale_b: torch.Tensor) -> bool:

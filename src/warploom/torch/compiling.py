@@ -1,4 +1,4 @@
-"""torch.compile, with our pass among Inductor's."""
+"""torch.compile, with our passes among Inductor's."""
 
 from functools import partial
 from typing import Any
@@ -6,6 +6,8 @@ from typing import Any
 import torch
 
 from warploom.errors import Error
+
+_POST_GRAD_HOOK = "post_grad_custom_pre_pass"
 
 
 def compile(
@@ -16,28 +18,43 @@ def compile(
     constant_weights: bool = False,
     **keywords: Any,
 ) -> Any:
-    """`torch.compile(model, ...)`, with products and what follows them on Warploom's kernels.
+    """`torch.compile(model, ...)`, with products and what surrounds them on Warploom's kernels.
 
     `mode` and `options` are Inductor's, and may be given together. `constant_weights` promises
-    that nothing on the GPU is still writing the model's weights when it is called.
+    that nothing on the GPU is still writing the model's weights when it is called. If the model
+    has a `generate` method, the result's runs on the compiled model too.
     """
-    from warploom.torch.inductor import WarploomPass  # which loads Inductor, in seconds
-
     if keywords.get("backend", "inductor") != "inductor":
         raise Error(f"our pass runs with Inductor, and not with backend={keywords['backend']!r}.")
     if model is None:  # as a decorator with arguments
         keywords |= {"mode": mode, "options": options, "constant_weights": constant_weights}
         return partial(compile, **keywords)
-    settings = {
-        # Padding is decided by timing cuBLAS, which will not run these products.
-        "shape_padding": False,
-        **torch._inductor.list_mode_options(mode or "default", keywords.get("dynamic")),
-        **(options or {}),
+    settings = torch._inductor.list_mode_options(mode or "default", keywords.get("dynamic"))
+    settings = inductor_options(settings | (options or {}), constant_weights=constant_weights)
+    compiled = torch.compile(model, options=settings, **keywords)
+    if isinstance(compiled, torch.nn.Module) and callable(getattr(model, "generate", None)):
+        from warploom.torch.generation import with_generate
+
+        return with_generate(compiled, keywords | {"options": settings})
+    return compiled
+
+
+def inductor_options(
+    options: dict[str, Any] | None = None, *, constant_weights: bool = False
+) -> dict[str, Any]:
+    """Inductor's `options` with our passes added, for a program that drives Inductor itself.
+
+    A pass that is already on one of the hooks stays, and runs before ours.
+    """
+    from warploom.torch.inductor import InductorPass  # which loads Inductor, in seconds
+
+    # Padding is decided by timing cuBLAS, which will not run these products.
+    settings = {"shape_padding": False, **(options or {})}
+
+    def passes_on(hook: str) -> tuple[Any, ...]:
+        earlier = settings.get(hook, getattr(torch._inductor.config, hook))
+        return (*earlier,) if isinstance(earlier, list | tuple) else (earlier,) * bool(earlier)
+
+    return settings | {
+        _POST_GRAD_HOOK: InductorPass(constant_weights, passes_on(_POST_GRAD_HOOK)),
     }
-    earlier = settings.get(_HOOK, getattr(torch._inductor.config, _HOOK))
-    hooks = (*earlier,) if isinstance(earlier, list | tuple) else (earlier,) * bool(earlier)
-    settings[_HOOK] = WarploomPass(constant_weights, hooks)
-    return torch.compile(model, options=settings, **keywords)
-
-
-_HOOK = "post_grad_custom_pre_pass"

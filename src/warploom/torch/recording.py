@@ -12,10 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from warploom import calls, workloads
-from warploom.calls import torch_checks
 from warploom.calls.torch_ops import DEFINED
 from warploom.errors import Error
 from warploom.files import check_writable
@@ -23,14 +21,6 @@ from warploom.library import Problem, spell
 from warploom.library.request import Request
 from warploom.torch import aten
 
-_PRODUCTS = {
-    "mm", "bmm", "mv", "addmm", "baddbmm", "addmv", "dot", "convolution", "_scaled_mm",
-    # These hold products too, and are always skipped.
-    "addbmm", "_addmm_activation", "_int_mm", "_grouped_mm", "_scaled_mm_v2", "_trilinear",
-    "convolution_backward", "_native_multi_head_attention", "_transformer_encoder_layer_fwd",
-    "_cudnn_rnn", "mkldnn_rnn_layer",
-}  # fmt: skip
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _ATTENTION = torch.ops.aten.scaled_dot_product_attention.default
 
 
@@ -80,7 +70,7 @@ def record(path: str | os.PathLike[str] | None = None) -> Iterator[Recording]:
     recording = Recording()
     calls.watchers.append(recording._add)
     try:
-        with _fused_attention_on_meta, _Watcher(recording):
+        with fused_attention_on_meta, _Watcher(recording):
             yield recording
     except Exception as error:
         # Unlike Ctrl-C, a crash was not meant, and the earlier recording may be the better one.
@@ -115,9 +105,9 @@ class _Watcher(TorchDispatchMode):
         if op is _ATTENTION and args[0].is_meta:
             with self:
                 return _attention_on_meta(*args, **kwargs)
-        if not types and _is_made_of_others(op, args):
+        if not types and aten.is_made_of_others(op, args):
             with self:
-                return op._op_dk(_COMPOSITE, *args, **kwargs)
+                return op._op_dk(aten.COMPOSITE, *args, **kwargs)
         result = op(*args, **kwargs)
         try:
             if request := _request_of(op, args, kwargs):
@@ -127,21 +117,11 @@ class _Watcher(TorchDispatchMode):
         return result
 
 
-def _is_made_of_others(op: Any, args: Any) -> bool:
-    """The operator's own method for this counts Python's kernels too, which `_op_dk` cannot run."""
-    return (
-        op.namespace == "aten"
-        and torch._C._dispatch_has_kernel(op.name())
-        and torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), _COMPOSITE)
-        and all(torch_checks.is_dense(x) for x in tree_leaves(args) if isinstance(x, Tensor))
-    )
-
-
 def _request_of(op: Any, args: Any, kwargs: Any) -> Request | None:
     name = op._opname.removesuffix("_")
     if op in DEFINED and args[0].is_meta:  # on any other device, the call reports itself
         return DEFINED[op].request(*args, **kwargs)
-    if op.namespace != "aten" or name not in _PRODUCTS:
+    if op.namespace != "aten" or name not in aten.PRODUCTS:
         return None
     if op._overloadname in ("default", "out"):  # Inductor calls the forms that take `out`
         op = getattr(torch.ops.aten, name).default
@@ -157,7 +137,7 @@ def _attention_on_meta(*args: Any, **kwargs: Any) -> Tensor:
     cuda = torch.backends.cuda
     allowed = cuda.flash_sdp_enabled() or cuda.mem_efficient_sdp_enabled()
     if not (allowed or cuda.cudnn_sdp_enabled()) or {query.ndim, key.ndim, value.ndim} != {4}:
-        return _ATTENTION._op_dk(_COMPOSITE, *args, **kwargs)
+        return _ATTENTION._op_dk(aten.COMPOSITE, *args, **kwargs)
     key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
     learned = mask is not None and mask.requires_grad
     bias = mask.expand(*query.shape[:-1], key.shape[2]) if learned else None
@@ -187,4 +167,4 @@ class _FusedAttentionOnMeta:
                 self._library._destroy()
 
 
-_fused_attention_on_meta = _FusedAttentionOnMeta()
+fused_attention_on_meta = _FusedAttentionOnMeta()

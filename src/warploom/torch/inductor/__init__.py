@@ -22,9 +22,10 @@ from warploom.torch.inductor.training import fold_for_training
 
 
 @dataclass(frozen=True)
-class WarploomPass(CustomGraphPass):
-    """`earlier` is whatever the user had on Inductor's hook, and runs first.
+class InductorPass(CustomGraphPass):
+    """Warploom's pass, for either of Inductor's `post_grad_custom_*_pass` hooks.
 
+    `constant_weights` is the promise that `compile` takes, and the passes in `earlier` run first.
     It is a value, since Dynamo shares compiled code only between equal options.
     """
 

@@ -23,7 +23,7 @@ CONVERSIONS = (torch.ops.prims.convert_element_type.default,)
 PRODUCTS = (targets.MATMUL, targets.CONV2D)
 _BY_STRIDES = (aten.as_strided.default, aten.as_strided_scatter.default, aten.as_strided_.default)
 _CONTROL_FLOW = ("cond", "while_loop", "while_loop_stack_output", "scan", "map_impl")
-_INHERITED = ("stack_trace", "custom")  # Inductor reads a node's stream from its annotations
+_INHERITED = ("stack_trace", "nn_module_stack", "custom")  # the last holds the node's stream
 
 
 class Editor:

@@ -11,7 +11,7 @@ from warploom.calls import torch_checks
 from warploom.calls.torch_ops import DEFINED
 from warploom.errors import Error
 from warploom.torch import targets
-from warploom.torch.aten import Arguments, translate, why_not, with_beta
+from warploom.torch.aten import Arguments, leave, translate, why_not, with_beta
 from warploom.torch.inductor.editing import (
     CONVERSIONS,
     Editor,
@@ -53,7 +53,8 @@ def route(editor: Editor) -> None:
             call := translate(node.target, node.args, node.kwargs, value)
         ):
             name, given = call
-            if _why_left(name, dict(map_arg(given, value)), value(node), on_gpu):
+            if reason := _why_left(name, dict(map_arg(given, value)), value(node), on_gpu):
+                leave(node, reason)
                 continue
             bias = given.get("bias")
             converted = bias and bias.target in CONVERSIONS and keeps_values(bias)
@@ -67,7 +68,8 @@ def route(editor: Editor) -> None:
                 given["constant_weights"] = False
             given |= {"x": x, "weight": weight}
         elif name == "conv2d" and node.target is aten.convolution.default:
-            continue  # our result's layout might not be the one that the graph counts on
+            leave(node, "its graph counts on fixed layouts, and our result's might differ")
+            continue
         if name == "matmul":
             given |= {role: _with_fixed_order(editor, node, given[role]) for role in "ab"}
         editor.replace(node, editor.add(node, _OPS[name], **given))
@@ -78,8 +80,8 @@ def _why_left(name: str, given: Arguments, result: torch.Tensor, on_gpu: bool) -
     first, second = (given[role] for role in _FACTORS[name])
     if reason := why_not(first, name == "conv2d"):
         return reason
-    if first.is_cuda != on_gpu or first.is_meta:
-        return f"it is on {first.device}"
+    if first.is_cuda != on_gpu:
+        return "it is on the CPU, in a graph that has work for a GPU"
     try:
         DEFINED[_OPS[name]].request(**given)
     except Error as error:

@@ -1,0 +1,106 @@
+"""Running a model's `generate` method on its compiled forward pass.
+
+torch.compile hands `generate` to the model itself, which then calls its own eager `forward`. Here
+the method runs on a stand-in: a shallow copy of the model, whose `forward` is the compiled one. The
+model is not touched, so other threads may go on using it.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch._dynamo.eval_frame import OptimizedModule
+
+# Prompt or step, masked or not, and fixed or varying sizes soon pass Dynamo's usual limit of 8.
+_MOST_COMPILATIONS = 64
+
+Keywords = dict[str, Any]  # those of torch.compile
+
+
+class CompiledGenerator(OptimizedModule):
+    """What torch.compile returns for a module, with a `generate` of its own."""
+
+    def generate(self, *arguments: Any, **keywords: Any) -> Any:
+        limit = max(torch._dynamo.config.recompile_limit, _MOST_COMPILATIONS)
+        with contextlib.ExitStack() as stack, torch._dynamo.config.patch(recompile_limit=limit):
+            stand_in = _stand_in(self._orig_mod, self._compile_keywords, stack)
+            return stand_in.generate(*arguments, **keywords)
+
+
+def with_generate(compiled: OptimizedModule, keywords: Keywords) -> CompiledGenerator:
+    # Its own way of setting an attribute would set the model's.
+    object.__setattr__(compiled, "__class__", CompiledGenerator)
+    object.__setattr__(compiled, "_compile_keywords", keywords)
+    return compiled
+
+
+def _stand_in(model: nn.Module, keywords: Keywords, stack: contextlib.ExitStack) -> nn.Module:
+    """A wrapper, such as PEFT's, leaves generating to the model inside it."""
+    inner = {
+        name: _stand_in(child, keywords, stack)
+        for name, child in model.named_children()
+        if callable(getattr(child, "generate", None))
+    }
+
+    def get_compiled_call(config: Any) -> Callable[..., Any]:
+        """What transformers calls for each step on a static cache."""
+        mode = config.mode if config else "reduce-overhead"
+        captured = torch._inductor.list_mode_options(mode).get("triton.cudagraphs", False)
+        step = _copy(model, {"forward": _compiled_forward(model, keywords, captured)})
+        return _with_static_cache(step)
+
+    changes = {
+        "_modules": model._modules | inner,
+        # A prompt's sizes, and a dynamic cache's, are new each time, so no CUDA graph would repay.
+        "forward": _compiled_forward(model, keywords, captured=False),
+        "get_compiled_call": get_compiled_call,
+    }
+    return stack.enter_context(_standing_in(model, changes))
+
+
+@contextlib.contextmanager
+def _standing_in(model: nn.Module, changes: dict[str, Any]) -> Iterator[nn.Module]:
+    """What `generate` notes on the copy, such as the last cache's size, then goes to the model."""
+    copy = _copy(model, changes)
+    before = dict(vars(copy))
+    try:
+        yield copy
+    finally:
+        noted = {n: v for n, v in vars(copy).items() if n not in before or v is not before[n]}
+        vars(model).update({name: noted[name] for name in noted.keys() - changes.keys()})
+
+
+def _copy(model: nn.Module, changes: dict[str, Any]) -> nn.Module:
+    copy = object.__new__(type(model))
+    vars(copy).update(vars(model) | changes | {"_compiled_call_impl": None})
+    return copy
+
+
+def _compiled_forward(model: nn.Module, keywords: Keywords, captured: bool) -> Callable[..., Any]:
+    options = keywords["options"] | {"triton.cudagraphs": captured}
+    return torch.compile(model.forward, **keywords | {"options": options})
+
+
+def _with_static_cache(step: Callable[..., Any]) -> Callable[..., Any]:
+    """A CUDA graph may write a cache only if its tensors are marked as never moving.
+
+    transformers marks them as it makes them, but cannot when a compiled prompt does that.
+    """
+
+    @functools.cache
+    def mark(cache: Any) -> None:
+        for part in cache, *(vars(cache).get(f"{n}_attention_cache") for n in ("self", "cross")):
+            for layer in getattr(part, "layers", ()):
+                for value in vars(layer).values():
+                    if isinstance(value, torch.Tensor):
+                        torch._dynamo.mark_static_address(value)
+
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        if (cache := keywords.get("past_key_values", keywords.get("cache_params"))) is not None:
+            mark(cache)
+        return step(*arguments, **keywords)
+
+    return call
