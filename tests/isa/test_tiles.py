@@ -26,6 +26,18 @@ def test_a_row_is_scaled_by_its_sum(conforms, dtype, width, threads):
     conforms(rows, x, gives=[wide * wide.sum(1, keepdims=True) + np.ptp(wide, 1, keepdims=True)])
 
 
+@pytest.mark.parametrize("width", [64, 37])
+def test_booleans_and_wide_integers_are_copied(conforms, width):
+    @wl.kernel
+    def chosen(flags, x, y, odd):
+        isa.launch(1, threads=32)
+        y[...] = wl.where(flags, x, -1)
+        odd[...] = x % 2 == 1
+
+    x = np.arange(2**40, 2**40 + 4 * width).reshape(4, width)
+    conforms(chosen, x % 3 == 0, x, gives=[np.where(x % 3 == 0, x, -1), x % 2 == 1])
+
+
 def test_vectors_are_as_wide_as_they_can_be(conforms):
     @wl.kernel
     def double(x, y):

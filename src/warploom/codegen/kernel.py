@@ -10,6 +10,7 @@ from warploom.codegen.accumulators import raw_reads
 from warploom.codegen.expressions import Expressions
 from warploom.codegen.helpers import AsmOperand, Helpers
 from warploom.codegen.hoisting import hoist_divisions
+from warploom.codegen.predication import predicate_calls
 from warploom.codegen.spelling import TYPEDEFS, Identifiers, c_type, quoted
 from warploom.errors import TargetError
 from warploom.ir import walk
@@ -29,7 +30,8 @@ Line = tuple[int, str, ir.Source | None]  # depth, text, and the Python line tha
 
 def emit(lowered: Lowered) -> str:
     """The CUDA C++ of one kernel. `#line` ties each statement to its Python source."""
-    return _Printer(dataclasses.replace(lowered, proc=hoist_divisions(lowered.proc))).module()
+    proc = predicate_calls(hoist_divisions(lowered.proc))
+    return _Printer(dataclasses.replace(lowered, proc=proc)).module()
 
 
 class _Printer:

@@ -123,6 +123,7 @@ class Instr:
     completion: Completion = "immediate"
     proxy: Literal["generic", "async"] = "generic"
     needs: Needs = Needs()
+    predicated: bool = False  # it stands alone in a branch, whose condition becomes its predicate
     scope: Scope | None = None
 
     def __repr__(self) -> str:

@@ -16,15 +16,16 @@ import numpy as np
 
 from warploom import ir, isa, lang
 from warploom.errors import Error
-from warploom.ir.dtypes import boolean, u32
+from warploom.ir.dtypes import boolean, u8, u32
 from warploom.isa import encoding
 from warploom.isa.encoding import layout_of
-from warploom.isa.memory import with_tested_alignment
 from warploom.isa.targets import Target
 from warploom.lang.constructs import call
 from warploom.lower.fragments import thread_digit
 from warploom.lower.tiles import digits
 from warploom.lower.tiles.blocked import VECTOR_BYTES
+from warploom.lower.tiles.moves import move
+from warploom.lower.tiles.reach import Reach, edges_of
 
 # How the tensor cores hold a row: four neighbouring lanes, with two elements each.
 _QUAD = (ir.Digit(4, 1, "thread"), ir.Digit(2, 1, "register"))
@@ -36,111 +37,85 @@ class Copy:
         self.tile, self.memory = (dst, src) if self.loads else (src, dst)
         self.facts, self.target, self.layout = facts, target, layout_of(self.tile.buffer)
         self.size_bytes = self.memory.dtype.size_bytes
-        self.bounds = list(self.memory.bounds)
-        if self.memory.buffer.space == "global":
-            edges = enumerate(self.memory.buffer.shape)
-            self.bounds += [ir.Bound(dim, ir.Const(0), extent) for dim, extent in edges]
+        self.bounds = edges_of(self.memory)
 
     def write(self) -> None:
         if self.as_matrices(self.tile):
             return
-        if self.tile.dtype == self.memory.dtype:
-            return self.move(self.tile)
-        buffer = self.tile.buffer
-        stored = lang.alloc(
-            self.memory.dtype, *buffer.extents, space="fragment", layout=self.layout
-        )
-        converted = lang.Array(dataclasses.replace(self.tile, buffer=stored.view.buffer))
+        # The types that the tile passes through, from its own to the one that is moved.
+        types = [self.memory.dtype] * (self.memory.dtype != self.tile.dtype)
+        types += [u8] * (self.memory.dtype is boolean)
+        stages = [lang.Array(self.tile), *map(self.tile_of, types)]
         if not self.loads:
-            converted[...] = lang.Array(self.tile)
-        if not self.as_matrices(converted.view):
-            self.move(converted.view)
+            for earlier, later in itertools.pairwise(stages):
+                later[...] = earlier
+        if not (types and self.as_matrices(stages[-1].view)):
+            self.move(stages[-1].view)
         if self.loads:
-            lang.Array(self.tile)[...] = converted
+            for later, earlier in itertools.pairwise(stages[::-1]):
+                earlier[...] = later
+
+    def tile_of(self, dtype: ir.DType) -> lang.Array:
+        held = lang.alloc(dtype, *self.layout.shape, space="fragment", layout=self.layout)
+        return lang.Array(dataclasses.replace(self.tile, buffer=held.view.buffer))
 
     def move(self, tile: ir.View) -> None:
-        """Between memory and a fragment of its type."""
+        """Between memory and a fragment whose elements are of the same size."""
         axis, length = self.vector()
+        transposes = length > 1 and self.transposes_quads(axis)
+        registers = digits.registers_of(tile.buffer)
+        if self.loads:
+            for register in lang.loops("unroll", register=registers.shape[0]):
+                registers[register] = 0
         if length == 1:
-            return self.move_elements(tile)
-        transposes = self.transposes_quads(axis)
-        length = VECTOR_BYTES // self.size_bytes if transposes else length
-        whole = self.vectors_are_whole(axis, length)
+            return self.move_vectors(registers, axis, 1)
+        whole = self.vectors_are_whole(axis, 8 if transposes else length)
         with lang.when(whole):
-            (self.store_quads if transposes else self.move_vectors)(tile, axis, length)
+            if transposes:
+                self.store_quads(tile, axis)
+            else:
+                self.move_vectors(registers, axis, length)
         if self.facts.simplify(whole.expr) != ir.as_expr(True):
             with lang.otherwise():
-                self.move_elements(tile)
+                self.move_vectors(registers, axis, 1)
 
-    def move_elements(self, tile: ir.View) -> None:
-        registers = digits.registers_of(tile.buffer)
-        for register, indices in digits.held_elements(self.layout.dims):
-            element = lang.Array(self.box(indices))
-            if self.loads:
-                zero = lang.Value(ir.const(0, tile.dtype))
-                registers[register] = lang.select(self.reaches(indices), element[()], zero)
-            else:
-                with lang.when(self.reaches(indices)):
-                    element[()] = registers[register]
+    def move_vectors(self, registers: lang.Array, axis: int, length: int) -> None:
+        reach = self.reach(self.layout.dims)
+        for register, offsets in digits.held_registers(self.layout.dims, axis, length):
+            with lang.when(reach.includes(offsets)):
+                held = registers[register : register + length]
+                move(held.view, reach.vector(offsets, axis, length), self.loads)
 
-    def move_vectors(self, tile: ir.View, axis: int, length: int) -> None:
-        registers, words = digits.registers_of(tile.buffer), digits.registers_of(tile.buffer, u32)
-        for register, indices in digits.held_elements(self.layout.dims, axis, length):
-            if self.loads:  # a predicated load, with no branch, leaves the zeros where it is off
-                for word in range(length * self.size_bytes // 4):
-                    words[register * self.size_bytes // 4 + word] = 0
-            self.move_vector(registers[register : register + length], indices, axis)
-
-    def store_quads(self, tile: ir.View, axis: int, length: int) -> None:
+    def store_quads(self, tile: ir.View, axis: int) -> None:
         """Four lanes trade their pairs from four groups of 8 columns, for one whole group each."""
         *outer, groups, lanes, _ = self.layout.dims[axis]
         fours = ir.Digit(groups.extent // 4, 4 * groups.stride, "register")
         dims = [*self.layout.dims]
-        dims[axis] = (*outer, fours, lanes, ir.Digit(length, 1, "register"))
-        words = digits.registers_of(tile.buffer, u32)
-        for register, indices in digits.held_elements(dims, axis, length):
+        dims[axis] = (*outer, fours, lanes, ir.Digit(8, 1, "register"))
+        words, reach = digits.registers_of(tile.buffer, u32), self.reach(dims)
+        for register, offsets in digits.held_registers(dims, axis, 8):
             pairs = [words[(register + group * groups.stride) // 2] for group in range(4)]
-            vector = lang.alloc(tile.dtype, length)
+            vector = lang.alloc(tile.dtype, 8)
             vector_words = lang.alloc(u32, 4, over=vector)
             for place, pair in enumerate(_transposed_in_quad(pairs)):
                 vector_words[place] = pair
-            self.move_vector(vector, indices, axis)
+            with lang.when(reach.includes(offsets)):
+                move(vector.view, reach.vector(offsets, axis, 8), loads=False)
 
-    def move_vector(self, vector: lang.Array, indices: Sequence[lang.Value], axis: int) -> None:
-        place = self.box(indices, axis, vector.shape[0])
-        views = (vector.view, place) if self.loads else (place, vector.view)
-        chosen = isa.copy.select(*views)
-        with lang.when(self.reaches(indices)):
-            call(with_tested_alignment(chosen.callee), chosen.args)
-
-    def box(
-        self, indices: Sequence[lang.Value], axis: int | None = None, length: int = 1
-    ) -> ir.View:
-        """The element of memory at `indices`, or the vector that starts there."""
-        origin = self.memory.indices([index.expr for index in indices])
-        if axis is None:
-            return ir.View(self.memory.buffer, origin, (), ())
-        return ir.View(self.memory.buffer, origin, (ir.Const(length),), (self.memory.dims[axis],))
-
-    def reaches(self, indices: Sequence[lang.Value]) -> lang.Value:
-        """Whether this thread moves the element. Of several holders, the first one stores it."""
-        wanted = digits.within(self.tile, dict(enumerate(indices)))
-        if not self.loads:
-            wanted &= digits.thread_number(self.layout.replicas) == 0
-        origin = self.box(indices).origin
-        for dim, start, stop in self.bounds:
-            wanted &= lang.Value(ir.op("le", start, origin[dim]) & ir.op("lt", origin[dim], stop))
-        return lang.Value(self.facts.simplify(wanted.expr))
+    def reach(self, dims: Sequence[digits.Digits]) -> Reach:
+        """Of an element's several holders, all load it and the first one stores it."""
+        holder = digits.thread_number(() if self.loads else self.layout.replicas)
+        return Reach(self.memory, dims, holder == 0, self.facts)
 
     def vector(self) -> tuple[int, int]:
         """The axis and length of the longest run that is contiguous in registers and in memory."""
         every = [d for dim in self.layout.dims for d in dim if d.axis == "register"]
         for axis, dim in enumerate(self.layout.dims):
-            if not dim or dim[-1][1:] != (1, "register") or self.memory.dtype is boolean:
+            if not dim or dim[-1][1:] != (1, "register") or self.size_bytes > 4:
                 continue
             strides = (digit.stride for digit in every if digit is not dim[-1])
             length = math.gcd(dim[-1].extent, VECTOR_BYTES // self.size_bytes, *strides)
-            while self.size_bytes <= 4 <= length * self.size_bytes and length > 1:
+            while length > 1:
                 if self.tile.extents[axis] % length == 0 and self.is_contiguous(axis, length):
                     return axis, length
                 length //= 2

@@ -55,10 +55,21 @@ def registers_of(fragment: ir.Buffer, dtype: ir.DType | None = None) -> lang.Arr
     return lang.alloc(dtype, length, over=whole, name=f"{fragment.name}_registers")
 
 
-def held_elements(
+def first_indices(dims: Sequence[Digits]) -> list[lang.Value]:
+    """Those of the element in this thread's first register."""
+    firsts = []
+    for dim in dims:
+        index: ir.Expr = ir.Const(0)
+        for digit in dim:
+            index = index * digit.extent + (thread_digit(digit) if digit.axis == "thread" else 0)
+        firsts.append(lang.Value(index))
+    return firsts
+
+
+def held_registers(
     dims: Sequence[Digits], axis: int = 0, step: int = 1
 ) -> Iterator[tuple[lang.Value, list[lang.Value]]]:
-    """An unrolled loop over a thread's elements, which yields a register position and indices.
+    """An unrolled loop over a thread's elements: each one's register, and offsets from the first.
 
     It takes `step` at a time along `axis`, whose last digit must be of registers if that is not 1.
     """
@@ -71,17 +82,21 @@ def held_elements(
     }
     for counters in lang.loops("unroll", **(extents or {"part": 1})):
         values: Any = iter(counters if isinstance(counters, tuple) else [counters])
-        register, indices = lang.Value(ir.Const(0)), []
+        register, offsets = lang.Value(ir.Const(0)), []
         for d, dim in enumerate(dims):
-            index = lang.Value(ir.Const(0))
+            offset = lang.Value(ir.Const(0))
             for p, digit in enumerate(dim):
-                value = lang.Value(thread_digit(digit))
-                if digit.axis == "register":
-                    value = next(values) * steps.get((d, p), 1)
-                    register += value * digit.stride
-                index = index * digit.extent + value
-            indices.append(index)
-        yield register, indices
+                value = next(values) * steps.get((d, p), 1) if digit.axis == "register" else 0
+                register += value * digit.stride
+                offset = offset * digit.extent + value
+            offsets.append(offset)
+        yield register, offsets
+
+
+def held_elements(dims: Sequence[Digits]) -> Iterator[tuple[lang.Value, list[lang.Value]]]:
+    """Like `held_registers`, with each element's indices."""
+    for register, offsets in held_registers(dims):
+        yield register, [a + b for a, b in zip(first_indices(dims), offsets, strict=True)]
 
 
 def within(view: ir.View, indices: dict[int, Any]) -> lang.Value:
