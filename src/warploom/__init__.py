@@ -73,6 +73,7 @@ if TYPE_CHECKING:
     from warploom.operators.conv.api import conv2d
     from warploom.operators.dot.api import dot
     from warploom.operators.matmul.api import linear, matmul
+    from warploom.operators.quantized.weight import QuantizedWeight, quantize
     from warploom.runtime import compile
     from warploom.schedule import Schedule
     from warploom.sim import simulate
@@ -97,6 +98,7 @@ _HOMES = {
         "operators.conv.api": "conv2d",
         "operators.dot.api": "dot",
         "operators.matmul.api": "linear matmul",
+        "operators.quantized.weight": "QuantizedWeight quantize",
         "runtime": "compile",
         "schedule": "Schedule",
         "sim": "simulate",
@@ -108,6 +110,7 @@ _HOMES = {
 __all__ = [
     "Error",
     "Proc",
+    "QuantizedWeight",
     "Schedule",
     "ScheduleError",
     "SimulationError",
@@ -160,6 +163,7 @@ __all__ = [
     "minimum",
     "otherwise",
     "printf",
+    "quantize",
     "round",
     "rsqrt",
     "select",

@@ -6,7 +6,7 @@ import operator
 import re
 import sys
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -76,6 +76,21 @@ def build_program(request: Request, signature: Signature, device: int | None) ->
     config, program = dispatch.serve(request.problem, gpu, lambda c: (c, build(c, gpu)))
     _warn_once(request.problem, config, gpu)
     return program
+
+
+def launch_once(
+    steps: Sequence[Step], arrays: Mapping[str, runtime.Array], place: runtime.Place
+) -> None:
+    """Runs launches that have no numbers and no scratch memory. `arrays` holds their bases."""
+    device = place.device
+    for step in steps:
+        launch = (
+            _simulated(step) if device is None else _bound(step, device, dispatch.gpu_at(device))
+        )
+        views = (argument for argument in step.arguments if isinstance(argument, Strided))
+        launch(
+            place.stream, *(arrays[x.base].address + x.offset * x.dtype.size_bytes for x in views)
+        )
 
 
 def load(recipe: Recipe, gpu: Gpu) -> runtime.Kernel:

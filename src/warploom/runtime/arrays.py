@@ -111,12 +111,31 @@ class Place:
         steps = packed_strides(shape) if strides is None else tuple(strides)
         return self.lead.kind.allocate(tuple(shape), steps, dtype, self.device)
 
+    def from_host(self, values: np.ndarray) -> Any:
+        """A new array with these values. On a GPU this waits for the copy."""
+        values, result = (
+            np.ascontiguousarray(values),
+            self.empty(values.shape, as_dtype(values.dtype)),
+        )
+        array = describe(result)
+        if self.device is None:
+            array.numpy()[...] = values
+            return result
+        with driver.in_callers_context(self.device):
+            source = values.ctypes.data
+            driver.call("cuMemcpyHtoDAsync", array.address, source, values.nbytes, self.stream)
+        self.synchronize()
+        return result
+
+    def synchronize(self) -> None:
+        if self.device is not None:
+            driver.synchronize_stream(self.device, self.stream)
+
     def finish(self) -> None:
         """End the call."""
         if not self.shared_stream:
             # A library whose stream we are not on could read, or free, ahead of our kernels.
-            assert self.device is not None
-            driver.synchronize_stream(self.device, self.stream)
+            self.synchronize()
 
     def convert(self, result: Any) -> Any:
         """What `empty` gave, as the caller should get it once the call is finished."""
@@ -216,6 +235,19 @@ def locate(arrays: Iterable[Array]) -> Place:
     for other_stream in elsewhere:
         driver.synchronize_stream(lead.device, other_stream)
     return Place(lead.device, stream, lead, not elsewhere and _DLPACK.name not in kinds)
+
+
+def to_host(array: Array) -> np.ndarray:
+    """The array's values, once the work on its library's current stream has ended."""
+    if array.device is None:
+        return array.numpy()
+    (low, high), place = array.span(), locate([array])
+    memory = np.empty(high - low, np.uint8)
+    with driver.in_callers_context(array.device):
+        driver.call("cuMemcpyDtoHAsync", memory.ctypes.data, low, memory.size, place.stream)
+    place.synchronize()
+    first = memory.ctypes.data + array.address - low
+    return _view(first, array.dtype, array.shape, array.strides, memory, writable=True)
 
 
 def checked_dtype(native: Any, name: str, types: Collection[DType]) -> DType:

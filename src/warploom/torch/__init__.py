@@ -12,6 +12,7 @@ from warploom.operators.matmul.torch_op import linear, matmul
 from warploom.torch.accelerating import accelerate, restore
 from warploom.torch.compiling import compile, inductor_options
 from warploom.torch.covering import coverage
+from warploom.torch.quantizing import quantize
 from warploom.torch.recording import record
 from warploom.torch.user_kernels import kernel_op
 
@@ -29,6 +30,7 @@ __all__ = [
     "kernel_op",
     "linear",
     "matmul",
+    "quantize",
     "record",
     "restore",
 ]

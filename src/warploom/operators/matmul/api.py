@@ -14,6 +14,8 @@ from warploom.library.reference import Array, Operands
 from warploom.library.request import Signature, optional
 from warploom.operators.matmul.problem import Matmul
 from warploom.operators.matmul.request import product_request
+from warploom.operators.quantized import api as quantized
+from warploom.operators.quantized.weight import QuantizedWeight
 
 Epilogue = Callable[[Any], Any]
 
@@ -98,7 +100,8 @@ def linear(
 ) -> Any:
     """`matmul(x, weight.T, bias=bias, ...)`, as `torch.nn.functional.linear`.
 
-    `scale_b` is laid out as the weight is: [N, 1], or [N / 128, K / 128] for blocks.
+    `scale_b` is laid out as the weight is: [N, 1], or [N / 128, K / 128] for blocks. The weight
+    may be a `QuantizedWeight`, for float16 or bfloat16 `x`.
     """
     options = activation, epilogue, fast_accumulate, constant_weights, out_dtype
     return _product(LINEAR, x, weight, bias, c, scale_a, scale_b, out, alpha, beta, options)
@@ -183,10 +186,15 @@ def _product(
         alpha, scale_a = alpha and alpha * float(scale_a), None
     if scale_b is not None and is_number(scale_b):
         alpha, scale_b = alpha and alpha * float(scale_b), None
-    if not alpha:
-        signature = _WITHOUT_PRODUCT[signature.name]
     if options[1] is not None:
         options = options[0], formula_of(options[1]), *options[2:]
+    if type(b) is QuantizedWeight:
+        if signature is not LINEAR:
+            raise Error("a QuantizedWeight is [out, in]. Multiply by it with `linear`.")
+        terms = bias, c, scale_a, scale_b, out
+        return quantized.linear(a, b, terms, [alpha, beta], *options[:2], *options[3:])
+    if not alpha:
+        signature = _WITHOUT_PRODUCT[signature.name]
     return perform(signature, (a, b, bias, c, scale_a, scale_b, out), [alpha, beta], options)
 
 

@@ -74,7 +74,7 @@ def product_request(
     }
     operands, loops = _collapsed({role: x for role, x in given.items() if x}, len(batch))
     if "bias" in arrays:
-        operands["bias"] = _bias(arrays["bias"], n, len(shape))
+        operands["bias"] = bias_vector(arrays["bias"], n, len(shape))
     elif _is_column_major(operands["d"]) and activation != "swiglu" and mode_a != "block":
         operands, mode_a, mode_b = _transposed(operands), mode_b, mode_a
 
@@ -123,7 +123,7 @@ def _checked_batch(linear: bool, a: Array, b: Array) -> Sizes:
     return batch
 
 
-def _bias(bias: Array, n: int, rank: int) -> Strided:
+def bias_vector(bias: Array, n: int, rank: int) -> Strided:
     *leading, last = (1, *bias.shape)
     if last not in (1, n) or set(leading) != {1} or len(bias.shape) > max(rank, 1):
         raise Error(

@@ -23,6 +23,7 @@ from warploom.calls.torch_ops import (
 from warploom.errors import Error
 from warploom.operators.matmul import api, gradients
 from warploom.operators.matmul.joined import joined_linear
+from warploom.operators.quantized.weight import QuantizedWeight
 
 ENDING = (
     "str? activation=None, str? epilogue=None, bool constant_weights=False, "
@@ -48,6 +49,10 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, **options: Any
     refuse_out(options)
     if is_direct((x, weight, bias, *options.values())):
         return api.linear(x, weight, bias, **options)
+    if type(weight) is QuantizedWeight:
+        from warploom.operators.quantized import torch_op  # which imports this module
+
+        return torch_op.linear(x, weight, bias=bias, **_with_factors(options))
     return call_linear(x, weight, bias=bias, **options)
 
 

@@ -1,0 +1,144 @@
+"""The mma.sync family: the fastest on a few tokens, and the one that serves any size and card."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from warploom.errors import Error
+from warploom.library import Config, Gpu, Plan, Strided, roofline
+from warploom.library.launching import Sized, has_dependent_launch, step
+from warploom.library.settings import POLICIES, as_config, read_settings
+from warploom.operators.quantized.kernels import arguments
+from warploom.operators.quantized.kernels.mma_kernel import TILE_ROWS, VECTOR, MmaKernel, MmaShape
+from warploom.operators.quantized.packing import BLOCK_K, ROW_WORDS, Encoding, Packed
+from warploom.operators.quantized.problem import QuantizedLinear
+
+_SM_REGISTERS = 65536
+# Rows, warps and stages.
+SHAPES = (
+    (16, 4, 2), (16, 8, 2), (16, 8, 4), (16, 16, 2), (32, 2, 1), (32, 4, 1), (32, 4, 2), (32, 8, 1),
+    (32, 8, 2), (32, 16, 1), (32, 16, 2), (48, 8, 2), (48, 16, 1), (64, 2, 1), (64, 4, 1),
+    (64, 8, 1), (64, 8, 2),
+)  # fmt: skip
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    """Those of `MmaShape` and `MmaKernel`. `prefetch` blocks of K go to L2 before the wait."""
+
+    rows: int = 32
+    warps: int = 4
+    stages: int = 1
+    prefetch: int = 32
+    early: bool = True
+    policy: str = ""
+
+
+def candidates(problem: QuantizedLinear, gpu: Gpu, split_k: int) -> list[Config]:
+    shapes = [shape for shape in SHAPES if shape[1] * shape[2] < max(2 * problem.blocks, 5)]
+    return [as_config("mma", Settings(*shape)) for shape in shapes]
+
+
+def variants(problem: QuantizedLinear, config: Config, gpu: Gpu) -> list[Config]:
+    s = settings_of(config)
+    found = [replace(s, prefetch=blocks) for blocks in (8, 16, 32, 128)]
+    found += [replace(s, early=not s.early), replace(s, policy="" if s.policy else "evict_first")]
+    return [as_config("mma", variant) for variant in found]
+
+
+def estimate(problem: QuantizedLinear, config: Config, gpu: Gpu) -> float:
+    shape = _shape(problem, settings_of(config), gpu)
+    blocks = math.ceil(problem.out_columns / shape.outputs) * math.ceil(
+        problem.m / shape.most_tokens
+    )
+    time_us = launch_us(shape, blocks, problem.blocks, min(problem.m, shape.tokens), gpu)
+    memory_us = roofline.memory_us(problem.bytes_moved, gpu, efficiency=1.0)
+    return roofline.launch_us(time_us, memory_us) + arguments.copy_us(problem, gpu)
+
+
+def launch_us(shape: MmaShape, blocks: int, depth_blocks: int, tokens: float, gpu: Gpu) -> float:
+    """The busiest SM's time, were memory infinitely wide. Each block has so many `tokens`."""
+    s, own = shape, math.ceil(blocks / gpu.sms)
+    resident = min(_SM_REGISTERS // (32 * s.warps * _registers(s)), gpu.shared_bytes // _shared(s))
+    steps = math.ceil(depth_blocks / s.warps)
+    step_instructions = s.rows // TILE_ROWS * (105 + 1.5 * s.tokens) + 30 + 3 * s.tokens
+    issue_us = own * s.warps * steps * step_instructions / 3.2 / roofline.CYCLES_PER_US
+    loaded_bytes = own * depth_blocks * (s.rows * s.encoding.row_bytes + 2 * tokens * BLOCK_K)
+    step_us = max(
+        roofline.ROUND_TRIP_US / s.stages, 2.5 * step_instructions / roofline.CYCLES_PER_US
+    )
+    waits_us = math.ceil(own / max(resident, 1)) * (steps * step_us + 0.3)
+    return roofline.slowest(issue_us, loaded_bytes / 40 / roofline.CYCLES_PER_US, waits_us)
+
+
+def plan(
+    problem: QuantizedLinear, config: Config, operands: Mapping[str, Strided], gpu: Gpu
+) -> Plan:
+    s, weight = settings_of(config), arguments.weight_of(operands)
+    kernel = MmaKernel(
+        _shape(problem, s, gpu),
+        arguments.epilogue_of(problem),
+        has_dependent_launch(gpu),
+        weight.codes.constant,
+        s.early,
+    )
+    launch = step(
+        kernel,
+        x=tokens_argument(arguments.tokens_of(problem, operands)),
+        weight=weight_argument(weight),
+        out=arguments.epilogue_operands(operands),
+        prefetch=s.prefetch,
+    )
+    return arguments.plan_with((launch,), problem, operands, gpu)
+
+
+def tokens_argument(x: Strided) -> Sized:
+    """Aligned [token, k] as `BlockProduct` takes it."""
+    tokens, k = x.shape
+    vectors = replace(x, shape=(tokens, k // VECTOR, VECTOR), strides=(x.strides[0], VECTOR, 1))
+    return Sized(vectors, ("tokens", "vectors", VECTOR), 2)
+
+
+def weight_argument(weight: Packed) -> Packed:
+    """As `BlockProduct` takes it, but for the experts' axis."""
+    constant = weight.codes.constant
+    codes = Sized(weight.codes, ("experts", "blocks", "rows", ROW_WORDS), None, True, constant)
+    tables = (
+        x and Sized(x, ("experts", "groups", "rows"), None, True, constant) for x in weight[1:]
+    )
+    return Packed(codes, *tables)
+
+
+def checked_shape(encoding: Encoding, s: Settings, tokens: int, gated: bool, gpu: Gpu) -> MmaShape:
+    """Raises `Error` if the settings cannot serve."""
+    shape = MmaShape(encoding, s.rows, tokens, s.warps, s.stages, gated, s.policy)
+    if gated and s.rows % (2 * TILE_ROWS):
+        raise Error(f"a gate and a value each take rows in {TILE_ROWS}s.")
+    if _registers(shape) > min(232, _SM_REGISTERS // (32 * s.warps)):
+        raise Error("so many warps with so many loads in flight would spill registers.")
+    if _shared(shape) > gpu.shared_bytes:
+        raise Error("the warps' stages of tokens do not fit in shared memory.")
+    return shape
+
+
+def settings_of(config: Config) -> Settings:
+    return read_settings(
+        Settings, config, rows=range(16, 65, 16), warps=(1, 2, 4, 8, 16), stages=range(1, 5),
+        prefetch=range(1 << 16), policy=POLICIES,
+    )  # fmt: skip
+
+
+def _shape(problem: QuantizedLinear, s: Settings, gpu: Gpu) -> MmaShape:
+    tokens = next((count for count in (2, 8, 16) if problem.m <= count), 32)
+    return checked_shape(problem.encoding, s, tokens, problem.activation == "swiglu", gpu)
+
+
+def _registers(s: MmaShape) -> int:
+    """About how many a thread needs."""
+    tiles, tables = s.rows // TILE_ROWS, s.encoding.block_groups * (1 + s.encoding.zero_points)
+    weights = s.stages * tiles * (8 + 2 * tables)
+    return 30 + weights + tiles * (2 + s.tokens // 2) + 3 * s.tokens
+
+
+def _shared(s: MmaShape) -> int:
+    return s.warps * s.stages * s.tokens * BLOCK_K * 2

@@ -1,0 +1,246 @@
+"""The wgmma family, for Hopper."""
+
+import functools
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+
+from warploom.errors import Error
+from warploom.library import Config, Gpu, Plan, Strided, roofline
+from warploom.library.launching import Sized, step
+from warploom.library.request import has_aligned_rows
+from warploom.library.settings import POLICIES, as_config, read_settings
+from warploom.operators.matmul.kernels.wgmma.kernel import factor_argument, output_arguments
+from warploom.operators.matmul.kernels.wgmma.launches import resident_clusters
+from warploom.operators.quantized.kernels import arguments
+from warploom.operators.quantized.kernels.wgmma_kernel import (
+    STRIP_WORDS,
+    QuantizedSpec,
+    WgmmaKernel,
+)
+from warploom.operators.quantized.packing import BLOCK_K, ROW_MULTIPLE, Packed
+from warploom.operators.quantized.problem import QuantizedLinear
+from warploom.tile.scheduler import TileGrid
+from warploom.tile.spec import HALF_SHARED_BYTES, MAX_CLUSTER, ROWS, Operand, Output, Tiling
+
+_MOST_STAGES = 8
+_WIDTHS = (8, 16, 32, 48, 64, 96, 128, 160, 192, 256)
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    """A tile is `tile_m` rows of the weight by `tile_n` tokens, and a step `tile_k` deep.
+
+    `cluster_m` blocks share their tokens by multicast, and `split_k` blocks share a tile. `per_sm`
+    blocks run on an SM. The rest is as in matmul's wgmma family, and `unpack_k` as in the spec.
+    """
+
+    tile_m: int = 128
+    tile_n: int = 64
+    tile_k: int = BLOCK_K
+    stages: int = 4
+    consumers: int = 2
+    unpack_k: int = 64
+    cluster_m: int = 1
+    split_k: int = 1
+    per_sm: int = 1
+    group: int = 8
+    prefetch: int = 8
+    lead: int = 256
+    direct: bool = False
+    policy: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class _Launch:
+    spec: QuantizedSpec
+    grid: tuple[int, int]  # of clusters' tiles
+    steps: int
+    resident: int  # how many clusters run at once
+
+    @property
+    def tiles(self) -> int:
+        return math.prod(self.grid)
+
+    @property
+    def waves(self) -> int:
+        return math.ceil(self.tiles / self.resident)
+
+
+def candidates(problem: QuantizedLinear, gpu: Gpu, split_k: int) -> list[Config]:
+    if gpu.capability != (9, 0) or not problem.flops:
+        return []
+    found, operands = [], problem.operands()
+    for s in _tilings(problem, gpu):
+        for split in [split_k] if split_k else _splits(problem, s, gpu):
+            found += _with_stages(problem, replace(s, split_k=split), operands, gpu)
+    return [as_config("wgmma", s) for s in found]
+
+
+def variants(problem: QuantizedLinear, config: Config, gpu: Gpu) -> list[Config]:
+    s = settings_of(config)
+    found = [replace(s, prefetch=steps) for steps in (2, 8, 32)]
+    found += [replace(s, lead=2), replace(s, direct=not s.direct)]
+    found += [replace(s, group=group) for group in (4, 16)] if problem.m > s.tile_n else []
+    return [as_config("wgmma", variant) for variant in found]
+
+
+def estimate(problem: QuantizedLinear, config: Config, gpu: Gpu) -> float:
+    s = settings_of(config)
+    launch = _launch(problem, s, problem.operands(), gpu)
+    sharing = min(s.per_sm, math.ceil(launch.tiles * s.cluster_m * s.split_k / gpu.sms))
+    steps = math.ceil(launch.steps / s.split_k)
+    tile_us = steps * step_us(launch.spec, sharing, gpu) + ending_us(launch.spec)
+    memory_us = roofline.memory_us(problem.bytes_moved, gpu, efficiency=1.0)
+    time_us = roofline.launch_us(launch.waves * tile_us, memory_us, sharpness=5)
+    return time_us + arguments.copy_us(problem, gpu)
+
+
+def step_us(spec: QuantizedSpec, sharing: int, gpu: Gpu) -> float:
+    """One step of each of the blocks that are `sharing` an SM."""
+    t = spec.tiling
+    wgmmas = t.tile_m // ROWS * t.tile_k // 16
+    tensor = sharing * wgmmas * max(t.tile_n / 2, 16)
+    unpacking = wgmmas * 22 * max(sharing, 2 / t.consumers)
+    loads = sharing * (spec.stage_bytes[0] + spec.stage_bytes[1] / t.cluster_m) / 36
+    cycles_per_us = gpu.flops_per_us / gpu.sms / 4096 if t.tile_n > 64 else roofline.CYCLES_PER_US
+    return roofline.slowest(tensor, unpacking, loads, sharpness=4) / cycles_per_us
+
+
+def ending_us(spec: QuantizedSpec) -> float:
+    t = spec.tiling
+    sums = t.tile_m * t.tile_n
+    return 0.5 + sums / 25_000 + (0.5 + sums / 15_000) * (t.cluster_k > 1)
+
+
+def plan(
+    problem: QuantizedLinear, config: Config, operands: Mapping[str, Strided], gpu: Gpu
+) -> Plan:
+    s = settings_of(config)
+    launch = _launch(problem, s, operands, gpu)
+    spec, tokens = launch.spec, arguments.tokens_of(problem, operands)
+    # No more clusters are started than finish in as many waves.
+    clusters = launch.tiles if s.split_k > 1 else math.ceil(launch.tiles / launch.waves)
+    main = step(
+        WgmmaKernel(spec),
+        x=factor_argument("x", tokens.with_axis(0, 1).with_axis(0, 1), spec.a),
+        weight=weight_argument(arguments.weight_of(operands), spec.halves[0]),
+        out=output_arguments(arguments.epilogue_operands(operands), spec),
+        clusters=clusters,
+        prefetch=s.prefetch,
+        lead=s.lead,
+        grid=TileGrid.of(1, launch.grid, s.group, launch.steps, parts=s.split_k),
+    )
+    return arguments.plan_with((main,), problem, operands, gpu)
+
+
+def weight_argument(weight: Packed, halves: int) -> Packed:
+    """As `WeightProducer` takes it. Each half is a multiple of 16 rows."""
+    codes = weight.codes
+    experts, blocks, rows, _ = codes.shape
+    strips = Strided.packed(
+        codes.base, codes.dtype, experts, blocks, rows // ROW_MULTIPLE, STRIP_WORDS
+    )
+    strips = replace(strips, offset=codes.offset).cut(2, halves).permuted(0, 2, 1, 3, 4)
+    sizes = "experts", "halves", "groups", "rows"
+    tables = (
+        x and Sized(x.cut(2, halves).permuted(0, 2, 1, 3), sizes, 3, constant=codes.constant)
+        for x in weight[1:]
+    )
+    code_sizes = "experts", "halves", "blocks", "strips", STRIP_WORDS
+    return Packed(Sized(strips, code_sizes, 4, constant=codes.constant), *tables)
+
+
+def settings_of(config: Config) -> Settings:
+    clusters = range(1, MAX_CLUSTER + 1)
+    return read_settings(
+        Settings, config, tile_m=range(64, 257, 64), tile_n=range(8, 257, 8),
+        tile_k=(128, 256, 512), stages=range(2, 33), consumers=(1, 2, 3), unpack_k=(32, 64, 128),
+        cluster_m=clusters, split_k=clusters, per_sm=(1, 2), group=range(1, 129),
+        prefetch=range(257), lead=range(257), policy=POLICIES,
+    )  # fmt: skip
+
+
+def _launch(
+    problem: QuantizedLinear, s: Settings, operands: Mapping[str, Strided], gpu: Gpu
+) -> _Launch:
+    """Raises `Error` if the settings cannot serve."""
+    if gpu.capability != (9, 0):
+        raise Error(f"wgmma needs Hopper, and the {gpu.name} is {gpu.target}.")
+    if problem.activation == "swiglu" and problem.out_columns % ROW_MULTIPLE:
+        raise Error(f"TMA needs the gate's rows to be a multiple of {ROW_MULTIPLE}.")
+    steps = math.ceil(problem.k / s.tile_k)
+    if s.split_k > steps:
+        raise Error(f"{steps} steps of K cannot be split {s.split_k} ways.")
+    tiling = Tiling(
+        s.tile_m, s.tile_n, s.tile_k, s.stages, s.consumers, swap=True, cluster_m=s.cluster_m,
+        cluster_k=s.split_k,
+    )  # fmt: skip
+    weight = Operand(problem.dtype, constant=operands["codes"].constant, policy=s.policy)
+    spec = _spec(
+        tiling, Operand(problem.dtype), weight, "running", _output(problem, operands, s.direct),
+        encoding=problem.encoding, unpack_k=s.unpack_k,
+    )  # fmt: skip
+    if s.per_sm > spec.blocks_per_sm:
+        raise Error("two blocks of this size do not fit on one SM.")
+    rows = math.ceil(problem.out_columns / (spec.outputs[0] * s.cluster_m))
+    grid = max(rows, 1), max(math.ceil(problem.m / s.tile_n), 1)
+    if max(math.prod(grid) * tiling.cluster, s.group * grid[1]) >= 2**31 - 2**16:
+        raise Error(f"{math.prod(grid)} tiles are too many to count in 32 bits.")
+    return _Launch(spec, grid, steps, resident_clusters(tiling.cluster, gpu) * s.per_sm)
+
+
+_spec = functools.lru_cache(4096)(QuantizedSpec)
+
+
+def _output(problem: QuantizedLinear, operands: Mapping[str, Strided], direct: bool) -> Output:
+    d, c, bias = operands["d"], operands.get("c"), operands.get("bias")
+    # A TMA store writes whole 16 bytes, even past the end of a row.
+    by_tma = has_aligned_rows(d, 1, ()) and d.shape[1] * d.dtype.size_bytes % 16 == 0
+    return Output(
+        arguments.epilogue_of(problem),
+        "direct" if direct else "tma" if by_tma else "staged",
+        bias=bias.dtype if bias else None,
+        c=c.dtype if c else None,
+        c_by_tma=c is not None and c.dtype == d.dtype and has_aligned_rows(c, 1, ()),
+        scale_a=problem.scale_a,
+        scale_b=problem.scale_b,
+    )
+
+
+def _tilings(problem: QuantizedLinear, gpu: Gpu) -> Iterator[Settings]:
+    covering = next((width for width in _WIDTHS if width >= problem.m), _WIDTHS[-1])
+    for width in _WIDTHS:
+        if not min(covering, 64) <= width <= covering:
+            continue
+        for rows, consumers in (64, 1), (128, 1), (128, 2), (192, 3), (256, 2):
+            held = rows // consumers // ROWS * (width // 2 + 40)
+            s = Settings(rows, width, consumers=consumers, unpack_k=64 if held <= 168 else 32)
+            yield replace(s, direct=width <= 16)
+            if width >= 128 and rows >= 128:
+                yield replace(s, cluster_m=2)
+
+
+def _splits(problem: QuantizedLinear, s: Settings, gpu: Gpu) -> list[int]:
+    tiles = math.ceil(problem.n / s.tile_m) * math.ceil(problem.m / s.tile_n)
+    return [1] + [
+        ways for ways in (2, 3, 4, 6, 8) if tiles * ways <= 2 * gpu.sms and s.cluster_m == 1
+    ]
+
+
+def _with_stages(
+    problem: QuantizedLinear, s: Settings, operands: Mapping[str, Strided], gpu: Gpu
+) -> list[Settings]:
+    """With as many stages as fit beside a second block, or else as many as fit at all."""
+    for shares_sm in True, False:
+        for stages in range(_MOST_STAGES, 3 if shares_sm else 1, -1):
+            fitted = replace(s, stages=stages)
+            try:
+                spec = _launch(problem, fitted, operands, gpu).spec
+            except Error:
+                continue
+            if not shares_sm:
+                return [fitted]
+            if spec.blocks_per_sm == 2 and spec.shared_bytes <= HALF_SHARED_BYTES:
+                return [fitted, replace(fitted, per_sm=2)]
+    return []

@@ -1,0 +1,233 @@
+"""A 4-bit product on Hopper: the warp-specialised GEMM, with another left operand.
+
+TMA brings codes, scales and zero points to shared memory. Each consumer unpacks its own rows into
+registers, where wgmma takes them as its left operand, while the wgmmas before them run.
+"""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+from warploom import isa, lang
+from warploom.ir.dtypes import DType, u8, u32
+from warploom.lang import Array, Value
+from warploom.operators.quantized.kernels.unpacking import WORD_DEPTH, Unpacker
+from warploom.operators.quantized.packing import BLOCK_K, ROW_MULTIPLE, ROW_WORDS, Encoding, Packed
+from warploom.tile import gemm
+from warploom.tile.cluster import ClusterCoordinate
+from warploom.tile.epilogue import EpilogueOperands
+from warploom.tile.mainloop import Hook, MainLoop
+from warploom.tile.pipeline import DeferredRelease
+from warploom.tile.producer import TmaProducer
+from warploom.tile.scheduler import PersistentScheduler, TileGrid, WorkTile
+from warploom.tile.spec import HALF_SHARED_BYTES, ROWS, GemmSpec
+from warploom.tile.split_k import ClusterReduction
+from warploom.tile.stores import Stores
+
+STRIP_WORDS = ROW_MULTIPLE * ROW_WORDS  # one warp's rows, in one block of K
+_BOX_ALIGNMENT_BYTES = 128  # of a TMA box in shared memory
+
+
+@dataclass(frozen=True)
+class QuantizedSpec(GemmSpec):
+    """The tiling is swapped, so the weight is the left operand.
+
+    A consumer unpacks `unpack_k` of K at a time, into one of two sets of registers.
+    """
+
+    encoding: Encoding = field(kw_only=True)
+    unpack_k: int = field(kw_only=True)
+
+    def _rules(self) -> list[tuple[bool, str]]:
+        t = self.tiling
+        return [
+            *super()._rules(),
+            (t.swap and t.cluster_n == 1, "the weight is the left operand, and is not multicast"),
+            (t.tile_k % BLOCK_K == 0, f"a step takes whole blocks of {BLOCK_K}"),
+            (t.stages > 1 and t.tile_k >= 2 * self.unpack_k, "unpacking needs two of everything"),
+            (not self.inbox_reuses_stages or t.tile_n >= 32, "the split's sums do not fit"),
+            (self.held_registers <= (104 if t.consumers == 3 else 200), "it would spill"),
+        ]
+
+    @property
+    def step_blocks(self) -> int:
+        return self.tiling.tile_k // BLOCK_K
+
+    @property
+    def held_registers(self) -> int:
+        """A consumer's sums, both sets of unpacked weights, and one block of codes."""
+        blocks = self.tiling.row_blocks
+        return self.accumulator_registers + blocks * (self.unpack_k // 2 + 8)
+
+    def table_rows(self, dtype: DType) -> int:
+        """The groups that a stage has room for, in each half. Some may be padding."""
+        groups = self.step_blocks * self.encoding.block_groups
+        row_bytes = self.outputs[0] * dtype.size_bytes
+        return groups + groups % 2 * (row_bytes % _BOX_ALIGNMENT_BYTES != 0)
+
+    @functools.cached_property
+    def stage_bytes(self) -> tuple[int, int]:
+        t = self.tiling
+        weight = t.tile_m * self.step_blocks * self.encoding.row_bytes
+        return weight, t.tile_n * t.tile_k * self.a.dtype.size_bytes
+
+    @functools.cached_property
+    def _fixed_bytes(self) -> int:
+        t = self.tiling
+        padding = t.stages * t.tile_m + 1024  # of the tables of bytes, and before the tokens
+        weights, tokens = (t.stages * size for size in self.stage_bytes)
+        shared = max(tokens, self.inbox_bytes)
+        tiles = shared if self.inbox_reuses_stages else tokens + self.inbox_bytes
+        vectors = 4 * t.consumers * (2 * t.row_blocks * ROWS + t.tile_n)
+        return weights + padding + tiles + vectors + 16 * t.stages + self.reserved_bytes
+
+    @property
+    def registers(self) -> tuple[int, int] | None:
+        if self.tiling.consumers == 3:
+            return 56, 152
+        return (40, 232) if self.tiling.consumers == 2 and self.held_registers > 104 else None
+
+    @property
+    def blocks_per_sm(self) -> int:
+        few_registers = self.held_registers <= {1: 104, 2: 56, 3: 0}[self.tiling.consumers]
+        return 2 if few_registers and self.shared_bytes <= HALF_SHARED_BYTES else 1
+
+
+class WeightProducer(TmaProducer):
+    """`weight.codes` is [expert, half, block, strip, word], and the others are [.., group, row]."""
+
+    spec: QuantizedSpec
+
+    def __init__(self, spec: QuantizedSpec, weight: Packed, prefetch: Any = 0) -> None:
+        t, halves = spec.tiling, spec.halves[0]
+        self.spec, self.side, self.operand, self.weight = spec, 0, spec.b, weight
+        self.prefetch_steps, self.lead = prefetch, 0
+        self.coordinate, self.part_lines = ClusterCoordinate(t), spec.outputs[0]
+
+        def stages(name: str, dtype: DType, *shape: int) -> Array:
+            shape = (t.stages, halves, *shape)
+            layout = isa.Layout.row_major(shape)
+            return lang.alloc(dtype, *shape, space="shared", layout=layout, name=name)
+
+        strips = self.part_lines // ROW_MULTIPLE
+        scale_type, rows = spec.encoding.scale_dtype, self.part_lines
+        self.staged = Packed(
+            stages("codes", u32, spec.step_blocks, strips, STRIP_WORDS),
+            stages("scales", scale_type, spec.table_rows(scale_type), rows),
+            weight.zeros and stages("zeros", u8, spec.table_rows(u8), rows),
+        )
+
+    def array_lines(self) -> Any:
+        return self.weight.scales.shape[3]
+
+    def boxes(self, stage: Any, tile: WorkTile, k: Any) -> Iterator[tuple[Array, Array]]:
+        spec, weight, staged = self.spec, self.weight, self.staged
+        block, blocks = k // BLOCK_K, spec.step_blocks
+        strip, strips = self.first_line // ROW_MULTIPLE, self.part_lines // ROW_MULTIPLE
+        per_block = spec.encoding.block_groups
+        group, groups, row = block * per_block, blocks * per_block, strip * ROW_MULTIPLE
+        for half in range(spec.halves[0]):
+            codes = weight.codes[tile.batch, half, block : block + blocks, strip : strip + strips]
+            yield staged.codes[stage, half], codes
+            for table, array in zip(staged[1:], weight[1:], strict=True):
+                if array:
+                    region = array[tile.batch, half, group : group + groups]
+                    yield table[stage, half, :groups], region[:, row : row + self.part_lines]
+
+
+class UnpackingLoop(MainLoop):
+    """`producers` are a `WeightProducer` and the tokens' one."""
+
+    spec: QuantizedSpec
+
+    def accumulate(
+        self, accumulator: Array, tile: WorkTile, beside_first: Hook | None, after_issue: Hook
+    ) -> None:
+        spec, cursor, t = self.spec, self.cursor, self.spec.tiling
+        self.unpacker = Unpacker(spec.encoding, spec.a.dtype)
+        # While the wgmmas of one set of registers run, the other set is filled.
+        sets = [
+            [self.unpacker.operand(ROWS, spec.unpack_k) for _ in range(t.row_blocks)]
+            for _ in range(2)
+        ]
+        deferred = DeferredRelease(self.release)
+        for step in lang.loops(step=tile.steps):
+            cursor.wait()
+            for turn, k in enumerate(range(0, t.tile_k, spec.unpack_k)):
+                if k % BLOCK_K == 0:
+                    rows = [self._read_block(b, k // BLOCK_K) for b in range(t.row_blocks)]
+                for own_rows, (_, pairs) in zip(rows, sets[turn % 2], strict=True):
+                    self._unpack(pairs, own_rows, k % BLOCK_K)
+                isa.wgmma_fence()
+                tokens = self.producers[1].tile(cursor.stage)[: accumulator.shape[1]]
+                right = tokens[:, k : k + spec.unpack_k].T
+                for block, (left, _) in enumerate(sets[turn % 2]):
+                    sums = accumulator[block * ROWS : (block + 1) * ROWS]
+                    isa.wgmma(sums, left, right, accumulate=True if turn else step > 0)
+                isa.wgmma_commit()
+                if beside_first and turn == 0:
+                    with lang.when(step == 0):
+                        beside_first()
+                isa.wgmma_wait(1)
+                if turn == 0:
+                    isa.sync_warp()  # one lane releases what all of them have read
+                    deferred.exchange(cursor.stage, step > 0)
+            cursor.advance()
+        after_issue()
+        isa.sync_warp()
+        deferred.finish()
+
+    def _read_block(self, row_block: int, block: int) -> list[tuple[Array, list[Any]]]:
+        """For each of this thread's two rows: its words, and each group's offset and scaling."""
+        spec, stage, lane = self.spec, self.cursor.stage, isa.lane_index()
+        producer = self.producers[0]
+        assert isinstance(producer, WeightProducer)
+        codes, scales, zeros = producer.staged
+        blocks_per_half = spec.tiling.row_blocks // spec.halves[0]
+        half, within = divmod(row_block, blocks_per_half)
+        strip = 4 * (self.consumer.member * blocks_per_half + within) + isa.warp_index() % 4
+        per_block, rows = spec.encoding.block_groups, []
+        for h in range(2):
+            words, first = lang.alloc(u32, 4, name="words"), h * STRIP_WORDS // 2 + 4 * lane
+            isa.copy(words, codes[stage, half, block, strip, first : first + 4])
+            row, groups = ROW_MULTIPLE * strip + 8 * h + lane // 4, []
+            for group in range(block * per_block, (block + 1) * per_block):
+                offset = self.unpacker.offset(zeros[stage, half, group, row] if zeros else None)
+                groups.append((offset, self.unpacker.scaling(scales[stage, half, group, row])))
+            rows.append((words, groups))
+        return rows
+
+    def _unpack(self, pairs: Array, rows: list[tuple[Array, list[Any]]], first_k: int) -> None:
+        for word in range(pairs.shape[0]):
+            k = first_k + word * WORD_DEPTH
+            for h, (words, groups) in enumerate(rows):
+                offset, scaled = groups[k // self.spec.encoding.group_size]
+                for j, pair in enumerate(self.unpacker.pairs(words[k // WORD_DEPTH], offset)):
+                    pairs[word, j, h] = scaled(pair)
+
+
+@dataclass(frozen=True, slots=True)
+class WgmmaKernel:
+    """`x` is [1, 1, token, k]."""
+
+    name: ClassVar[str] = "quantized_wgmma"
+
+    spec: QuantizedSpec
+
+    def __call__(
+        self,
+        x: Array,
+        weight: Packed,
+        out: EpilogueOperands,
+        clusters: Value,
+        prefetch: Value,
+        lead: Value,
+        grid: TileGrid,
+    ) -> None:
+        spec = self.spec
+        gemm.launch(spec, clusters)
+        tokens = TmaProducer(spec, 1, x, 0, lead)
+        loop = UnpackingLoop(spec, (WeightProducer(spec, weight, prefetch), tokens))
+        reduction = ClusterReduction(spec, tokens.stages) if spec.tiling.cluster_k > 1 else None
+        gemm.run(PersistentScheduler(spec, grid), loop, Stores(spec, out), reduction)
