@@ -179,7 +179,7 @@ class Value(_Operators):
     def __repr__(self) -> str:
         return f"<traced {self.dtype} {print_expr(self.expr)}>"
 
-    __eq__, __ne__ = _operator("eq"), _operator("ne")  # type: ignore[assignment]
+    __eq__, __ne__ = _operator("eq"), _operator("ne")
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any) -> Value:
         """NumPy comes here for an operator with one of its scalars on the left."""

@@ -166,10 +166,10 @@ class _Inference:
             if view.buffer.space != "fragment" and any(other.buffer in joined for other in views)
         ]
         contiguous = [
-            view.dims.index(dim)
+            view.dims.index(unit)
             for view in memory
             if view.buffer.space == "global" and view.shape == buffer.shape
-            if (dim := view.buffer.contiguous_dim) in view.dims
+            if (unit := view.buffer.contiguous_dim) is not None and unit in view.dims
         ]
         smallest = min((view.dtype.size_bytes for view in memory), default=VECTOR_BYTES)
         return blocked_layout(
