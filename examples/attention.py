@@ -72,6 +72,7 @@ def attention(q: Heads, k: Heads, v: Heads, o: Heads):
             start(values, out, P, V[values.stage], True)
             finish(keys, pending=1)
             factor = softmax()  # while the tensor cores multiply the last step's P by V
+            isa.schedule_barrier()
             finish(values, pending=0)
             P[...] = S
             out *= factor[:, None]

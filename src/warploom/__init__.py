@@ -70,6 +70,7 @@ if TYPE_CHECKING:
         where,
         while_,
     )  # fmt: skip
+    from warploom.operators.attention.api import attention
     from warploom.operators.conv.api import conv2d
     from warploom.operators.dot.api import dot
     from warploom.operators.matmul.api import linear, matmul
@@ -95,6 +96,7 @@ _HOMES = {
         "lang": "alloc bitcast cast ceil_div cos erf exp exp2 floor fma kernel let log log2 loops "
         "maximum minimum otherwise round rsqrt select sin sqrt tanh tensor when "
         "full indices max min sum where while_",
+        "operators.attention.api": "attention",
         "operators.conv.api": "conv2d",
         "operators.dot.api": "dot",
         "operators.matmul.api": "linear matmul",
@@ -123,6 +125,7 @@ __all__ = [
     "atomic_max",
     "atomic_min",
     "atomic_store",
+    "attention",
     "bf16",
     "bitcast",
     "boolean",

@@ -192,7 +192,7 @@ class _Printer:
             values = [self.exprs.text(arg) for arg in call.args if not isinstance(arg, ir.View)]
             yield f"printf({', '.join([quoted(str(instr.options['format'])), *values])});"
         # C++ cannot see that wgmma uses registers between its fence and its wait.
-        if instr.effect == "wgmma_fence":
+        if instr.effect in ("wgmma_fence", "schedule_barrier"):
             yield from map(self.pin, pinned)
         hint = "_".join(re.findall("[A-Za-z0-9]+", instr.name.removeprefix("isa.")))
         hint = hint if instr.name.startswith("isa.") else f"user_{hint}"

@@ -181,6 +181,16 @@ def _proxy_fence(space: str) -> ir.Instr:
 
 
 @Instruction
+def schedule_barrier() -> Selection:
+    """The assembler moves no instruction across this one, which does nothing else.
+
+    Without it, ptxas lifts a `wgmma_wait` above arithmetic that was meant to overlap the product.
+    """
+    # PTX has no such instruction, but ptxas keeps a profiler's event in its place.
+    return _control("schedule_barrier", "pmevent 0;"), ()
+
+
+@Instruction
 def wait_for_previous_kernel() -> Selection:
     """In a dependent launch, waits until the kernel before has ended and its writes are seen."""
     return _control("wait_for_previous_kernel", "griddepcontrol.wait;", needs=_CLUSTERS), ()

@@ -21,7 +21,13 @@ from warploom.sim.program_info import ProgramInfo
 from warploom.sim.reports import ProgramSite, fault, party
 from warploom.sim.tiles import Issue
 
-HINTS = ("prefetch", "prefetch_tensor_maps", "applypriority", "let_next_kernel_start")
+HINTS = (
+    "prefetch",
+    "prefetch_tensor_maps",
+    "applypriority",
+    "let_next_kernel_start",
+    "schedule_barrier",
+)
 
 
 def handler_of(site: ProgramSite, call: ir.Call, info: ProgramInfo) -> Handler | None:

@@ -1,0 +1,334 @@
+"""The forward kernel for many queries, in the manner of FlashAttention-3.
+
+It is persistent and warp-specialised. Three warps load queries, keys and values. Each consumer
+warpgroup takes 64 queries, and in one turn multiplies them by the next keys and the last weights
+by their values; it then finds the next weights while the others have their turns. The turns run on
+from tile to tile, so the tensor cores do not wait while one tile ends and the next begins.
+"""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from warploom import isa, lang
+from warploom.ir.dtypes import boolean, f32, i32
+from warploom.isa.copying import copy
+from warploom.isa.ring import Cursor
+from warploom.lang import Array, Value
+from warploom.operators.attention.kernels.loads import KeyStream
+from warploom.operators.attention.kernels.sequences import Sequences, Window
+from warploom.operators.attention.kernels.softmax import OnlineSoftmax, Scoring
+from warploom.operators.attention.kernels.work import Order, Scheduler, Work
+from warploom.tile.pipeline import initialize_barriers, producer_tail
+
+ROWS = 64  # of one consumer
+# The producer may be two tiles ahead, and a tile is stored during the first step of the next.
+_WORK_SLOTS = 4
+_REGISTERS = {1: (None, None), 2: (40, 232), 3: (32, 160)}  # a producer's and a consumer's
+
+
+@dataclass(frozen=True, slots=True)
+class Forward:
+    """The widths are those of the tiles, which TMA pads with zeros. `Settings` has the rest."""
+
+    name: ClassVar[str] = "attention"
+
+    width: int
+    value_width: int
+    consumers: int
+    tile_keys: int
+    stages: int
+    query_stages: int
+    holds_queries: bool
+    takes_turns: bool
+    lazy: bool
+    pinned: bool
+    cluster: int
+    page_box_rows: int
+    clears_tail: bool
+
+    def __call__(
+        self,
+        q: Array,
+        k: Array,
+        v: Array,
+        o: Array,
+        order: Order,
+        sequences: Sequences,
+        window: Window,
+        scoring: Scoring,
+        page_table: Array | None = None,
+        sinks: Array | None = None,
+        lse: Array | None = None,
+    ) -> None:
+        warps, tile_rows = 4 * self.consumers, ROWS * self.consumers
+        isa.launch(
+            order.total * self.cluster,
+            threads=32 * (warps + 4),
+            cluster=self.cluster,
+            persistent=True,
+            dependent=True,
+        )
+        queries = _QueryQueue(q, (self.query_stages, tile_rows, self.width), warps)
+        keys, values = (
+            KeyStream(
+                array,
+                (self.stages, self.tile_keys, width),
+                self.consumers,
+                page_table=page_table,
+                box_rows=self.page_box_rows,
+                cluster=self.cluster,
+                clears_tail=self.clears_tail and array is v,
+            )
+            for array, width in ((k, self.width), (v, self.value_width))
+        )
+        initialize_barriers(self.cluster, queries.ring, keys, values)
+        isa.wait_for_previous_kernel()
+        scheduler = Scheduler(order, sequences, window, tile_rows, self.tile_keys, self.cluster)
+        producer_registers, consumer_registers = _REGISTERS[self.consumers]
+
+        with isa.role("producer", range(warps, warps + 4), producer_registers):
+            with lang.when(isa.warp_index() == warps), lang.when(isa.elect()):
+                queries.produce(scheduler)
+            for warp, stream in enumerate((keys, values), warps + 1):
+                with lang.when(isa.warp_index() == warp):
+                    self._produce(stream, scheduler)
+
+        with isa.role("consumer", range(warps), consumer_registers):
+            _Consumer(self, queries, keys, values, window, scoring, sinks, o, lse).run()
+
+    def _produce(self, stream: KeyStream, scheduler: Scheduler) -> None:
+        stream.open()
+        for work, source in scheduler.my_tiles():
+            for step in lang.loops(step=work.steps):
+                stream.load(*source, work.last_key - step * self.tile_keys)
+        isa.let_next_kernel_start()
+        if self.cluster > 1:
+            producer_tail(stream.cursor)
+
+
+class _QueryQueue:
+    """Brings the consumers each tile's queries and its `Work`. One of no steps ends the queue."""
+
+    def __init__(self, q: Array, shape: tuple[int, int, int], warps: int) -> None:
+        self.q, self.ring = q, isa.Ring(shape[0], releases=warps)
+        self.stages = lang.alloc(q.dtype, *shape, space="shared", name="queries")
+        self.slots = lang.alloc(i32, _WORK_SLOTS, len(Work._fields), space="shared", name="work")
+
+    def produce(self, scheduler: Scheduler) -> None:
+        cursor, count = self.ring.cursor(), lang.alloc(i32)
+        count[()] = 0
+        _, rows, width = self.stages.shape
+        for work, _ in scheduler.my_tiles():
+            tile = self.stages[cursor.stage]
+            source = self.q[work.batch, work.head, work.row : work.row + rows, 0:width]
+            if self.ring.stages == 1:
+                isa.tma_prefetch(tile, source)
+            cursor.wait_until_empty()
+            for field, value in enumerate(work):
+                self.slots[count[()] % _WORK_SLOTS, field] = value
+            copy(tile, source, self.ring.full[cursor.stage])
+            cursor.advance()
+            count[()] += 1
+        cursor.wait_until_empty()
+        for field in range(len(Work._fields)):
+            self.slots[count[()] % _WORK_SLOTS, field] = 0
+        isa.mbarrier_arrive(self.ring.full[cursor.stage])
+
+    def work(self, number: Value) -> Work:
+        return Work(*(self.slots[number % _WORK_SLOTS, n] for n in range(len(Work._fields))))
+
+    def release(self, cursor: Cursor) -> None:
+        isa.sync_warp()
+        with lang.when(isa.elect()):
+            self.ring.release(cursor.stage)
+        cursor.advance()
+
+
+class _Consumer:
+    """One warpgroup's run through all the steps of all the block's tiles."""
+
+    def __init__(
+        self,
+        kernel: Forward,
+        queries: _QueryQueue,
+        keys: KeyStream,
+        values: KeyStream,
+        window: Window,
+        scoring: Scoring,
+        sinks: Array | None,
+        o: Array,
+        lse: Array | None,
+    ) -> None:
+        self.kernel, self.queries, self.keys, self.values = kernel, queries, keys, values
+        self.window, self.scoring, self.sinks, self.o, self.lse = window, scoring, sinks, o, lse
+        self.index = isa.warp_index() // 4
+        self.top = self.index * ROWS
+        self.query_cursor = queries.ring.cursor()
+        self.key_cursor, self.value_cursor = keys.ring.cursor(), values.ring.cursor()
+
+        def fragment(dtype: Any, name: str, *columns: int) -> Array:
+            return lang.alloc(dtype, ROWS, *columns, space="fragment", name=name)
+
+        self.scores = fragment(f32, "scores", kernel.tile_keys)
+        self.weights = fragment(o.dtype, "weights", kernel.tile_keys)
+        self.sums = fragment(f32, "sums", kernel.value_width)
+        self.inverse = fragment(f32, "inverse")
+        self.held = fragment(o.dtype, "held", kernel.width) if kernel.holds_queries else None
+        self.softmax = OnlineSoftmax(ROWS, scoring, kernel.lazy)
+
+        self.tile = lang.alloc(i32)  # how many the block has had before this one
+        self.steps_left, self.key = lang.alloc(i32), lang.alloc(i32)
+        # A step whose keys lie within these has no edge to mask.
+        self.seen_from, self.seen_to = lang.alloc(i32), lang.alloc(i32)
+        self.is_first = lang.alloc(boolean)  # of its tile's steps
+        self.accumulates = lang.alloc(boolean)  # whether `sums` holds part of the weights' tile
+
+    def run(self) -> None:
+        self.tile[()] = 0
+        self.begin_tile()
+        with lang.when(self.steps_left[()] > 0):
+            self.start_scores()
+            self.finish_scores(pending=0)
+            self.reset_softmax()
+            self.find_weights()
+            self.weights[...] = self.scores
+            self.advance()
+            self.open_turns()
+            for _ in lang.while_(lambda: self.steps_left[()] > 0):
+                self.step()
+                self.advance()
+            self.start_sums()
+            self.close_turns()
+            self.finish_rows()
+            self.finish_sums()
+            self.store()
+
+    def step(self) -> None:
+        """Scores for this step's keys, and sums for the last step's, perhaps of another tile."""
+        self.start_scores(in_turn=True)
+        self.start_sums()
+        self.pass_turn()
+        self.finish_scores(pending=1)
+        with lang.when(self.is_first[()]):
+            self.finish_rows()
+            self.reset_softmax()
+        self.find_weights()
+        if self.kernel.pinned:
+            isa.schedule_barrier()
+        self.finish_sums()
+        self.weights[...] = self.scores
+        with lang.when(self.is_first[()]):
+            self.store()
+        with lang.otherwise():
+            self.softmax.rescale(self.sums)
+
+    def advance(self) -> None:
+        self.accumulates[()] = ~self.is_first[()]
+        self.is_first[()] = False
+        self.steps_left[()] -= 1
+        self.key[()] -= self.kernel.tile_keys
+        with lang.when(self.steps_left[()] == 0):
+            self.tile[()] += 1
+            self.begin_tile()
+
+    def begin_tile(self) -> None:
+        self.query_cursor.wait()
+        work = self.queries.work(self.tile[()])
+        place = work.place + self.top
+        # A shuffle tells the assembler that the lanes agree, so that its branches are uniform.
+        for state, value in [
+            (self.steps_left, work.steps),
+            (self.key, work.last_key),
+            (self.seen_from, self.window.first_key(place + ROWS - 1)),
+            (self.seen_to, self.window.end_key(place, work.keys)),
+        ]:
+            state[()] = value if isinstance(value, int) else isa.shuffle(value, 0)
+        self.is_first[()] = True
+        if self.held is not None:
+            with lang.when(self.steps_left[()] > 0):
+                copy(self.held, self.own_queries())
+                self.queries.release(self.query_cursor)
+
+    def own_queries(self) -> Array:
+        return self.queries.stages[self.query_cursor.stage, self.top : self.top + ROWS]
+
+    def start_scores(self, in_turn: bool = False) -> None:
+        self.key_cursor.wait()
+        if in_turn and self.kernel.takes_turns:
+            isa.barrier_sync(1 + self.index, 256)
+        queries = self.own_queries() if self.held is None else self.held
+        isa.wgmma_fence()
+        isa.wgmma(self.scores, queries, self.keys.stages[self.key_cursor.stage].T, accumulate=False)
+        isa.wgmma_commit()
+
+    def finish_scores(self, pending: int) -> None:
+        isa.wgmma_wait(pending)
+        self.keys.release(self.key_cursor.stage, isa.thread_index() % 128)
+        self.key_cursor.advance()
+        if self.held is None:
+            with lang.when(self.steps_left[()] == 1):
+                self.queries.release(self.query_cursor)
+
+    def start_sums(self) -> None:
+        self.value_cursor.wait()
+        values = self.values.stages[self.value_cursor.stage]
+        isa.wgmma_fence()
+        isa.wgmma(self.sums, self.weights, values, accumulate=self.accumulates[()])
+        isa.wgmma_commit()
+
+    def finish_sums(self) -> None:
+        isa.wgmma_wait(0)
+        self.values.release(self.value_cursor.stage, isa.thread_index() % 128)
+        self.value_cursor.advance()
+
+    def open_turns(self) -> None:
+        with lang.when(self.index == self.kernel.consumers - 1):
+            self.pass_turn()
+
+    def pass_turn(self) -> None:
+        if self.kernel.takes_turns:
+            isa.barrier_arrive(1 + (self.index + 1) % self.kernel.consumers, 256)
+
+    def close_turns(self) -> None:
+        if self.kernel.takes_turns:
+            with lang.when(self.index == 0):
+                isa.barrier_sync(1, 256)
+
+    def reset_softmax(self) -> None:
+        head = self.queries.work(self.tile[()]).head
+        self.softmax.reset(None if self.sinks is None else self.sinks[head])
+
+    def find_weights(self) -> None:
+        key, scores = lang.let(self.key[()]), self.scores
+        self.scoring.cap(scores)
+        if (mask := self.scoring.mask) is not None:
+            work, columns = self.queries.work(self.tile[()]), slice(key, key + scores.shape[1])
+            rows = [slice(work.row + self.top, work.row + self.top + ROWS)] * (mask.ndim - 3)
+            self.scoring.apply_mask(scores, mask[work.batch, work.head, *rows, columns])
+        with lang.when((key < self.seen_from[()]) | (key + scores.shape[1] > self.seen_to[()])):
+            self.hide_edges(key)
+        self.softmax.update(scores)
+
+    def hide_edges(self, key: Value) -> None:
+        work = self.queries.work(self.tile[()])
+        row, column = lang.indices(self.scores)
+        place = work.place + self.top + row
+        is_seen = column < self.window.end_key(place, work.keys) - key
+        if self.window.left is not None:
+            is_seen = is_seen & (column >= self.window.first_key(place) - key)
+        self.scores[...] = lang.where(is_seen, self.scores, float("-inf"))
+
+    def finish_rows(self) -> None:
+        self.inverse[...], lse = self.softmax.finish()
+        if self.lse is not None:
+            copy(self.finished_rows(self.lse), lse)
+
+    def store(self) -> None:
+        rows = self.finished_rows(self.o)[:, 0 : self.kernel.value_width]
+        copy(rows, self.sums * self.inverse[:, None])
+
+    def finished_rows(self, array: Array) -> Array:
+        """This warpgroup's rows of the tile before the current one."""
+        work = self.queries.work(self.tile[()] - 1)
+        first = work.row + self.top
+        return array[work.batch, work.head, : work.row_end][first : first + ROWS]

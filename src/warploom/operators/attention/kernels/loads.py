@@ -1,0 +1,110 @@
+"""One warp streams tiles of keys or values into a ring, from a contiguous or a paged array."""
+
+from typing import Any
+
+from warploom import isa, lang
+from warploom.ir.dtypes import i32
+from warploom.lang import Array, Value
+from warploom.operators.attention.kernels.sequences import Span, clamp
+
+
+class KeyStream:
+    """The stages and barriers for `array`, which is [batch or pages, heads, tokens, width].
+
+    With a `page_table`, each TMA box has `box_rows` rows, which divide both a page and a tile. In
+    a cluster of 2, each block loads half of a tile for both. With `clears_tail`, rows past the
+    sequence's end become zeros: they may hold NaN, which even a weight of 0 would pass on.
+    """
+
+    def __init__(
+        self,
+        array: Array,
+        shape: tuple[int, int, int],
+        releases: int,
+        *,
+        page_table: Array | None = None,
+        box_rows: int = 0,
+        cluster: int = 1,
+        clears_tail: bool = False,
+    ) -> None:
+        self.array, self.page_table, self.box_rows = array, page_table, box_rows
+        self.cluster, (stages, self.rows, self.width) = cluster, shape
+        self.stages = lang.alloc(array.dtype, *shape, space="shared")
+        self.ring = isa.Ring(stages, releases * cluster)
+        self.landed = lang.alloc(isa.mbarrier, space="shared") if clears_tail else None
+
+    def init(self) -> None:
+        self.ring.init()
+        if self.landed is not None:
+            isa.mbarrier_init(self.landed, 1)
+
+    def open(self) -> None:
+        """The producer's warp runs this once, before its loads."""
+        self.cursor = self.ring.cursor()
+        self.tail_parity = lang.alloc(i32)
+        self.tail_parity[()] = 0
+
+    def load(self, batch: Value, head: Value, span: Span, first: Value) -> None:
+        """The next stage gets the sequence's keys from `first`. The whole warp runs this."""
+        tile, full = self.stages[self.cursor.stage], self.ring.full[self.cursor.stage]
+        self.cursor.wait_until_empty()
+        if self.landed is None:
+            self._start(tile, full, batch, head, span.start + first)
+        else:
+            real_rows = lang.let(lang.maximum(span.length - first, 0))
+            with lang.when(real_rows >= self.rows):
+                self._start(tile, full, batch, head, span.start + first)
+            with lang.otherwise():
+                self._start(tile, self.landed, batch, head, span.start + first)
+                self._clear_tail(tile, real_rows, full)
+        self.cursor.advance()
+
+    def release(self, stage: Any, thread: Value) -> None:
+        """One arrival in each block. `thread` numbers those that have finished with the stage."""
+        with lang.when(thread < self.cluster):
+            self.ring.release(stage, thread if self.cluster > 1 else None)
+
+    def _start(self, tile: Array, barrier: Array, batch: Value, head: Value, first: Value) -> None:
+        with lang.when(isa.elect()):
+            size_bytes = self.rows * self.width * tile.dtype.size_bytes
+            isa.mbarrier_arrive(barrier, expect_bytes=size_bytes)
+            if self.page_table is None:
+                rows = self.rows // self.cluster
+                own = isa.cluster_rank() * rows if self.cluster > 1 else 0
+                box = self.array[batch, head, first + own : first + own + rows, 0 : self.width]
+                multicast = 2**self.cluster - 1 if self.cluster > 1 else None
+                isa.tma_load(tile[own : own + rows], box, barrier, multicast)
+        if self.page_table is not None:
+            isa.sync_warp()
+            self._start_pages(tile, barrier, self.page_table[batch], head, first)
+
+    def _start_pages(
+        self, tile: Array, barrier: Array, pages: Array, head: Value, first: Value
+    ) -> None:
+        """Each lane looks up its own boxes. A page that does not exist reads as zeros."""
+        rows, page_size = self.box_rows, self.array.shape[2]
+        for turn in lang.loops(turn=lang.ceil_div(self.rows // rows, 32)):
+            box = turn * 32 + isa.lane_index()
+            with lang.when(box < self.rows // rows):
+                row = lang.minimum(box, self.rows // rows - 1) * rows
+                entry = lang.let((first + row) // page_size)
+                within = lang.let(first + row - entry * page_size)
+                named = pages[lang.minimum(entry, pages.shape[0] - 1)]
+                page = lang.let(clamp(named, -1, self.array.shape[0]))
+                source = self.array[page, head, within : within + rows, 0 : self.width]
+                isa.tma_load(tile[row : row + rows], source, barrier)
+
+    def _clear_tail(self, tile: Array, real_rows: Value, full: Array) -> None:
+        isa.mbarrier_wait(self.landed, self.tail_parity[()])
+        self.tail_parity[()] ^= 1
+        zeros = lang.alloc(tile.dtype, 8)
+        zeros[...] = 0
+        pieces = self.width // 8
+        for turn in lang.loops(turn=lang.ceil_div((self.rows - real_rows) * pieces, 32)):
+            row, piece = divmod(turn * 32 + isa.lane_index(), pieces)
+            with lang.when(real_rows + row < self.rows):
+                isa.copy(tile[real_rows + row, piece * 8 : piece * 8 + 8], zeros)
+        isa.fence_proxy_async()
+        isa.sync_warp()
+        with lang.when(isa.elect()):
+            isa.mbarrier_arrive(full)

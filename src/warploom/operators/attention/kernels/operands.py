@@ -1,0 +1,62 @@
+"""Operands as the kernels take them. One that TMA cannot follow is copied to scratch first."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from warploom.library import Gpu, Plan, Scalar, Step, Strided
+from warploom.library.launching import Contiguous, contiguous_if
+from warploom.library.problem import TMA_ALIGNMENT_BYTES
+from warploom.library.repack import Copy, repack_all
+from warploom.operators.attention.kernels.softmax import Scoring
+from warploom.operators.attention.problem import Attention
+
+
+class Staging:
+    """Gathers the copies that come before a plan's own launches."""
+
+    def __init__(self, operands: Mapping[str, Strided]) -> None:
+        self.operands = operands
+        self.copies: list[Copy] = []
+        self.scratch_bytes: dict[str, int] = {}
+
+    def for_tma(self, name: str) -> Contiguous:
+        """An empty array becomes one of zeros, as a tensor map must describe some memory."""
+        given = self.operands[name]
+        steps = [
+            step for step, size in zip(given.strides[:-1], given.shape, strict=False) if size > 1
+        ]
+        is_aligned = given.vector_bytes() == TMA_ALIGNMENT_BYTES
+        if is_aligned and 0 not in given.shape and all(step > 0 for step in steps):
+            return Contiguous(given)
+        copy = self.scratch(f"{name} copy", given, *(max(size, 1) for size in given.shape))
+        self.copies.append(Copy(given, copy))
+        return Contiguous(copy)
+
+    def scratch(self, name: str, like: Strided, *shape: int) -> Strided:
+        self.scratch_bytes[name] = math.prod(shape) * like.dtype.size_bytes
+        return Strided.packed(name, like.dtype, *shape)
+
+    def plan(self, steps: Sequence[Step], gpu: Gpu) -> Plan:
+        return Plan((*repack_all(self.copies, gpu), *steps), self.scratch_bytes)
+
+
+def with_vectors(array: Strided) -> Strided | Contiguous:
+    """An array that threads read or write themselves, in vectors if its rows are contiguous."""
+    return contiguous_if(array.strides[-1] == 1, array)
+
+
+def scoring_of(problem: Attention, operands: Mapping[str, Strided]) -> Scoring:
+    mask: Strided | Contiguous | None = None
+    if given := operands.get("mask"):
+        whole = problem.batch, problem.heads, problem.queries, problem.keys
+        strides = [step * (size > 1) for step, size in zip(given.strides, given.shape, strict=True)]
+        axes = (0, 1, 3) if strides[2] == 0 else (0, 1, 2, 3)
+        shape, steps = (tuple(sizes[axis] for axis in axes) for sizes in (whole, strides))
+        mask = with_vectors(replace(given, shape=shape, strides=steps))
+    return Scoring(Scalar("scale"), Scalar("softcap") if problem.softcap else None, mask)
+
+
+def tile_width(width: int, multiple: int = 32) -> int:
+    """Shared tiles have strips of 64 or 128 bytes, which the tensor cores read at full speed."""
+    return -(-width // multiple) * multiple

@@ -1,0 +1,143 @@
+"""The forward kernel's tile scheduler: which queries a block takes next, and which keys they see.
+
+Under a causal mask tiles differ in length. They are sorted by it, and dealt to the blocks back and
+forth, which balances them with no counter to reset. The sort is within sections of heads whose keys
+fit in L2 together. Sections run alternately upward and downward, so that the length never jumps,
+and the last ends on its shortest tiles.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from warploom import isa, lang
+from warploom.lang import Value
+from warploom.operators.attention.kernels.sequences import (
+    Sequences,
+    Span,
+    Window,
+    clamp,
+    packed_tiles,
+)
+from warploom.operators.attention.problem import Attention
+from warploom.tile.indexing import Divisor
+
+
+class Work(NamedTuple):
+    """One tile of queries, rows `row` to at most `row_end`, and its `steps` tiles of keys.
+
+    Those start at `last_key` and go down. `place` is the own place of the first row.
+    """
+
+    steps: Any
+    last_key: Any
+    keys: Any
+    place: Any
+    batch: Any
+    head: Any
+    row: Any
+    row_end: Any
+
+
+class KeySource(NamedTuple):
+    batch: Any
+    head: Any
+    span: Span
+
+
+class Order(NamedTuple):
+    """A kernel parameter. It counts what a cluster takes: two heads if it `pairs_heads`, else
+    one tile for each of its blocks.
+    """
+
+    pairs_heads: bool
+    tiles: Any  # of one head
+    total: Any
+    heads: Divisor  # of one sequence
+    group: Divisor
+    sections: Any
+    section_tiles: Divisor
+    section_heads: Divisor
+    last_section_heads: Divisor
+
+    @staticmethod
+    def of(problem: Attention, tile_rows: int, cluster: int, section_bytes: int) -> "Order":
+        pairs_heads = cluster > 1 and problem.group % cluster == 0
+        heads_each = cluster if pairs_heads else 1
+        tiles = lang.ceil_div(problem.queries, tile_rows * cluster // heads_each)
+        batch, heads, group = (
+            problem.batch,
+            problem.heads // heads_each,
+            problem.group // heads_each,
+        )
+        if problem.packed_queries:
+            batch, tiles = 1, packed_tiles(problem, tile_rows)
+        head_bytes = problem.keys * (problem.width + problem.v_width) * problem.dtype.size_bytes
+        varies = problem.window[1] is not None and not problem.packed_queries
+        fitting = max(1, section_bytes // max(head_bytes, 1)) if varies else 1
+        kv_heads = batch * problem.kv_heads
+        each = lang.ceil_div(kv_heads, lang.ceil_div(kv_heads, fitting))
+        sections = lang.ceil_div(kv_heads, each)
+        last = kv_heads - (sections - 1) * each
+        return Order(
+            pairs_heads,
+            tiles,
+            batch * heads * tiles,
+            *map(Divisor.of, (heads, problem.group)),
+            sections,
+            *map(Divisor.of, (each * group * tiles, each * group, last * group)),
+        )
+
+    def locate(self, number: Value) -> tuple[Value, Value, Value]:
+        """The batch, head and tile, each in the units above."""
+        section, rest = self.section_tiles.divmod(number)
+        is_last = section == self.sections - 1
+        pairs = zip(self.last_section_heads, self.section_heads, strict=True)
+        rank, head = Divisor(*(lang.select(is_last, *pair) for pair in pairs)).divmod(rest)
+        tile = lang.select((self.sections - section) % 2 == 1, self.tiles - 1 - rank, rank)
+        return *self.heads.divmod(section * self.section_heads.value + head), lang.let(tile)
+
+
+class Scheduler(NamedTuple):
+    order: Order
+    sequences: Sequences
+    window: Window
+    tile_rows: int
+    tile_keys: int
+    cluster: int
+
+    def my_tiles(self) -> Iterator[tuple[Work, KeySource]]:
+        """A traced loop over this block's tiles. The blocks of a cluster read the same keys."""
+        own, clusters = isa.block_index() // self.cluster, isa.grid_size() // self.cluster
+        for turn in lang.loops(turn=lang.ceil_div(self.order.total, clusters)):
+            number = lang.let(turn * clusters + lang.select(turn % 2 == 0, own, clusters - 1 - own))
+            with lang.when(number < self.order.total):
+                yield from self._tile(*self.order.locate(number))
+
+    def _tile(self, batch: Value, head: Value, tile: Value) -> Iterator[tuple[Work, KeySource]]:
+        sequences, rank = self.sequences, isa.cluster_rank() if self.cluster > 1 else 0
+        sequence, shared_rows, own_row = batch, self.tile_rows * self.cluster, rank * self.tile_rows
+        if self.order.pairs_heads:
+            head, shared_rows, own_row = head * self.cluster + rank, self.tile_rows, 0
+        if sequences.cu_seqlens_q is not None:
+            sequence, tile = sequences.find_tile(tile, self.tile_rows)
+        queries, keys = sequences.query_span(sequence), sequences.key_span(sequence)
+        first_row = lang.let(tile * shared_rows)
+        with lang.when((first_row >= 0) & (first_row < queries.length)):
+            place = lang.let(first_row + keys.length - queries.length)
+            last_place = lang.minimum(place + shared_rows, keys.length) - 1
+            last = lang.let(lang.maximum(self.window.end_key(last_place, keys.length) - 1, 0))
+            last_step = lang.let(last // self.tile_keys)
+            first_step = lang.maximum(self.window.first_key(place), 0) // self.tile_keys
+            work = Work(
+                steps=lang.let(lang.maximum(last_step - first_step + 1, 1), "steps"),
+                last_key=last_step * self.tile_keys,
+                keys=keys.length,
+                place=place + own_row,
+                batch=batch,
+                head=head,
+                row=queries.start + first_row + own_row,
+                row_end=queries.start + queries.length,
+            )
+            is_packed = sequences.cu_seqlens_k is not None
+            key_batch = 0 if is_packed else clamp(sequence, 0, sequences.count - 1)
+            yield work, KeySource(key_batch, self.order.group.divmod(head)[0], keys)
