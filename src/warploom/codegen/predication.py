@@ -4,6 +4,8 @@ import dataclasses
 
 from warploom import ir
 from warploom.ir import walk
+from warploom.ir.dtypes import i32
+from warploom.ir.exprs import COMPARISONS
 
 
 def predicate_calls(proc: ir.Proc) -> ir.Proc:
@@ -20,8 +22,27 @@ def predicate_calls(proc: ir.Proc) -> ir.Proc:
 
 
 def _predicated(part: ir.Assembly, condition: ir.Expr) -> ir.Assembly:
-    if condition == ir.as_expr(True):
-        return ir.Assembly(f"{{ {part.template} }}", part.operands)
-    lines = [line if line[0] == "." else f"@on {line}" for line in part.template.splitlines()]
-    text = "\n".join([".reg .pred on; setp.ne.b32 on, $condition, 0;", *lines])
-    return ir.Assembly(f"{{ {text} }}", {**part.operands, "condition": condition})
+    """Comparisons are made in the PTX. C++ would hoist them out of loops, a register each."""
+    operands = dict(part.operands)
+    tests: list[str] = []
+    for n, term in enumerate(_conjuncts(condition)):
+        kind, sides = "ne", (ir.cast(term, i32), ir.Const(0))
+        if isinstance(term, ir.Op) and term.kind in COMPARISONS and term.args[0].dtype is i32:
+            kind, sides = term.kind, (term.args[0], term.args[1])
+        operands[f"left{n}"], operands[f"right{n}"] = sides
+        joined, earlier = (".and", ", on") if n else ("", "")
+        tests.append(f"setp.{kind}{joined}.s32 on, $left{n}, $right{n}{earlier};")
+    lines = part.template.splitlines()
+    if tests:
+        lines = [f"@on {line}" if line.startswith(("ld.", "st.")) else line for line in lines]
+        lines = [".reg .pred on;", *tests, *lines]
+    return ir.Assembly("{ " + "\n".join(lines) + " }", operands)
+
+
+def _conjuncts(condition: ir.Expr) -> list[ir.Expr]:
+    match condition:
+        case ir.Op("and", (a, b)):
+            return _conjuncts(a) + _conjuncts(b)
+        case ir.Const(True):
+            return []
+    return [condition]

@@ -52,10 +52,10 @@ def _move(held: ir.DType, stored: ir.DType, length: int, space: ir.Space, loads:
 
 
 def _lines(opcode: str, size: int, loads: bool) -> list[str]:
-    """Less than a register passes through `part`."""
+    """Less than a register passes through `part`. Only the access itself is predicated."""
     if size >= 4:
         return [f"ld.{opcode} $held, [$place];" if loads else f"st.{opcode} [$place], $held;"]
     if loads:
         insert = f"bfi.b32 $held, part, $held, $shift, {8 * size};"
-        return [".reg .b32 part;", f"ld.{opcode} part, [$place];", insert]
+        return [".reg .b32 part; mov.b32 part, 0;", f"ld.{opcode} part, [$place];", insert]
     return [".reg .b32 part;", "shr.u32 part, $held, $shift;", f"st.{opcode} [$place], part;"]

@@ -23,7 +23,6 @@ from warploom.tile.pipeline import initialize_barriers, producer_tail
 ROWS = 64  # of one consumer
 # The producer may be two tiles ahead, and a tile is stored during the first step of the next.
 _WORK_SLOTS = 4
-_REGISTERS = {1: (None, None), 2: (40, 232), 3: (32, 160)}  # a producer's and a consumer's
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,7 +83,7 @@ class Forward:
         initialize_barriers(self.cluster, queries.ring, keys, values)
         isa.wait_for_previous_kernel()
         scheduler = Scheduler(order, sequences, window, tile_rows, self.tile_keys, self.cluster)
-        producer_registers, consumer_registers = _REGISTERS[self.consumers]
+        producer_registers, consumer_registers = self._registers(sequences)
 
         with isa.role("producer", range(warps, warps + 4), producer_registers):
             with lang.when(isa.warp_index() == warps), lang.when(isa.elect()):
@@ -95,6 +94,13 @@ class Forward:
 
         with isa.role("consumer", range(warps), consumer_registers):
             _Consumer(self, queries, keys, values, window, scoring, sinks, o, lse).run()
+
+    def _registers(self, sequences: Sequences) -> tuple[int | None, int | None]:
+        """A producer's and a consumer's. Looking up pages and offsets takes more."""
+        if self.consumers == 2:
+            looks_up = self.clears_tail or sequences.cu_seqlens_q is not None
+            return (40, 232) if looks_up else (24, 240)
+        return (32, 160) if self.consumers == 3 else (None, None)
 
     def _produce(self, stream: KeyStream, scheduler: Scheduler) -> None:
         stream.open()

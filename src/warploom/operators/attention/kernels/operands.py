@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from warploom.library import Gpu, Plan, Scalar, Step, Strided
-from warploom.library.launching import Contiguous, contiguous_if
+from warploom.library.launching import Contiguous, Sized, contiguous_if
 from warploom.library.problem import TMA_ALIGNMENT_BYTES
 from warploom.library.repack import Copy, repack_all
 from warploom.operators.attention.kernels.softmax import Scoring
@@ -44,6 +44,12 @@ class Staging:
 def with_vectors(array: Strided) -> Strided | Contiguous:
     """An array that threads read or write themselves, in vectors if its rows are contiguous."""
     return contiguous_if(array.strides[-1] == 1, array)
+
+
+def output_rows(name: str, array: Strided) -> Sized:
+    """An output whose width is compiled in, so that its stores test no column."""
+    sizes = (*(f"{name}_size{axis}" for axis in range(3)), array.shape[3])
+    return Sized(array, sizes, axis=3 if array.strides[3] == 1 else None)
 
 
 def scoring_of(problem: Attention, operands: Mapping[str, Strided]) -> Scoring:

@@ -13,9 +13,9 @@ from warploom.library.settings import as_config, read_settings
 from warploom.operators.attention.kernels.forward import ROWS, Forward
 from warploom.operators.attention.kernels.operands import (
     Staging,
+    output_rows,
     scoring_of,
     tile_width,
-    with_vectors,
 )
 from warploom.operators.attention.kernels.sequences import Sequences, Window
 from warploom.operators.attention.kernels.work import Order
@@ -107,7 +107,7 @@ def plan(problem: Attention, config: Config, operands: Mapping[str, Strided], gp
     launch = step(
         kernel,
         **{name: staging.for_tma(name) for name in "qkv"},
-        o=with_vectors(operands["o"]),
+        o=output_rows("o", operands["o"]),
         order=Order.of(problem, ROWS * s.consumers, s.cluster, s.section_mib << 20),
         sequences=Sequences.of(problem, operands),
         window=Window.of(problem),
