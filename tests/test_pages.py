@@ -44,7 +44,9 @@ def torch():
     torch.compiler.reset()
 
 
-@pytest.mark.parametrize("page", ["operators", "tutorial", "kernels", "hopper-schedules"])
+@pytest.mark.parametrize(
+    "page", ["operators", "experts", "tutorial", "kernels", "hopper-schedules"]
+)
 def test_the_pages_code_runs(page, run):
     assert "assert" in code_of(f"docs/{page}.md")
     run(f"docs/{page}.md")

@@ -74,6 +74,7 @@ if TYPE_CHECKING:
     from warploom.operators.conv.api import conv2d
     from warploom.operators.dot.api import dot
     from warploom.operators.matmul.api import linear, matmul
+    from warploom.operators.moe.api import grouped_matmul, moe
     from warploom.operators.quantized.weight import QuantizedWeight, quantize
     from warploom.runtime import compile
     from warploom.schedule import Schedule
@@ -100,6 +101,7 @@ _HOMES = {
         "operators.conv.api": "conv2d",
         "operators.dot.api": "dot",
         "operators.matmul.api": "linear matmul",
+        "operators.moe.api": "grouped_matmul moe",
         "operators.quantized.weight": "QuantizedWeight quantize",
         "runtime": "compile",
         "schedule": "Schedule",
@@ -147,6 +149,7 @@ __all__ = [
     "floor",
     "fma",
     "full",
+    "grouped_matmul",
     "i8",
     "i32",
     "i64",
@@ -164,6 +167,7 @@ __all__ = [
     "maximum",
     "min",
     "minimum",
+    "moe",
     "otherwise",
     "printf",
     "quantize",

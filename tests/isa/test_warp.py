@@ -132,7 +132,8 @@ def test_cp_async_fills_with_zeros_past_every_edge(conforms, dtype, width):
     conforms(window, x, gives=[wanted], target="sm_80")
 
 
-def test_cp_async_groups_guards_and_policies(conforms):
+@pytest.mark.parametrize("inside", [False, True])
+def test_cp_async_groups_guards_and_policies(conforms, inside):
     @wl.kernel
     def two_groups(x, out):
         isa.launch(1, threads=32)
@@ -140,9 +141,10 @@ def test_cp_async_groups_guards_and_policies(conforms):
         tiles = wl.alloc(wl.bf16, 2, 4, 64, space="shared", layout=layout)
         row, piece = isa.lane_index() // 8, isa.lane_index() % 8 * 8
         part = np.s_[piece : piece + 8]
-        isa.cp_async(tiles[0, row, part], x[row, part], valid=row != 2)
+        isa.cp_async(tiles[0, row, part], x[row, part], valid=row != 2, inside=inside)
         isa.cp_async_commit()
-        isa.cp_async(tiles[1, row, part], x[row, part], policy=isa.cache_policy("evict_first"))
+        policy = isa.cache_policy("evict_first")
+        isa.cp_async(tiles[1, row, part], x[row, part], policy=policy, inside=inside)
         isa.cp_async_commit()
         for group in range(2):
             isa.cp_async_wait(1 - group)
@@ -153,6 +155,18 @@ def test_cp_async_groups_guards_and_policies(conforms):
     wanted = np.stack([x, x])
     wanted[0, 2] = 0
     conforms(two_groups, x, gives=[wanted], target="sm_80")
+
+
+def test_a_cp_async_that_breaks_its_promise_to_stay_inside_is_reported():
+    @wl.kernel
+    def past_the_end(x):
+        isa.launch(1, threads=1)
+        isa.cp_async(wl.alloc(wl.f32, 4, space="shared"), x[4:8], inside=True)
+        isa.cp_async_commit()
+        isa.cp_async_wait()
+
+    with pytest.raises(wl.SimulationError, match="out of bounds"):
+        wl.simulate(past_the_end.trace(wl.tensor(wl.f32, "n")), np.zeros(6, np.float32))
 
 
 @pytest.mark.parametrize("dtype", [wl.f32, wl.i32, wl.u32], ids=str)

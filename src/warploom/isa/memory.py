@@ -119,23 +119,28 @@ def _store_async(dtype: ir.DType, shape: tuple[int, ...]) -> ir.Instr:
 
 
 @Instruction
-def cp_async(dst: Any, src: Any, valid: Any = None, policy: Any = None) -> Selection:
+def cp_async(
+    dst: Any, src: Any, valid: Any = None, policy: Any = None, inside: bool = False
+) -> Selection:
     """Starts to copy 4, 8 or 16 contiguous, aligned bytes from global to shared memory.
 
     The copy joins this thread's next cp.async group. Elements past the array's edge arrive as
-    zeros, and so do all of them where the condition `valid` is false.
+    zeros, and so do all of them where the condition `valid` is false. `inside` promises that
+    `src` passes no edge, which saves some twenty instructions where the compiler cannot prove it.
     """
     require_views("cp_async", dst=dst, src=src)
-    instr = _cp_async(dst.dtype, dst.extents, valid is not None, policy is not None)
+    instr = _cp_async(dst.dtype, dst.extents, valid is not None, policy is not None, bool(inside))
     return instr, (dst, src, *(given for given in (valid, policy) if given is not None))
 
 
 @functools.cache
-def _cp_async(dtype: ir.DType, shape: tuple[int, ...], guarded: bool, hinted: bool) -> ir.Instr:
+def _cp_async(
+    dtype: ir.DType, shape: tuple[int, ...], guarded: bool, hinted: bool, inside: bool
+) -> ir.Instr:
     size = _vector_bytes(dtype, shape)
     ports = (
         ir.Port("dst", dtype, ("shared",), shape, False, True, alignment_bytes=size),
-        ir.Port("src", dtype, ("global",), shape, alignment_bytes=size, clips=True),
+        ir.Port("src", dtype, ("global",), shape, alignment_bytes=size, clips=not inside),
         *[ir.Port("valid", boolean, keyword=True)] * guarded,
         *[ir.Port("policy", u64, keyword=True)] * hinted,
     )
@@ -145,10 +150,17 @@ def _cp_async(dtype: ir.DType, shape: tuple[int, ...], guarded: bool, hinted: bo
             dst[index] = lang.select(valid, src[index], 0)
 
     def encode(site: ir.Site) -> list[ir.Assembly]:
-        count = _elements_inside(site.views["src"], site.scalars.get("valid"), site.facts)
-        partial = count != ir.Const(math.prod(shape))
         level = "cg" if size == 16 else "ca"  # only whole 16 bytes can bypass L1
         opcode = f"cp.async.{level}.shared.global{'.L2::cache_hint' * hinted}"
+        if inside:
+            text = f"{opcode} [$dst], [$src], {size}{', skip' * guarded}{', $policy' * hinted};"
+            if guarded:
+                text = f"{{ .reg .pred skip; setp.eq.b32 skip, $valid, 0;\n{text} }}"
+            (plain,) = spelled(text, ports)(site)
+            valid = {"valid": ir.cast(site.scalars["valid"], i32)} if guarded else {}
+            return [ir.Assembly(text, {**plain.operands, **valid})]
+        count = _elements_inside(site.views["src"], site.scalars.get("valid"), site.facts)
+        partial = count != ir.Const(math.prod(shape))
         text = f"{opcode} [$dst], [$src], {size}{', $read' * partial}{', $policy' * hinted};"
         (plain,) = spelled(text, ports)(site)
         operands = {name: value for name, value in plain.operands.items() if name != "valid"}
@@ -159,7 +171,8 @@ def _cp_async(dtype: ir.DType, shape: tuple[int, ...], guarded: bool, hinted: bo
     return ir.Instr(
         "isa.cp_async", ports, encode,
         semantics(copy_or_zero, ports) if guarded else copy_semantics(ports),
-        completion="cp_async_group", needs=ir.Needs("sm_80", (7, 4 * hinted)),
+        completion="cp_async_group", needs=ir.Needs("sm_80", (7, 5 if inside else 4 * hinted)),
+        options={"inside": True} if inside else {},
     )  # fmt: skip
 
 

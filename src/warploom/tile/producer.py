@@ -47,7 +47,7 @@ class TmaProducer(Producer):
     """
 
     def __init__(
-        self, spec: GemmSpec, side: int, array: Array, prefetch: Any = 0, lead: Any = 0
+        self, spec: GemmSpec, side: int, array: Array, prefetch: Any = None, lead: Any = 0
     ) -> None:
         super().__init__(spec, side)
         self.array, self.prefetch_steps, self.lead = array, prefetch, lead
@@ -119,7 +119,8 @@ class TmaProducer(Producer):
             self.first_line = self._first_line(tile)
             if not self.operand.constant:
                 with lang.when(tile.number == 0):
-                    self.prefetch(tile)
+                    if self.prefetch_steps is not None:
+                        self.prefetch(tile)
                     isa.wait_for_previous_kernel()
             # The next kernel starts late, so that its prefetch keeps memory busy while we finish.
             is_last = tile.number == scheduler.count - 1

@@ -354,7 +354,8 @@ class GemmSpec:
             return 40, 232
         if self.tiling.consumers == 1 or self.accumulator_registers <= few:
             return None
-        return (72, 216) if self.accumulator_registers <= 144 else (40, 232)
+        roomy = self.accumulator_registers <= 144 or self.a.gathered
+        return (72, 216) if roomy else (40, 232)
 
     @property
     def warps(self) -> int:

@@ -9,6 +9,7 @@ if importlib.util.find_spec("torch") is None:
 from warploom.operators.conv.torch_op import conv2d
 from warploom.operators.dot.torch_op import dot
 from warploom.operators.matmul.torch_op import linear, matmul
+from warploom.operators.moe.torch_op import grouped_matmul, moe
 from warploom.torch.accelerating import accelerate, restore
 from warploom.torch.compiling import compile, inductor_options
 from warploom.torch.covering import coverage
@@ -26,10 +27,12 @@ __all__ = [
     "conv2d",
     "coverage",
     "dot",
+    "grouped_matmul",
     "inductor_options",
     "kernel_op",
     "linear",
     "matmul",
+    "moe",
     "quantize",
     "record",
     "restore",

@@ -13,6 +13,7 @@ from warploom.ir.dtypes import f32
 from warploom.library.baseline import Baseline, Run
 from warploom.library.reference import Array, Operands
 from warploom.operators.matmul import cublaslt
+from warploom.operators.matmul.gradients import activate
 from warploom.operators.matmul.problem import Matmul
 
 
@@ -105,11 +106,6 @@ def finish(problem: Any, result: Array, addends: Sequence[Array] = (), c: Array 
         gelu_backward = partial(torch.ops.aten.gelu_backward, approximate=form)
         backward = torch.ops.aten.silu_backward if problem.activation == "silu" else gelu_backward
         result = backward(result, c)
-    elif problem.activation == "swiglu":
-        gate, value = result.chunk(2, -1)
-        result = functional.silu(gate) * value
-    elif problem.activation == "gelu_tanh":
-        result = functional.gelu(result, approximate="tanh")
-    elif problem.activation:
-        result = getattr(functional, problem.activation)(result)
+    else:
+        result = activate(problem.activation, result)
     return result.to(getattr(torch, problem.out.long_name))

@@ -39,7 +39,7 @@ FP8_REFUSAL = "FP8 operands. Give them a gradient in an autograd.Function of you
 
 
 def _why_no_gradient(given: Arguments) -> str | None:
-    if given["epilogue"]:
+    if given.get("epilogue"):
         return "an `epilogue`. Apply the function to the result instead"
     if given.get("scale_a") is not None or given.get("scale_b") is not None:
         return SCALES_REFUSAL
@@ -59,7 +59,23 @@ def before_activation(op: Callable[..., Tensor], kept: Arguments, grad: Tensor) 
     if "result" in kept:
         return aten.threshold_backward(grad, kept["result"], 0)
     given = {name: value for name, value in kept.items() if name != "refusal"}
-    x = op(**given | {"activation": None, "constant_weights": False, "out_dtype": out_dtype})
+    given |= {"activation": None, "out_dtype": out_dtype}
+    if "constant_weights" in given:
+        given["constant_weights"] = False
+    return through_activation(activation, op(**given), grad)
+
+
+def activate(activation: str | None, x: Tensor) -> Tensor:
+    if activation == "swiglu":
+        gate, value = x.chunk(2, dim=-1)
+        return F.silu(gate) * value
+    if activation == "gelu_tanh":
+        return F.gelu(x, approximate="tanh")
+    return getattr(F, activation)(x) if activation else x
+
+
+def through_activation(activation: str, x: Tensor, grad: Tensor) -> Tensor:
+    """The gradient of `x`, from that of its activation."""
     if activation == "relu":
         return aten.threshold_backward(grad, x, 0)
     if activation == "silu":

@@ -1,0 +1,138 @@
+"""The configurations of the grouped GEMM that are worth estimating, and their estimates."""
+
+import contextlib
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from statistics import NormalDist
+
+from warploom.errors import Error
+from warploom.ir.dtypes import DType, f32
+from warploom.library import Config, Gpu
+from warploom.library.plan import Plan
+from warploom.library.roofline import launch_us, memory_us, slowest
+from warploom.library.settings import POLICIES, as_config, read_settings
+from warploom.operators.matmul.kernels.wgmma.launches import resident_clusters
+from warploom.operators.moe.kernels.grouped_gemm import Settings, launch_of, plan_of
+from warploom.operators.moe.kernels.product import GroupedProduct
+from warploom.operators.moe.kernels.ragged import widths_for
+from warploom.operators.moe.problem import busy_groups
+from warploom.tile.spec import BLOCK_SHARED_BYTES, HALF_SHARED_BYTES, ROWS, GemmSpec
+
+_MOST_STAGES = 10
+_QUANTILES = [NormalDist().inv_cdf((n + 0.5) / 16) for n in range(16)]
+
+
+def candidates(product: GroupedProduct, gpu: Gpu) -> list[Config]:
+    (groups, m, n, k), size = product.sizes, product.operands["a"].dtype.size_bytes
+    found = []
+    for s in _tilings(product):
+        once = _group_sizes(groups, m)[-1] <= (s.tile_n * s.cluster_n if s.swap else s.tile_m)
+        passing = once and busy_groups(groups, m) * n * k * size >= gpu.l2_bytes // 8
+        found += _with_stages(product, replace(s, policy_b="evict_first" if passing else ""), gpu)
+    return [as_config("wgmma", settings) for settings in found]
+
+
+def estimate(product: GroupedProduct, config: Config, gpu: Gpu) -> float:
+    groups, m, n, k = product.sizes
+    require_hopper(product.operands["a"].dtype, groups * m * n * k, gpu)
+    s = _settings(config)
+    launch = launch_of(product, s, gpu)
+    spec, t = launch.spec, launch.spec.tiling
+    height, blocks = spec.outputs[spec.a_side], s.cluster_n if s.swap else s.cluster_m
+
+    row_tiles = busy_us = 0.0
+    for rows in (sizes := _group_sizes(groups, m)):
+        count = math.ceil(rows / (height * blocks))
+        width = t.tile_n
+        if s.swap and spec.accumulation == "running":
+            width = next(w for w in widths_for(t.tile_n) if w * count * blocks >= rows)
+        main = launch.steps * step_us(spec, width, gpu)
+        ending = 0.7 + t.tile_m * width * (10 + product.epilogue.instructions / 2) / 300e3
+        row_tiles += count
+        busy_us += count * (
+            max(main, ending) + 0.1 if s.pingpong or s.per_sm > 1 else main + ending
+        )
+    tiles = row_tiles / len(sizes) * busy_groups(groups, m) * launch.columns
+    resident = resident_clusters(t.cluster, gpu)
+    rounds = math.ceil(tiles / resident) if tiles < 4 * resident else tiles / resident + 0.5
+    # An SM draws at most about one and a half times its share of memory's bandwidth.
+    filled = min(1.0, 1.5 * tiles / resident / rounds)
+    streaming = memory_us(product.bytes_moved, gpu, efficiency=0.97 * filled)
+    return launch_us(rounds * busy_us / row_tiles, streaming, sharpness=5) + 1
+
+
+def plan(product: GroupedProduct, config: Config, gpu: Gpu) -> Plan:
+    return plan_of(product, launch_of(product, _settings(config), gpu), gpu)
+
+
+def require_hopper(dtype: DType, work: int, gpu: Gpu) -> None:
+    if gpu.capability != (9, 0):
+        raise Error(f"wgmma needs Hopper, and the {gpu.name} is {gpu.target}.")
+    if dtype == f32:
+        raise Error("float32 groups do not run on tensor cores.")
+    if work == 0:
+        raise Error("there is nothing to multiply.")
+
+
+def step_us(spec: GemmSpec, width: int, gpu: Gpu) -> float:
+    """One step of a tile, of which wgmma takes so many columns."""
+    t = spec.tiling
+    products = t.tile_m // ROWS * t.tile_k * spec.a.dtype.size_bytes / 32
+    cycles = products * slowest(width / 2, (ROWS + width) / 4, sharpness=6)
+    cycles *= 1 if spec.accumulation == "running" else 1 + 0.8 / t.team
+    multiplying = cycles / (gpu.flops_per_us / gpu.sms / 4096)
+    pairs = zip(spec.stage_bytes, spec.sharers, strict=True)
+    fetching = sum(size / sharers for size, sharers in pairs) / 90e3
+    return slowest(multiplying, fetching, 0.1, sharpness=3)
+
+
+def _group_sizes(groups: int, rows: int) -> list[int]:
+    """Quantiles of the size of a group that is not empty, in rising order."""
+    mean = rows / max(busy_groups(groups, rows), 1)
+    deviation = math.sqrt(max(mean - 1, 0)) * (groups > 1)
+    return [max(1, min(rows, round(mean + deviation * z))) for z in _QUANTILES]
+
+
+def _tilings(product: GroupedProduct) -> Iterator[Settings]:
+    groups, m, _, _ = product.sizes
+    largest = _group_sizes(groups, m)[-1]
+    if "sources" not in product.operands and (largest > 32 or product.accumulation == "scaled"):
+        heights = (64,) if largest <= 32 else (64, 128, 256)
+        for height, width, blocks in itertools.product(heights, (16, 64, 128, 256), (1, 2)):
+            consumers = min(2, height // ROWS)
+            yield Settings(height, width, consumers=consumers, swap=False, cluster_n=blocks)
+    if product.accumulation == "scaled":
+        return
+    widths = [width for width in (16, 32, 64, 96, 128, 160, 256) if width < max(4 * largest, 17)]
+    for width in widths[-4:]:
+        if width <= 32:
+            for height, depth in itertools.product((64, 128), (128, 256)):
+                depth //= product.operands["a"].dtype.size_bytes
+                yield Settings(height, width, depth, consumers=1)
+            continue
+        for cluster_m, cluster_n in ((1, 1), (2, 1), (1, 2))[: 3 if largest > 96 else 1]:
+            wide = Settings(256, width, cluster_m=cluster_m, cluster_n=cluster_n)
+            yield from (wide, replace(wide, tile_m=128), replace(wide, tile_m=128, pingpong=True))
+
+
+def _with_stages(product: GroupedProduct, s: Settings, gpu: Gpu) -> Iterator[Settings]:
+    """As many stages as fill shared memory, and as many as leave half to another block."""
+    line_bytes = s.tile_k * product.operands["a"].dtype.size_bytes or 128
+    for room in (BLOCK_SHARED_BYTES, HALF_SHARED_BYTES)[: 3 - s.consumers]:
+        most = min(_MOST_STAGES, room // ((s.tile_m + s.tile_n) * line_bytes))
+        for stages in range(most, max(most - 2, 2), -1):
+            sized = replace(s, stages=stages, per_sm=1 + (room == HALF_SHARED_BYTES))
+            with contextlib.suppress(Error):
+                launch_of(product, sized, gpu)
+                yield sized
+                break
+
+
+def _settings(config: Config) -> Settings:
+    return read_settings(
+        Settings, config, tile_m=(64, 128, 256), tile_n=range(8, 257, 8), tile_k=range(1025),
+        stages=range(2, 17), consumers=(1, 2), cluster_m=(1, 2), cluster_n=(1, 2), per_sm=(1, 2),
+        policy_b=POLICIES,
+    )  # fmt: skip

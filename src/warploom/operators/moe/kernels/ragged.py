@@ -1,0 +1,223 @@
+"""What a grouped GEMM replaces of the dense one: a producer, the main loop and the stores."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from warploom import isa, lang
+from warploom.errors import Error
+from warploom.ir.dtypes import i32
+from warploom.lang import Array, Value
+from warploom.library.launching import Sized
+from warploom.library.plan import Strided
+from warploom.library.problem import MAX_SIZE
+from warploom.operators.moe.kernels.groups import GroupTable
+from warploom.tile.cluster import Consumer
+from warploom.tile.epilogue import EpilogueOperands
+from warploom.tile.mainloop import Hook, MainLoop
+from warploom.tile.producer import Producer
+from warploom.tile.scheduler import TileScheduler
+from warploom.tile.spec import ROWS, Chunk, GemmSpec
+from warploom.tile.stores import Stores
+from warploom.tile.vectors import VECTOR_BYTES
+
+_GATHERING_THREADS = 96
+_GATHER_BARRIER = 6
+
+
+class GatheredRows(NamedTuple):
+    """A kernel parameter: row `i` is the `length` vectors from `vectors[sources[i] * pitch]`.
+
+    Counting in vectors keeps a row's place in one register, where a pointer would take two.
+    """
+
+    vectors: Any
+    sources: Any
+    pitch: Any
+    length: Any
+
+    @staticmethod
+    def of(matrix: Strided, sources: Strided) -> "GatheredRows":
+        """The matrix's rows are whole aligned vectors."""
+        (rows, columns), size = matrix.shape, VECTOR_BYTES // matrix.dtype.size_bytes
+        pitch, length = matrix.strides[0] // size if rows > 1 else 0, columns // size
+        count = max(rows - 1, 0) * pitch + length
+        if count > MAX_SIZE:
+            raise Error(f"the rows to gather span {count} vectors, and the limit is {MAX_SIZE}.")
+        vectors = replace(matrix, shape=(count, size), strides=(size, 1))
+        return GatheredRows(Sized(vectors, ("vectors", size), packed=True), sources, pitch, length)
+
+
+class GatherProducer(Producer):
+    """TMA cannot gather, so three warps use cp.async. A is the right operand, and not multicast."""
+
+    def __init__(self, spec: GemmSpec, rows: GatheredRows) -> None:
+        super().__init__(spec, 1)
+        self.rows, self.length = rows, rows.vectors.shape[1]
+        self.threads_per_line = spec.tiling.tile_k // self.length
+        self.lines_per_pass = _GATHERING_THREADS // self.threads_per_line
+        self.passes = lang.ceil_div(spec.tiling.tile_n, self.lines_per_pass)
+
+    def run(self, ring: isa.Ring, scheduler: TileScheduler, warp: int) -> None:
+        # A step is announced `lag` steps after its copies start. The consumers hold two stages.
+        lag = max(0, min(ring.stages - 2, max(1, ring.stages // 2 - 1)))
+        with lang.when(isa.warp_index() >= warp):
+            thread = lang.let(isa.thread_index() % _GATHERING_THREADS, "thread")
+            filling, announcing = ring.cursor(), ring.cursor()
+            isa.wait_for_previous_kernel()
+            for tile in scheduler.tiles():
+                starts = self._row_starts(tile, thread)
+                for step in lang.loops(step=tile.steps + lag):
+                    with lang.when(step < tile.steps):
+                        filling.wait_until_empty()
+                        self._copy(filling.stage, starts, step, thread)
+                        filling.advance()
+                    isa.cp_async_commit()
+                    with lang.when(step >= lag):
+                        isa.cp_async_wait(lag)
+                        isa.fence_proxy_async()
+                        isa.barrier_sync(_GATHER_BARRIER, _GATHERING_THREADS)
+                        with lang.when(thread == 0):
+                            isa.mbarrier_arrive(ring.full[announcing.stage])
+                        announcing.advance()
+            isa.let_next_kernel_start()
+
+    def _row_starts(self, tile: Any, thread: Value) -> Array:
+        """Those of this thread's lines. Lines past the tile's end repeat its last."""
+        starts = lang.alloc(i32, self.passes)
+        for n in lang.loops("unroll", n=self.passes):
+            row = tile.start + n * self.lines_per_pass + thread // self.threads_per_line
+            starts[n] = self.rows.sources[lang.minimum(row, tile.end - 1)] * self.rows.pitch
+        return starts
+
+    def _copy(self, stage: Any, starts: Array, step: Value, thread: Value) -> None:
+        first_line, place = divmod(thread, self.threads_per_line)
+        wanted = step * self.threads_per_line + place
+        exists = lang.let(wanted < self.rows.length)
+        offset, depth = lang.let(lang.select(exists, wanted, 0)), place * self.length
+        for n in range(self.passes):
+            line = n * self.lines_per_pass + first_line
+            with lang.when(line < self.spec.tiling.tile_n):
+                slot = self.stages[stage, 0, line, depth : depth + self.length]
+                isa.cp_async(slot, self.rows.vectors[starts[n] + offset], exists, inside=True)
+
+
+class NarrowingMainLoop(MainLoop):
+    """With the rows on wgmma's right, multiplies only as many as the tile has, in steps of 8 or
+    more. wgmma's width is compiled in, so each has a loop of its own."""
+
+    def accumulate(
+        self, accumulator: Array, tile: Any, beside_first: Hook | None, after_issue: Hook
+    ) -> None:
+        widths = widths_for(self.spec.tiling.tile_n)
+        if len(widths) > 1:  # the epilogue reads whole chunks
+            for i, j in isa.elements(accumulator):
+                accumulator[i, j] = 0.0
+        for width in _choose(widths, lang.let(tile.end - tile.start, "rows")):
+            super().accumulate(accumulator[:, :width], tile, beside_first, after_issue)
+
+
+def widths_for(widest: int) -> list[int]:
+    """Most tiles are nearly full, so the steps are finest there."""
+    if widest <= 32:  # too little arithmetic to matter
+        return [widest]
+    return [
+        n
+        for n in range(8, widest + 1, 8)
+        if n % 32 == 0 or n >= max(64, widest - 40) or n == widest
+    ]
+
+
+def _choose(widths: Sequence[int], needed: Value) -> Iterator[int]:
+    """A traced branch for each width. The narrowest that holds `needed` is taken."""
+    if len(widths) == 1:
+        yield widths[0]
+        return
+    middle = len(widths) // 2
+    with lang.when(needed <= widths[middle - 1]):
+        yield from _choose(widths[:middle], needed)
+    with lang.otherwise():
+        yield from _choose(widths[middle:], needed)
+
+
+class GroupedStores(Stores):
+    """Stores only a tile's own rows, which TMA cannot: its boxes end only at an array's edge.
+
+    With `destinations`, row `i` goes to row `destinations[i]` of D. If `wide`, D's rows are whole
+    aligned vectors. If it `clears`, the rows that no group has become zeros.
+    """
+
+    tile: Any
+
+    def __init__(
+        self,
+        spec: GemmSpec,
+        operands: EpilogueOperands,
+        table: GroupTable,
+        destinations: Array | None,
+        wide: bool,
+        clears: bool,
+    ) -> None:
+        super().__init__(spec, operands)
+        self.matrix, self.table, self.destinations = operands.d[0], table, destinations
+        self.length = VECTOR_BYTES // self.d.dtype.size_bytes
+        self.threads_per_row = (ROWS if spec.tiling.swap else spec.chunk_width) // self.length
+        self.wide = wide and spec.route == "staged" and self.threads_per_row > 1
+        self.clears = clears
+
+    def begin(self, consumer: Consumer, tile: Any) -> None:
+        super().begin(consumer, tile)
+        if self.wide and self.destinations:  # fetched now, so that the main loop hides the wait
+            spec, rows_per_pass = self.spec, 128 // self.threads_per_row
+            rows = spec.tiling.tile_n if spec.tiling.swap else spec.consumer_rows
+            self.held_rows = lang.alloc(i32, lang.ceil_div(rows, rows_per_pass))
+            first = self.origin[spec.a_side] + consumer.thread // self.threads_per_row
+            for n in lang.loops("unroll", n=self.held_rows.shape[0]):
+                row = first + n * rows_per_pass
+                self.held_rows[n] = lang.select(row < tile.end, self.destinations[row], 0)
+
+    def store_chunk(self, accumulator: Array, chunk: Chunk, turn: int) -> None:
+        with lang.when(self.corner(chunk)[self.spec.a_side] < self.tile.end):
+            super().store_chunk(accumulator, chunk, turn)
+
+    def copy_out(self, slot: Array, array: Array, chunk: Chunk) -> None:
+        if not self.wide:
+            super().copy_out(slot, array, chunk)
+            return
+        spec, length, rows_per_pass = self.spec, self.length, 128 // self.threads_per_row
+        staged = slot.T if spec.tiling.swap else slot
+        corner, passes = self.corner(chunk), lang.ceil_div(staged.shape[0], rows_per_pass)
+        line, vector = divmod(self.consumer.thread, self.threads_per_row)
+        held = lang.alloc(slot.dtype, passes, length)
+        for n in range(passes):
+            staged_row = lang.minimum(n * rows_per_pass + line, staged.shape[0] - 1)
+            isa.copy(held[n], staged[staged_row, vector * length : vector * length + length])
+        column = corner[spec.b_side] // length * length + vector * length
+        for n in range(passes):
+            row = corner[spec.a_side] + n * rows_per_pass + line
+            inside = (n * rows_per_pass + line < staged.shape[0]) & (row < self.tile.end)
+            with lang.when(inside & (column < self.matrix.shape[1])):
+                if self.destinations:
+                    row = self.held_rows[chunk[spec.a_side] // rows_per_pass + n]
+                isa.copy(self.matrix[row, column : column + length], held[n])
+
+    def put(self, array: Array, chunk: Chunk, i: Any, j: Any, value: Any) -> None:
+        top, left = self.corner(chunk)
+        row, column = (left + j, top + i) if self.spec.tiling.swap else (top + i, left + j)
+        with lang.when((row < self.tile.end) & (column < self.matrix.shape[1])):
+            self.matrix[self.destinations[row] if self.destinations else row, column] = value
+
+    def drain(self, consumer: Consumer) -> None:
+        isa.wait_for_previous_kernel()  # a block with no tile has not waited yet
+        if self.clears:
+            threads = 128 * self.spec.tiling.consumers
+            clear_rows(self.matrix, self.table.used_rows, isa.thread_index(), threads)
+
+
+def clear_rows(matrix: Array, first: Value, thread: Value, threads: int) -> None:
+    """The whole grid sets the rows from `first` to zero, with so many threads of each block."""
+    rows, columns = matrix.shape
+    start = lang.let(first + isa.block_index())
+    for turn in lang.loops(turn=lang.ceil_div(lang.maximum(rows - start, 0), isa.grid_size())):
+        for lap in lang.loops(lap=lang.ceil_div(lang.maximum(columns - thread, 0), threads)):
+            matrix[start + turn * isa.grid_size(), lap * threads + thread] = 0

@@ -1,0 +1,5 @@
+import pytest
+
+pytest.importorskip("torch")
+
+from exact import device, seeded  # noqa: F401
