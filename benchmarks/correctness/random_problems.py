@@ -12,6 +12,8 @@ import concurrent.futures
 import contextlib
 import sys
 import time
+from collections.abc import Callable
+from typing import Any
 
 from benchmarks.correctness.random_cases import BATCH, Checker, draw_batch
 from benchmarks.verdicts import at_least, finish
@@ -20,9 +22,9 @@ from warploom.tuning.bench import usable_gpu
 from warploom.tuning.compilers import Compilers, usable_cores
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--count", type=int, default=2000)
+def main(description: str, count: int, draw: Callable[..., Any], checker: type) -> None:
+    parser = argparse.ArgumentParser(description=description.splitlines()[0])
+    parser.add_argument("--count", type=int, default=count)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--batch", type=int, action="append", help="run only this batch")
     parser.add_argument("--jobs", type=int, default=min(usable_cores(), 16))
@@ -32,9 +34,9 @@ def main() -> None:
     print("the simulator" if options.simulate else usable_gpu(0).name)
     device, largest = ("cpu", 160) if options.simulate else ("cuda", 4096)
     numbers = options.batch or range(-(-options.count // BATCH))
-    batches = {number: draw_batch(options.seed, number, largest) for number in numbers}
+    batches = {number: draw(options.seed, number, largest) for number in numbers}
     start, checked, right = time.monotonic(), 0, 0
-    with contextlib.closing(Compilers(Checker(device), options.jobs)) as pool:
+    with contextlib.closing(Compilers(checker(device), options.jobs)) as pool:
         futures = {pool.submit(n, n, "check_batch", cases): n for n, cases in batches.items()}
         with contextlib.suppress(TimeoutError):
             for future in concurrent.futures.as_completed(futures, options.seconds):
@@ -55,4 +57,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    main(__doc__, 2000, draw_batch, Checker)
