@@ -15,7 +15,7 @@ from warploom.tile.mainloop import MainLoop
 from warploom.tile.pipeline import initialize_barriers
 from warploom.tile.scheduler import TileScheduler, WorkTile
 from warploom.tile.spec import GemmSpec
-from warploom.tile.split_k import Reduction
+from warploom.tile.split_k import SplitKReduction
 from warploom.tile.stores import Stores
 
 
@@ -32,9 +32,12 @@ def launch(spec: GemmSpec, clusters: Any) -> None:
 
 
 def run(
-    scheduler: TileScheduler, loop: MainLoop, stores: Stores, reduction: Reduction | None = None
+    scheduler: TileScheduler,
+    loop: MainLoop,
+    stores: Stores,
+    reduction: SplitKReduction | None = None,
 ) -> None:
-    spec, reduction = loop.spec, reduction or Reduction()
+    spec, reduction = loop.spec, reduction or SplitKReduction()
     initialize_barriers(spec.tiling.cluster, loop.ring, stores, reduction)
     consumer_warps = 4 * spec.tiling.consumers
     producer_registers, consumer_registers = spec.registers or (None, None)
@@ -46,7 +49,7 @@ def run(
 
 
 def _consume(
-    scheduler: TileScheduler, loop: MainLoop, stores: Stores, reduction: Reduction
+    scheduler: TileScheduler, loop: MainLoop, stores: Stores, reduction: SplitKReduction
 ) -> None:
     consumer = Consumer(loop.spec.tiling)
     loop.start(consumer)

@@ -17,7 +17,7 @@ from warploom.tile.spec import ROWS, Chunk, GemmSpec
 from warploom.tile.stores import Stores
 
 
-class Reduction:
+class SplitKReduction:
     """What lies between the main loop and the stores. With K whole, that is nothing."""
 
     def init(self) -> None:
@@ -29,7 +29,7 @@ class Reduction:
         stores.store(accumulator)
 
 
-class ClusterReduction(Reduction):
+class ClusterReduction(SplitKReduction):
     """Through shared memory. Chunks are dealt out to the cluster's blocks, and each stores its own.
 
     A large inbox lies over `stages`.
@@ -129,7 +129,7 @@ class StreamKWorkspace(NamedTuple):
         return lang.let(held[0], "cluster")
 
 
-class StreamKReduction(Reduction):
+class StreamKReduction(SplitKReduction):
     """Through global memory. The cluster that ends a tile adds the others' partial sums."""
 
     def __init__(self, scheduler: StreamKScheduler, workspace: StreamKWorkspace) -> None:

@@ -10,9 +10,9 @@ from warploom.lang.builder import current
 from warploom.schedule import tree
 from warploom.schedule.pipelining import nests, products
 from warploom.schedule.pipelining.parts import Parts
-from warploom.schedule.pipelining.stores import Output, Staging
-from warploom.schedule.pipelining.team import Team
-from warploom.schedule.pipelining.tiles import Tile
+from warploom.schedule.pipelining.stores import StagedStore, StoreNest
+from warploom.schedule.pipelining.team import ComputeWarps
+from warploom.schedule.pipelining.tiles import TileIteration
 
 
 def emit(block: ir.Block) -> None:
@@ -30,10 +30,10 @@ def opened(loop: ir.For) -> Iterator[None]:
 
 class Compute:
     def __init__(self, parts: Parts) -> None:
-        self.parts, self.team = parts, Team(parts)
+        self.parts, self.team = parts, ComputeWarps(parts)
         self.body = products.without_zero_fills(self.team.spread(), self.team.facts)
         self.notes: list[str] = []
-        self._stagings: list[Staging] = []
+        self._stagings: list[StagedStore] = []
 
     def allocate(
         self, stores: Sequence[ir.Buffer], tma: bool, spare: ir.Buffer | None = None
@@ -46,12 +46,12 @@ class Compute:
         if stores and not any(nests.is_call(c, "wgmma", "mma") for c in nests.calls_in(self.body)):
             nests.refuse("only the sums of isa.wgmma and isa.mma can be staged.")
         for array in stores:
-            output = Output.find(self.body, array)
+            output = StoreNest.find(self.body, array)
             later = self.parts.loop.var in tree.bound_variables(
                 self.body[: self.body.index(output.nest)]
             )
             over = spare if later and not self._stagings else None
-            staging = Staging(output, team.threads // 32, team.kind, tma, team.facts, over)
+            staging = StagedStore(output, team.threads // 32, team.kind, tma, team.facts, over)
             if staging.usable:
                 self._stagings.append(staging)
             else:
@@ -66,7 +66,7 @@ class Compute:
         for staging in self._stagings:
             staging.begin()
 
-    def tile(self, tile: Tile, pipelined: Callable[[ir.For], None]) -> None:
+    def tile(self, tile: TileIteration, pipelined: Callable[[ir.For], None]) -> None:
         """`pipelined` emits the loop, whose loads are gone and whose products have no waits."""
         path = {loop.var for loop in self.parts.path}
 
@@ -92,7 +92,7 @@ class Compute:
             staging.finish()
 
 
-def _guarded(block: ir.Block, tile: Tile) -> ir.Block:
+def _guarded(block: ir.Block, tile: TileIteration) -> ir.Block:
     """Keeps a block that overhangs the last tile away from global memory. Its sums are zero."""
 
     def rule(stmt: ir.Stmt) -> ir.Block:

@@ -17,7 +17,7 @@ from warploom.schedule.pipelining.im2col import as_im2col_load
 from warploom.schedule.pipelining.nests import ZERO, refuse
 from warploom.schedule.pipelining.parts import Parts
 from warploom.schedule.pipelining.slots import Slots, fp8_depth
-from warploom.schedule.pipelining.tiles import Mark, Multicast, Tile, TileWalk
+from warploom.schedule.pipelining.tiles import Mark, Multicast, TileIteration, TileWalk
 from warploom.tile.pipeline import DeferredRelease, initialize_barriers, producer_tail
 
 _REGISTER_FILE = 65536
@@ -138,7 +138,9 @@ def _produce(
     """With `thread`, a whole warpgroup runs this, and gathers the tiles that TMA cannot load."""
     cursor = ring.cursor()
 
-    def iterations(path: Sequence[ir.For], tile: Tile, values: dict[ir.Var, ir.Expr]) -> None:
+    def iterations(
+        path: Sequence[ir.For], tile: TileIteration, values: dict[ir.Var, ir.Expr]
+    ) -> None:
         if path:
             for index in lang.loops(**{path[0].var.name: path[0].extent}):
                 iterations(path[1:], tile, values | {path[0].var: index.expr})

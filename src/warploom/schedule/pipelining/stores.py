@@ -24,7 +24,7 @@ _VECTOR_BYTES = 16
 
 
 @dataclass(frozen=True, slots=True)
-class Output:
+class StoreNest:
     """A loop over a fragment that ends by storing one element of an array where `guards` hold."""
 
     nest: ir.Elements
@@ -32,7 +32,7 @@ class Output:
     store: ir.Store
 
     @staticmethod
-    def find(body: ir.Block, array: ir.Buffer) -> "Output":
+    def find(body: ir.Block, array: ir.Buffer) -> "StoreNest":
         loops = [stmt for stmt in walk.statements(body) if isinstance(stmt, ir.Elements)]
         writers = [loop for loop in loops if array in walk.written((loop,))]
         if len(writers) == 1 and len(writers[0].vars) == 2 and writers[0] in body:
@@ -43,7 +43,7 @@ class Output:
             sets = isinstance(store, ir.Store) and store.buffer == array and not store.reduce
             if sets and array not in walk.written(others) | nests.buffers_in(tuple(after)):
                 assert isinstance(store, ir.Store)
-                return Output(nest, guards, store)
+                return StoreNest(nest, guards, store)
         refuse(
             f"`{array.name}` can be staged only if the last statement of one outermost nest over "
             "the sums sets it, and nothing uses it afterwards. Leave it out of `stores`.",
@@ -89,12 +89,12 @@ class Output:
         )
 
 
-class Staging:
+class StagedStore:
     """The shared memory for one output, and the code that stores through it."""
 
     def __init__(
         self,
-        output: Output,
+        output: StoreNest,
         warps: int,
         unit: str,
         tma: bool,
@@ -248,7 +248,7 @@ def _runs(per_row: int, width: int) -> Iterator[tuple[lang.Value, lang.Value]]:
         yield run // per_row, run % per_row * width
 
 
-def _guarded(output: Output, value: ir.Expr, facts: ir.Facts) -> ir.Expr:
+def _guarded(output: StoreNest, value: ir.Expr, facts: ir.Facts) -> ir.Expr:
     """`value`, made safe to compute past the array's edge, where it will be dropped.
 
     Each load gets only the tests that it needs, so that the rows of a column share its bias.

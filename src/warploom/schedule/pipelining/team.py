@@ -37,7 +37,7 @@ class Share:
         return walk.replace(fragment, shape=tuple(ir.Const(self.shape[dim]) for dim in self.dims))
 
 
-class Team:
+class ComputeWarps:
     """`count` units of `kind`, the first warps of the block. `unit` is a thread's own."""
 
     def __init__(self, parts: Parts) -> None:

@@ -89,7 +89,7 @@ def _block_loop(proc: ir.Proc, name: str) -> ir.For:
 
 
 @dataclass(frozen=True, slots=True)
-class Tile:
+class TileIteration:
     """Each tile loop's index, and whether the tile exists: a cluster may overhang the last."""
 
     indices: Mapping[ir.Var, ir.Expr]
@@ -121,7 +121,7 @@ class TileWalk:
             dependent=dependent,
         )
 
-    def tiles(self) -> Iterator[Tile]:
+    def tiles(self) -> Iterator[TileIteration]:
         """Traces the loop over this block's tiles. The first such loop keeps the indices' names."""
         first = ir.op("block_index_x") // self.cluster
         if self.order is None:
@@ -165,7 +165,7 @@ class TileWalk:
     def _stride(self, name: str) -> int:
         return math.prod(list(self.sizes.values())[: list(self.sizes).index(name)])
 
-    def _tile(self, index: ir.Expr, is_first: ir.Expr) -> Tile:
+    def _tile(self, index: ir.Expr, is_first: ir.Expr) -> TileIteration:
         if self.order and self.order.group:
             *outer, rows, columns = (ir.op("max", count, 1) for count in self._counts)
             *places, within = digits(index, [*outer, rows * columns])
@@ -186,4 +186,4 @@ class TileWalk:
             if loop.extent % size != ZERO:
                 overhangs.append(ir.op("lt", indices[loop.var], loop.extent))
         self._walked = True
-        return Tile(indices, tree.conjunction(overhangs), is_first)
+        return TileIteration(indices, tree.conjunction(overhangs), is_first)

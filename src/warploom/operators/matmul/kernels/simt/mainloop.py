@@ -68,7 +68,7 @@ def nearer(array: Strided, axis: int, other: int) -> bool:
     return abs(array.strides[axis]) <= abs(array.strides[other])
 
 
-class Elements(Protocol):
+class FactorReader(Protocol):
     def element(self, factor: Factor, inside: Value, batch: Value, i: Value, k: Value) -> Value:
         """Of row or column `i`, as float32. It is zero unless it is `inside`."""
 
@@ -80,7 +80,7 @@ class BlockTile:
     A gated tile holds some gates in its left half, and their values in its right.
     """
 
-    factors: Elements
+    factors: FactorReader
     sizes: ProductSizes
     batch: Value
     top: Value
