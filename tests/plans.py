@@ -125,4 +125,4 @@ def check(problem, config, place, gpu=H100, epilogue=None, **changes):
     assert expected.check(run, arrays).fault is None
     for name in expected:
         memory.assert_only_written(operands[name])
-    return arrays[problem.outputs[0]]
+    return arrays[problem.first_output]

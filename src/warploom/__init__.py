@@ -75,6 +75,7 @@ if TYPE_CHECKING:
     from warploom.operators.dot.api import dot
     from warploom.operators.matmul.api import linear, matmul
     from warploom.operators.moe.api import grouped_matmul, moe
+    from warploom.operators.norm.api import layer_norm, rms_norm, softmax
     from warploom.operators.quantized.weight import QuantizedWeight, quantize
     from warploom.runtime import compile
     from warploom.schedule import Schedule
@@ -102,6 +103,7 @@ _HOMES = {
         "operators.dot.api": "dot",
         "operators.matmul.api": "linear matmul",
         "operators.moe.api": "grouped_matmul moe",
+        "operators.norm.api": "layer_norm rms_norm softmax",
         "operators.quantized.weight": "QuantizedWeight quantize",
         "runtime": "compile",
         "schedule": "Schedule",
@@ -157,6 +159,7 @@ __all__ = [
     "isa",
     "kernel",
     "l2",
+    "layer_norm",
     "let",
     "linear",
     "log",
@@ -171,11 +174,13 @@ __all__ = [
     "otherwise",
     "printf",
     "quantize",
+    "rms_norm",
     "round",
     "rsqrt",
     "select",
     "simulate",
     "sin",
+    "softmax",
     "sqrt",
     "sum",
     "tanh",

@@ -122,6 +122,23 @@ def test_roles_reduce_at_their_own_barriers(conforms):
     conforms(halves, x, gives=[x + x.max(1, keepdims=True)])
 
 
+def test_an_aligned_parameter_has_no_narrow_path_and_refuses_other_arrays():
+    @wl.kernel
+    def doubled(x, y):
+        isa.launch(x.shape[0], threads=32)
+        y[isa.block_index(), :256] = 2 * x[isa.block_index(), :256]
+
+    rows = wl.tensor(wl.f32, "rows", "width", strides=["pitch", 1], aligned=True)
+    proc = doubled.trace(rows, rows)
+    assert "ld.global.b32" not in wl.compile(proc, "sm_90a").ptx
+    x, y = np.ones((2, 3, 204), np.float32)
+    wl.simulate(proc, x, y)
+    assert (y == 2).all()
+    for wrong in np.s_[:, :202], np.s_[:, 1:201]:
+        with pytest.raises(wl.Error, match="16"):
+            wl.simulate(proc, x[wrong], y[wrong])
+
+
 @pytest.mark.parametrize("blocks", [1, 2, 8])
 def test_a_cluster_reduces_its_tiles(conforms, blocks):
     @wl.kernel

@@ -36,4 +36,4 @@ def test_a_step_with_any_token_count_has_pytorchs_gradients(device, tmp_path):
 def test_the_passes_own_operators_pass_opcheck(op, device):
     shapes = [(8, 24)] * (op is targets.MATMUL_BACKWARD) + [(8, 16), (16, 24), (24,)]
     tensors = [torch.randn(shape, device=device, dtype=BF16) for shape in shapes]
-    targets.opcheck(op, (*tensors, 0.5, "silu"))
+    torch.library.opcheck(op, (*tensors, 0.5, "silu"))

@@ -60,6 +60,7 @@ def _values_read(function: Any) -> dict[tuple[str, ...], Any] | None:
     code = function.__code__
     if (paths := _paths_read(code)) is None:
         return None
+    read: dict[tuple[str, ...], Any]
     read = {(f"default {n}",): value for n, value in enumerate(function.__defaults__ or ())}
     cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
     try:

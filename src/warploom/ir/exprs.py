@@ -59,7 +59,8 @@ class Buffer:
 
     Global buffers have `strides`, in elements, and the others a `layout`, which lowering fills in
     where it is None. `over` names an earlier buffer whose memory or registers this one reuses.
-    `constant` is the caller's promise that no unfinished kernel writes the buffer.
+    `constant` is the caller's promise that no unfinished kernel writes the buffer. If it is
+    `aligned`, each row starts and ends on a multiple of 16 bytes, which a launch checks.
     """
 
     name: str
@@ -70,6 +71,7 @@ class Buffer:
     layout: Layout | None = None
     over: str | None = None
     constant: bool = False
+    aligned: bool = False
 
     def __hash__(self) -> int:
         return hash(self.name)

@@ -169,6 +169,8 @@ def _annotation(param: Buffer | Var) -> str:
         parts.append(f"strides=[{', '.join(map(size, param.strides))}]")
     if param.constant:
         parts.append("constant=True")
+    if param.aligned:
+        parts.append("aligned=True")
     if param.space != "global":
         parts.append(f'space="{param.space}"')
     return f"wl.tensor({', '.join(parts)})"

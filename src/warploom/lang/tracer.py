@@ -29,6 +29,7 @@ class Tensor:
     strides: tuple[Size, ...] | None = None
     constant: bool = False
     space: ir.Space = "global"
+    aligned: bool = False
 
     def buffer(self, name: str) -> ir.Buffer:
         def exprs(sizes: Sequence[Size], dtype: ir.DType) -> tuple[ir.Expr, ...]:
@@ -38,7 +39,15 @@ class Tensor:
 
         strides = None if self.strides is None else exprs(self.strides, i64)
         shape = exprs(self.shape, i32)
-        return ir.Buffer(name, self.dtype, shape, self.space, strides, constant=self.constant)
+        return ir.Buffer(
+            name,
+            self.dtype,
+            shape,
+            self.space,
+            strides,
+            constant=self.constant,
+            aligned=self.aligned,
+        )
 
 
 def tensor(
@@ -47,11 +56,13 @@ def tensor(
     strides: Sequence[Size] | None = None,
     constant: bool = False,
     space: ir.Space = "global",
+    aligned: bool = False,
 ) -> Tensor:
     """An array parameter. A size or stride given as a name is read from the array at each call.
 
     `strides` count elements, and are row-major if left out. `constant` promises that no kernel
-    still running writes the array, so that a dependent launch may read it before its wait.
+    still running writes the array, so that a dependent launch may read it before its wait. An
+    `aligned` array's rows must start and end on multiples of 16 bytes, so `wl.copy` tests neither.
     """
 
     def checked(sizes: Sequence[Size], limit: int) -> tuple[Size, ...]:
@@ -66,7 +77,7 @@ def tensor(
     if strides is not None and len(strides) != len(shape):
         raise Error(f"an array of {len(shape)} dimensions has as many strides, not {len(strides)}.")
     steps = None if strides is None else checked(strides, 2**62)
-    return Tensor(as_dtype(dtype), checked(shape, 2**31), steps, constant, space)
+    return Tensor(as_dtype(dtype), checked(shape, 2**31), steps, constant, space, bool(aligned))
 
 
 class KernelFunction:

@@ -45,7 +45,8 @@ class Sized:
     """An array with a name for each size, so that the compiler knows which sizes are equal.
 
     Its stride along `axis`, if there is one, is compiled in as 1. All are, if it is `packed`.
-    A `constant` array may be read before the kernel before has ended.
+    A `constant` array may be read before the kernel before has ended. The rows of an `aligned`
+    one start and end on multiples of 16 bytes.
     """
 
     array: Strided
@@ -53,6 +54,7 @@ class Sized:
     axis: int | None = None
     packed: bool = False
     constant: bool = False
+    aligned: bool = False
 
 
 # An int is an i32, and a float or a Scalar is an f32. An `ir.Const` has a type of its own.
@@ -115,9 +117,9 @@ def _declared(name: str, argument: Any) -> tuple[lang.Tensor | ir.DType, Strided
             return _tensor(name, argument, None), argument
         case Contiguous(array, axis):
             return _tensor(name, array, axis % len(array.shape)), array
-        case Sized(array, sizes, axis, packed, constant):
+        case Sized(array, sizes, axis, packed, constant, aligned):
             strides = None if packed else _tensor(name, array, axis).strides
-            return lang.Tensor(array.dtype, sizes, strides, constant), array
+            return lang.Tensor(array.dtype, sizes, strides, constant, aligned=aligned), array
         case ir.Const(value):
             return argument.dtype, value
         case Scalar() | float():

@@ -61,6 +61,10 @@ class Problem(ABC):
         """Those that the fields name, the main input's first."""
         return [value for value in self.fields().values() if isinstance(value, DType)]
 
+    @property
+    def first_output(self) -> str:
+        return next(name for name in self.outputs if name in self.operands())
+
     def numbers(self) -> dict[str, float]:
         """A usual value for each `Scalar` of its plans."""
         return {}

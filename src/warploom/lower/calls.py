@@ -116,6 +116,10 @@ def _parameter(
         raise Error(f"a kernel's arrays are in global memory, and `{param.name}` is {param.space}.")
     size, strides = param.dtype.size_bytes, param.element_strides
     alignment, multiples = size, [1] * len(strides)
+    size_multiples = [1] * len(strides)
+    if param.aligned and (along := param.contiguous_dim) is not None:
+        alignment, multiples = 16, [16 // size] * len(strides)
+        multiples[along], size_multiples[along] = 1, 16 // size
     for port, view in wide:
         if view.buffer.name != param.name:
             continue
@@ -132,4 +136,5 @@ def _parameter(
         written,
         alignment,
         tuple(multiples),
+        tuple(size_multiples),
     )

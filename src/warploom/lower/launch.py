@@ -24,7 +24,8 @@ _GRID_LIMITS = (2**31 - 1, 65535, 65535)
 class Parameter:
     """A parameter of the `Proc`. A scalar has no shape. Strides count elements.
 
-    `stride_multiples` holds, for each dimension, what its stride must be a multiple of.
+    `stride_multiples` holds, for each dimension, what its stride must be a multiple of, and
+    `size_multiples` the same for its size.
     """
 
     name: str
@@ -34,6 +35,7 @@ class Parameter:
     written: bool = False
     alignment_bytes: int = 1
     stride_multiples: tuple[int, ...] = ()
+    size_multiples: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -196,6 +198,12 @@ def _bind_shape(parameter: Parameter, array: Any, values: dict[str, int]) -> Non
 def _bind_strides(parameter: Parameter, array: Any, values: dict[str, int]) -> None:
     if 0 in array.shape:
         return
+    for size, multiple in zip(array.shape, parameter.size_multiples, strict=False):
+        if size % multiple:
+            raise TargetError(
+                f"`{parameter.name}` is declared aligned, and its rows of {size} elements are no "
+                "multiple of 16 bytes."
+            )
     for dim, (entry, stride) in enumerate(zip(parameter.strides, array.strides, strict=True)):
         if array.shape[dim] == 1:
             continue

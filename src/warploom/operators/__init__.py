@@ -1,6 +1,6 @@
 """One folder an operator. Importing a folder registers it, and loads none of its kernels."""
 
 from warploom.operators import matmul  # isort: skip  # first, as the default of a CSV row
-from warploom.operators import attention, conv, dot, moe, quantized
+from warploom.operators import attention, conv, dot, moe, norm, quantized
 
-__all__ = ["attention", "conv", "dot", "matmul", "moe", "quantized"]
+__all__ = ["attention", "conv", "dot", "matmul", "moe", "norm", "quantized"]

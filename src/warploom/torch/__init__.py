@@ -10,6 +10,7 @@ from warploom.operators.conv.torch_op import conv2d
 from warploom.operators.dot.torch_op import dot
 from warploom.operators.matmul.torch_op import linear, matmul
 from warploom.operators.moe.torch_op import grouped_matmul, moe
+from warploom.operators.norm.torch_op import layer_norm, rms_norm, softmax
 from warploom.torch.accelerating import accelerate, restore
 from warploom.torch.compiling import compile, inductor_options
 from warploom.torch.covering import coverage
@@ -30,12 +31,15 @@ __all__ = [
     "grouped_matmul",
     "inductor_options",
     "kernel_op",
+    "layer_norm",
     "linear",
     "matmul",
     "moe",
     "quantize",
     "record",
     "restore",
+    "rms_norm",
+    "softmax",
 ]
 
 

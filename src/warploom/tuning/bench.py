@@ -199,7 +199,7 @@ class _Ours:
         first, settings = dict(self._sets[0]), self._settings
         calls[0], out = (
             keeping_results(self._problem, calls[0], first),
-            first[self._problem.outputs[0]],
+            first[self._problem.first_output],
         )
         if out.is_cuda:
             calls[0]()

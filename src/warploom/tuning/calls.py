@@ -22,7 +22,7 @@ def keeping_results(problem: Problem, call: Call, operands: Operands) -> Call:
     names = [name for name in problem.outputs if name in operands]
 
     def call_and_keep() -> None:
-        results = call()
+        results: Any = call()
         for name, result in zip(
             names, results if isinstance(results, tuple) else [results], strict=False
         ):

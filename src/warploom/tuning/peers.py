@@ -94,7 +94,7 @@ def _checked(problem: Problem, run: Run, operands: Operands, expected: Reference
         poison(operands[name])
     results, stored, worst = run(operands), problem.operands(), 0.0
     if not isinstance(results, dict):
-        results = {problem.outputs[0]: results}
+        results = {problem.first_output: results}
     for name, result in results.items():
         error = expected[name].compare(result.reshape(stored[name].shape)).error
         if stored[name].dtype.is_fp8:

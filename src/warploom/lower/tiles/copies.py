@@ -136,11 +136,14 @@ class Copy:
         """Whether each vector is aligned, and lies wholly on one side of each edge."""
         memory, along = self.memory, self.memory.dims[axis]
         first, tests = memory.origin[along], [ir.as_expr(True)]
-        for _, start, stop in (bound for bound in self.bounds if bound.dim == along):
+        promised, edges = memory.buffer.aligned, self.bounds
+        if promised:  # the array's own edges then lie between vectors, if the tile's start does
+            edges, tests = list(memory.bounds), [self.is_multiple(first, length)]
+        for _, start, stop in (bound for bound in edges if bound.dim == along):
             last = first + self.tile.extents[axis]
             tests.append(ir.op("le", start, first) | self.is_multiple(first - start, length))
             tests.append(ir.op("le", last, stop) | self.is_multiple(stop - first, length))
-        if memory.buffer.space == "global":
+        if memory.buffer.space == "global" and not promised:
             tests.append(self.is_multiple(encoding.address(memory), length * self.size_bytes))
             for dim, extent in zip(memory.dims, memory.extents, strict=True):
                 if dim != along and extent > 1:

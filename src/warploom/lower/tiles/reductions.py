@@ -17,6 +17,7 @@ from warploom import ir, isa, lang
 from warploom.ir import pseudo, walk
 from warploom.isa.encoding import layout_of
 from warploom.lower.tiles import digits
+from warploom.lower.tiles.exchange import Exchange
 from warploom.lower.tiles.teams import Teams
 
 _COMBINE: dict[str, Callable[[Any, Any], Any]] = {
@@ -38,7 +39,7 @@ class Reduction:
         along = [digit for axis in self.axes for digit in self.layout.dims[axis]]
         self.lanes, self.warps = _split_at_warp(digits.on_threads(along))
 
-    def write(self) -> None:
+    def write(self, exchange: Exchange | None = None) -> None:
         result = lang.Array(self.out)
         if self.result_layout != layout_of(self.out.buffer):
             shape, layout = self.result_layout.shape, self.result_layout
@@ -47,8 +48,10 @@ class Reduction:
         self.within_warps(totals)
         if self.warps:
             self.across_warps(totals)
-        if self.over_cluster:
-            self.across_blocks(totals)
+        if self.in_loop and (self.warps or exchange):  # this turn's reads precede the next's writes
+            self.teams.sync()
+        if exchange:
+            self.gather(totals, exchange.trade(totals))
         if result.view is not self.out:
             lang.Array(self.out)[...] = result[tuple(map(slice, self.out.extents))]
 
@@ -87,22 +90,6 @@ class Reduction:
             for register, indices in digits.held_elements(self.result_layout.dims):
                 parts[(*indices, digits.thread_number(self.warps))] = totals[register]
         self.teams.sync()
-        self.gather(totals, parts)
-        if self.in_loop and not self.over_cluster:  # the next turn writes `parts` again
-            self.teams.sync()
-
-    def across_blocks(self, totals: lang.Array) -> None:
-        """Each block sends its result to all, so that none needs another's memory afterwards."""
-        blocks, own = self.teams.grid.cluster, isa.cluster_rank()
-        parts = self.scratch(blocks)
-        # The other blocks must have started, and in a loop have read what the last turn sent.
-        isa.cluster_sync(relaxed=not self.in_loop)
-        with lang.when(digits.thread_number(self.result_layout.replicas) == 0):
-            for register, indices in digits.held_elements(self.result_layout.dims):
-                for rank in lang.loops("unroll", rank=blocks):
-                    slot = parts[(*indices, slice(own, own + 1))]
-                    isa.copy(slot.at(rank), totals[register : register + 1])
-        isa.cluster_sync()
         self.gather(totals, parts)
 
     def scratch(self, count: int) -> lang.Array:

@@ -87,7 +87,8 @@ class _Divergence:
 
     def of(self, expr: ir.Expr) -> int:
         if (values := self.evaluated(expr)) is not None:
-            changes = np.flatnonzero(np.diff(np.broadcast_to(values, self.threads).astype(int)))
+            values = np.broadcast_to(values, self.threads)
+            changes = np.flatnonzero(values[1:] != values[:-1]) if np.any(values.strides) else ()
             return sum(2 << int(thread) for thread in changes)
         match expr:
             case ir.Var():

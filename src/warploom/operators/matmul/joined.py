@@ -39,7 +39,7 @@ def joined_linear(
 
 
 def _request(arrays: Mapping[str, Array], activation: str | None, constant: bool) -> Request:
-    def linear(weight: Array, activation: str | None = None, **bias: Array) -> Request:
+    def linear(weight: Array, activation: str | None = None, **bias: Any) -> Request:
         given = {"a": arrays["a"], "b": weight, **bias}
         return product_request(True, given, activation, None, False, constant, None)
 
@@ -55,7 +55,7 @@ def _request(arrays: Mapping[str, Array], activation: str | None, constant: bool
     assert isinstance(whole.problem, Matmul)
     operands, unaligned = dict(whole.operands), set(whole.problem.unaligned or "")
     for weight, role, bias in zip(weights, WEIGHTS, BIASES, strict=False):
-        part = linear(weight, **({"bias": arrays[bias]} if bias in arrays else {}))
+        part = linear(weight, None, **({"bias": arrays[bias]} if bias in arrays else {}))
         assert isinstance(part.problem, Matmul)
         operands[role] = replace(part.operands["b"], base=role)
         if bias in arrays:

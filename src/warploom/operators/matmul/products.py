@@ -44,7 +44,12 @@ def draw_terms(depth: int, dtype: DType, factors: str) -> dict[str, Distribution
     if dtype.is_fp8:
         deviation = max(deviation, 0.25)  # any smaller, and much of e4m3 would be subnormal
     addend, scale = Normal(deviation**2 * math.sqrt(max(depth, 1))), Uniform(0.5, 1.5)
-    others = {"bias": addend, "c": addend, "scale_a": scale, "scale_b": scale}
+    others: dict[str, Distribution] = {
+        "bias": addend,
+        "c": addend,
+        "scale_a": scale,
+        "scale_b": scale,
+    }
     return {**dict.fromkeys(factors, Normal(deviation)), **others}
 
 

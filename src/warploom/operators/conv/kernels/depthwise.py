@@ -9,7 +9,7 @@ from warploom import isa, lang
 from warploom.errors import Error
 from warploom.ir.dtypes import f32
 from warploom.lang import Array, Value
-from warploom.library import Config, Gpu, Problem
+from warploom.library import Config, Gpu
 from warploom.library.launching import contiguous_if, has_dependent_launch, step
 from warploom.library.plan import Plan, Strided, vector_length
 from warploom.library.repack import repack, repack_us
@@ -37,8 +37,8 @@ class Settings:
     channels: int = 4
 
 
-def candidates(problem: Problem, gpu: Gpu, split_k: int) -> list[Config]:
-    if not isinstance(problem, Conv2d) or problem.groups != problem.in_channels:
+def candidates(problem: Conv2d, gpu: Gpu, split_k: int) -> list[Config]:
+    if problem.groups != problem.in_channels:
         return []
     widths = [width for width in _CHANNELS if width == 1 or _vectorises(problem, width)]
     return [
@@ -46,7 +46,7 @@ def candidates(problem: Problem, gpu: Gpu, split_k: int) -> list[Config]:
     ]
 
 
-def estimate(problem: Problem, config: Config, gpu: Gpu) -> float:
+def estimate(problem: Conv2d, config: Config, gpu: Gpu) -> float:
     conv, settings = _served(problem, config)
     along, strip = int(conv.channels_last), settings.strip
     width = settings.channels if _vectorises(conv, settings.channels) else 1
@@ -62,7 +62,7 @@ def estimate(problem: Problem, config: Config, gpu: Gpu) -> float:
     return main + (repack_us(0, gpu) if width > 1 else 0)
 
 
-def plan(problem: Problem, config: Config, operands: Mapping[str, Strided], gpu: Gpu) -> Plan:
+def plan(problem: Conv2d, config: Config, operands: Mapping[str, Strided], gpu: Gpu) -> Plan:
     conv, settings = _served(problem, config)
     # Neighbouring threads follow memory, so a strip runs across in NHWC and down in NCHW.
     along = int(conv.channels_last)
@@ -202,8 +202,8 @@ def _vectorises(conv: Conv2d, width: int) -> bool:
     return conv.channels_last and one_each and fits
 
 
-def _served(problem: Problem, config: Config) -> tuple[Conv2d, Settings]:
-    if not isinstance(problem, Conv2d) or problem.groups != problem.in_channels:
+def _served(problem: Conv2d, config: Config) -> tuple[Conv2d, Settings]:
+    if problem.groups != problem.in_channels:
         raise Error("the depthwise family serves convolutions with one input channel to a group.")
     settings = read_settings(Settings, config, strip=_STRIPS, channels=_CHANNELS)
     taps = problem.filter[int(problem.channels_last)]

@@ -12,7 +12,7 @@ from warploom.errors import Error
 from warploom.ir.dtypes import f32
 from warploom.isa.fragments import accumulator_layout
 from warploom.lang import Array, Value
-from warploom.library import Config, Gpu, Problem
+from warploom.library import Config, Gpu
 from warploom.library.launching import contiguous_if, has_dependent_launch, step
 from warploom.library.plan import Plan, Step, Strided, can_skew, vector_length
 from warploom.library.roofline import LAUNCH_US, memory_us, slowest
@@ -59,9 +59,7 @@ class Settings:
 _ADDING = Settings(lanes=32, unroll=8, threads=128, prefetch=False)
 
 
-def candidates(problem: Problem, gpu: Gpu, split_k: int) -> list[Config]:
-    if not isinstance(problem, Dot):
-        return []
+def candidates(problem: Dot, gpu: Gpu, split_k: int) -> list[Config]:
     vectors, found = max(1, _vectors(problem)), []
     for lanes, unroll in itertools.product(_LANES, _UNROLLS):
         span = lanes * unroll
@@ -79,15 +77,13 @@ def candidates(problem: Problem, gpu: Gpu, split_k: int) -> list[Config]:
     return [as_config("dot", settings) for settings in found]
 
 
-def variants(problem: Problem, config: Config, gpu: Gpu) -> list[Config]:
+def variants(problem: Dot, config: Config, gpu: Gpu) -> list[Config]:
     settings = _settings(config)
     sizes = (threads for threads in (128, 256, 512) if threads >= settings.lanes)
     return [as_config("dot", replace(settings, threads=threads)) for threads in sizes]
 
 
-def estimate(problem: Problem, config: Config, gpu: Gpu) -> float:
-    if not isinstance(problem, Dot):
-        raise Error(f"the dot family serves dot products, not a {problem.op}.")
+def estimate(problem: Dot, config: Config, gpu: Gpu) -> float:
     settings = _settings(config)
     if settings.mma and (settings.lanes < 4 or problem.a == f32):
         raise Error("mma needs at least 4 lanes for a row, and elements of at most 16 bits.")
@@ -112,7 +108,7 @@ def estimate(problem: Problem, config: Config, gpu: Gpu) -> float:
     return _START_US + slowest(waiting, streaming) + adding + second
 
 
-def plan(problem: Problem, config: Config, operands: Mapping[str, Strided], gpu: Gpu) -> Plan:
+def plan(problem: Dot, config: Config, operands: Mapping[str, Strided], gpu: Gpu) -> Plan:
     settings, a, b, d = _settings(config), operands["a"], operands["b"], operands["d"]
     scale_a, scale_b = operands.get("scale_a"), operands.get("scale_b")
     out = EpilogueOperands(d.with_axis(1, 1, 1), scale_a=scale_a, scale_b=scale_b)

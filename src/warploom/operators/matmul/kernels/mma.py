@@ -12,14 +12,13 @@ from warploom import ir, isa
 from warploom.errors import Error
 from warploom.ir.dtypes import DType, f32
 from warploom.lang import Array
-from warploom.library import Config, Gpu, Problem
+from warploom.library import Config, Gpu
 from warploom.library.launching import Argument, Contiguous, Sized, has_dependent_launch, step
 from warploom.library.plan import Plan, Strided, vector_length
 from warploom.library.repack import repack_us
 from warploom.library.roofline import ROUND_TRIP_US, launch_us, memory_us
 from warploom.library.settings import as_config, read_settings
 from warploom.operators.conv.problem import Conv2d
-from warploom.operators.dot.problem import Dot
 from warploom.operators.matmul.kernels.canonical import (
     CanonicalForm,
     canonical_form,
@@ -79,9 +78,9 @@ _SHAPES = (
 )
 
 
-def candidates(problem: Problem, gpu: Gpu, split_k: int) -> list[Config]:
+def candidates(problem: Matmul | Conv2d, gpu: Gpu, split_k: int) -> list[Config]:
     grouped = isinstance(problem, Conv2d) and problem.groups > 1
-    if isinstance(problem, Dot) or (gpu.capability == (9, 0) and not grouped):
+    if gpu.capability == (9, 0) and not grouped:
         return []
     found = []
     for s in _SHAPES:
@@ -91,7 +90,7 @@ def candidates(problem: Problem, gpu: Gpu, split_k: int) -> list[Config]:
     return found
 
 
-def estimate(problem: Problem, config: Config, gpu: Gpu) -> float:
+def estimate(problem: Matmul | Conv2d, config: Config, gpu: Gpu) -> float:
     served, shape, splits = _served(problem, config, gpu)
     sizes, size = ProductSizes.of(served), shape.dtype.size_bytes
     panels = math.ceil(sizes.k / (shape.depth * splits))
@@ -110,7 +109,9 @@ def estimate(problem: Problem, config: Config, gpu: Gpu) -> float:
     return main + reduction_us(sizes, splits, gpu) + _repacking_us(served, gpu)
 
 
-def plan(problem: Problem, config: Config, operands: Mapping[str, Strided], gpu: Gpu) -> Plan:
+def plan(
+    problem: Matmul | Conv2d, config: Config, operands: Mapping[str, Strided], gpu: Gpu
+) -> Plan:
     served, shape, splits = _served(problem, config, gpu)
     epilogue = epilogue_of(served)
     if isinstance(served, Conv2d):
@@ -305,9 +306,9 @@ def _shape(problem: Matmul | Conv2d, settings: Settings) -> _Shape:
     return _Shape(dtype, s.rows, s.columns, s.warp_rows, s.warp_columns, s.stages)
 
 
-def _served(problem: Problem, config: Config, gpu: Gpu) -> tuple[Matmul | Conv2d, _Shape, int]:
-    if isinstance(problem, Dot):
-        raise Error("the mma family serves GEMMs and convolutions, not dot products.")
+def _served(
+    problem: Matmul | Conv2d, config: Config, gpu: Gpu
+) -> tuple[Matmul | Conv2d, _Shape, int]:
     allowed: dict[str, Any] = dict.fromkeys(("rows", "columns"), _SIDES)
     allowed |= dict.fromkeys(("warp_rows", "warp_columns"), _SIDES[:3])
     settings = read_settings(

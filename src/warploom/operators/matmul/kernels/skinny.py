@@ -16,7 +16,7 @@ from warploom.errors import Error
 from warploom.ir.dtypes import f32, i64
 from warploom.isa.policies import LINE_BYTES
 from warploom.lang import Array, Value
-from warploom.library import Config, Gpu, Problem
+from warploom.library import Config, Gpu
 from warploom.library.launching import Contiguous, has_dependent_launch, step
 from warploom.library.plan import Plan, Strided
 from warploom.library.roofline import slowest
@@ -88,7 +88,7 @@ class Rates:
 RATES = Rates()
 
 
-def candidates(problem: Problem, gpu: Gpu, split_k: int) -> list[Config]:
+def candidates(problem: Matmul, gpu: Gpu, split_k: int) -> list[Config]:
     try:
         problem = _served(problem)
     except Error:
@@ -101,17 +101,17 @@ def candidates(problem: Problem, gpu: Gpu, split_k: int) -> list[Config]:
     ]
 
 
-def variants(problem: Problem, config: Config, gpu: Gpu) -> list[Config]:
+def variants(problem: Matmul, config: Config, gpu: Gpu) -> list[Config]:
     s = _settings(config)
     found = [replace(s, prefetch=512), replace(s, prefetch=2048), replace(s, policy_b="")]
     return [as_config("thin", variant) for variant in found]
 
 
-def estimate(problem: Problem, config: Config, gpu: Gpu) -> float:
+def estimate(problem: Matmul, config: Config, gpu: Gpu) -> float:
     return time_us(demands(problem, config, gpu))
 
 
-def demands(problem: Problem, config: Config, gpu: Gpu) -> Demands:
+def demands(problem: Matmul, config: Config, gpu: Gpu) -> Demands:
     problem, s = _served(problem), _settings(config)
     if epilogue_of(problem).gated and s.columns % 16:
         raise Error("a gate and a value each take columns in 8s.")
@@ -150,7 +150,7 @@ def joins(problem: Matmul, config: Config, operands: Mapping[str, Strided]) -> b
     return joined.is_regular(problem, operands, columns)
 
 
-def plan(problem: Problem, config: Config, operands: Mapping[str, Strided], gpu: Gpu) -> Plan:
+def plan(problem: Matmul, config: Config, operands: Mapping[str, Strided], gpu: Gpu) -> Plan:
     problem, s = _served(problem), _settings(config)
     rows, epilogue = 8 if problem.m <= 8 else _ROWS, epilogue_of(problem)
     kernel = _Kernel(
@@ -323,8 +323,8 @@ def _clear(vectors: Array) -> None:
         words[u, line, word] = 0
 
 
-def _served(problem: Problem) -> Matmul:
-    if not isinstance(problem, Matmul) or problem.m > _ROWS or problem.batch > _MOST_BATCHES:
+def _served(problem: Matmul) -> Matmul:
+    if problem.m > _ROWS or problem.batch > _MOST_BATCHES:
         raise Error(f"the thin family serves GEMMs of at most {_ROWS} rows.")
     if problem.a == f32 or problem.scale_a == "block":
         raise Error("the thin family serves neither float32 nor scales by block.")

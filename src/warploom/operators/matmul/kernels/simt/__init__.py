@@ -73,9 +73,7 @@ class SimtFamily:
         return simt_plan(problem, tiling, operands, gpu, self.asynchronous)
 
     def _serves(self, problem: Matmul | Conv2d) -> bool:
-        if self.asynchronous:
-            return isinstance(problem, Matmul) and problem.a == f32
-        return isinstance(problem, Matmul | Conv2d)
+        return not self.asynchronous or problem.dtypes[0] == f32
 
     def _instructions(self, problem: Matmul | Conv2d, t: ThreadTiling, panels: int) -> float:
         """One thread's, for one tile."""

@@ -8,10 +8,9 @@ from typing import Any
 
 from warploom.errors import Error
 from warploom.ir.dtypes import f32
-from warploom.library import Config, Gpu, Problem
+from warploom.library import Config, Gpu
 from warploom.library.plan import Plan, Strided
 from warploom.operators.conv.problem import Conv2d
-from warploom.operators.dot.problem import Dot
 from warploom.operators.matmul.kernels import joined
 from warploom.operators.matmul.kernels.canonical import CanonicalForm, canonical_form
 from warploom.operators.matmul.kernels.wgmma import scheduled
@@ -32,26 +31,26 @@ _DEFAULTS = dataclasses.asdict(Settings())
 _ALWAYS_NAMED = ("tile_m", "tile_n", "stages")
 
 
-def candidates(problem: Problem, gpu: Gpu, split_k: int) -> list[Config]:
+def candidates(problem: Matmul | Conv2d, gpu: Gpu, split_k: int) -> list[Config]:
     try:
-        served, form = _packed_form(problem, gpu, "")
+        form = _packed_form(problem, gpu, "")
     except Error:
         return []
     return [
         config_of(dataclasses.replace(settings, realign=realign) if realign else settings)
-        for realign in realignments(served, form)
-        for settings in settings_for(*_packed_form(problem, gpu, realign), gpu, split_k)
+        for realign in realignments(problem, form)
+        for settings in settings_for(problem, _packed_form(problem, gpu, realign), gpu, split_k)
     ]
 
 
-def estimate(problem: Problem, config: Config, gpu: Gpu) -> float:
+def estimate(problem: Matmul | Conv2d, config: Config, gpu: Gpu) -> float:
     return time_us(demands(problem, config, gpu))
 
 
-def demands(problem: Problem, config: Config, gpu: Gpu) -> Demands:
+def demands(problem: Matmul | Conv2d, config: Config, gpu: Gpu) -> Demands:
     settings = settings_of(config)
-    served, form = _packed_form(problem, gpu, settings.realign)
-    return demands_of(served, form, launch_of(served, form, settings, gpu), gpu)
+    form = _packed_form(problem, gpu, settings.realign)
+    return demands_of(problem, form, launch_of(problem, form, settings, gpu), gpu)
 
 
 def joins(problem: Matmul, config: Config, operands: Mapping[str, Strided]) -> bool:
@@ -59,19 +58,24 @@ def joins(problem: Matmul, config: Config, operands: Mapping[str, Strided]) -> b
     return problem.b != f32 and joined.is_regular(problem, operands, 8)
 
 
-def plan(problem: Problem, config: Config, operands: Mapping[str, Strided], gpu: Gpu) -> Plan:
-    settings, (served, _) = settings_of(config), _packed_form(problem, gpu, "")
-    form = canonical_form(served, operands, settings.realign)
-    return plan_of(served, operands, form, _nearest_launch(served, form, settings, gpu), gpu)
+def plan(
+    problem: Matmul | Conv2d, config: Config, operands: Mapping[str, Strided], gpu: Gpu
+) -> Plan:
+    settings = settings_of(config)
+    form = canonical_form(problem, operands, settings.realign)
+    return plan_of(problem, operands, form, _nearest_launch(problem, form, settings, gpu), gpu)
 
 
 def notes(
-    problem: Problem, config: Config, gpu: Gpu, operands: Mapping[str, Strided] | None = None
+    problem: Matmul | Conv2d,
+    config: Config,
+    gpu: Gpu,
+    operands: Mapping[str, Strided] | None = None,
 ) -> list[str]:
     """Where the launch differs from what the configuration says."""
-    s, (served, _) = settings_of(config), _packed_form(problem, gpu, "")
-    form = canonical_form(served, operands or problem.operands(), s.realign)
-    launch, found = _nearest_launch(served, form, s, gpu), []
+    s = settings_of(config)
+    form = canonical_form(problem, operands or problem.operands(), s.realign)
+    launch, found = _nearest_launch(problem, form, s, gpu), []
     if launch.settings.tile_n != s.tile_n:
         found.append(
             f"tile_n={s.tile_n} is shrunk to {launch.settings.tile_n}: the way C or the output is "
@@ -82,11 +86,11 @@ def notes(
     return found
 
 
-def variants(problem: Problem, config: Config, gpu: Gpu) -> list[Config]:
+def variants(problem: Matmul | Conv2d, config: Config, gpu: Gpu) -> list[Config]:
     """None uses evict_last: its lines outlive the kernel, at a cost that no benchmark would see."""
     s = settings_of(config)
-    served, form = _packed_form(problem, gpu, s.realign)
-    launch = launch_of(served, form, s, gpu)
+    form = _packed_form(problem, gpu, s.realign)
+    launch = launch_of(problem, form, s, gpu)
     changes: list[dict[str, Any]] = [{"prefetch": int(not s.prefetch)}]
     if launch.tiles > launch.resident and s.per_sm == s.split_k == 1:
         changes += [{"pingpong": not s.pingpong, "consumers": 0}]
@@ -134,11 +138,9 @@ def _nearest_launch(
 
 
 @functools.lru_cache(256)
-def _packed_form(problem: Problem, gpu: Gpu, realign: str) -> tuple[Matmul | Conv2d, CanonicalForm]:
-    if isinstance(problem, Dot):
-        raise Error("the wgmma family serves GEMMs and convolutions.")
+def _packed_form(problem: Matmul | Conv2d, gpu: Gpu, realign: str) -> CanonicalForm:
     if gpu.capability != (9, 0):
         raise Error(f"wgmma needs Hopper, and the {gpu.name} is {gpu.target}.")
     if problem.flops == 0:
         raise Error("there is nothing to multiply.")
-    return problem, canonical_form(problem, problem.operands(), realign)
+    return canonical_form(problem, problem.operands(), realign)

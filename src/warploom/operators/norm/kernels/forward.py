@@ -1,0 +1,68 @@
+"""The forward kernels. Each reads a tile of rows once, and keeps it in registers."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from warploom import isa, lang
+from warploom.ir.dtypes import f32
+from warploom.isa.copying import copy
+from warploom.lang import Array
+from warploom.operators.norm.kernels.tiling import RowTile, Tiling
+from warploom.tile.pipeline import wait_and_launch_dependents
+
+
+@dataclass(frozen=True, slots=True)
+class TileKernel:
+    """A kernel with one cluster for each tile of rows."""
+
+    name: str
+    tiling: Tiling
+    ragged: bool
+    dependent: bool
+
+    def start(self, x: Array) -> RowTile:
+        (batches, rows, width), tiling = x.shape, self.tiling
+        blocks = lang.ceil_div(rows, tiling.tile_m) * tiling.cluster, batches
+        isa.launch(
+            *blocks, threads=tiling.threads, cluster=tiling.cluster, dependent=self.dependent
+        )
+        wait_and_launch_dependents(self.dependent)
+        index = isa.block_index() // tiling.cluster
+        return RowTile(tiling, self.ragged, width, index, isa.block_index("y"))
+
+
+class Softmax(TileKernel):
+    def __call__(self, x: Array, y: Array) -> None:
+        tile = self.start(x)
+        scores = tile.masked(tile.load(x), -math.inf)
+        weights = isa.fast_exp2((scores - tile.max(scores)) * math.log2(math.e))
+        copy(tile.of(y), weights * isa.fast_reciprocal(tile.sum(weights)))
+
+
+class Norm(TileKernel):
+    def __call__(
+        self,
+        x: Array,
+        y: Array,
+        eps: Any,
+        weight: Array | None = None,
+        bias: Array | None = None,
+        residual: Array | None = None,
+        sum: Array | None = None,
+    ) -> None:
+        def parameters() -> list[Any]:
+            return [None if v is None else tile.per_column(v) for v in (weight, bias)]
+
+        tile = self.start(x)
+        row = tile.load(x)
+        early = parameters() if self.tiling.early_weights else None
+        if residual is not None and sum is not None:
+            row = lang.cast(row + tile.load(residual), sum.dtype)
+            copy(tile.of(sum), row)
+        row = tile.centred(row) if self.name == "layer_norm" else lang.cast(row, f32)
+        result = row * lang.rsqrt(tile.mean(row * row) + eps)
+        scale, shift = early or parameters()
+        if scale is not None:
+            result = result * scale
+        copy(tile.of(y), result if shift is None else result + shift)
