@@ -14,6 +14,7 @@ from cases import SETS
 
 from warploom.diagnosis import measuring
 from warploom.runtime import driver
+from warploom.tuning.probes import timing_stream
 from warploom.tuning.turns import card_turn
 
 METRICS = {
@@ -46,10 +47,12 @@ def launch_each_once() -> None:
     subjects = [model.subject for model in models()]
     with card_turn(0):
         for subject in subjects:
-            with measuring.bench_on(0) as bench:
-                addresses = [bench.copies(memory, 1)[0] for memory in subject.memories]
-                subject.load(0)(bench.stream, addresses)
-                driver.call("cuStreamSynchronize", bench.stream)
+            with timing_stream(0) as timer:
+                addresses = [
+                    measuring.upload_copies(timer, memory, 1)[0] for memory in subject.memories
+                ]
+                subject.load(0)(timer.stream, addresses)
+                driver.call("cuStreamSynchronize", timer.stream)
 
 
 def main() -> None:

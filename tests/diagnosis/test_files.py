@@ -45,7 +45,7 @@ def test_source_ptx_and_cubin_get_the_same_account(tmp_path, binary):
     for suffix, data in files.items():
         (path := tmp_path / f"a b.{suffix}").write_bytes(data)
         found = wl.explain(path, ARRAY, np.zeros(256, np.float32), grid=1, block=256)
-        accounts.add((found.causes, found.estimated_us, found._facts.read_bytes))
+        accounts.add((found.causes, found.estimated_us, found._metrics.read_bytes))
     ((causes, _, read_bytes),) = accounts
     assert (causes[0], read_bytes) == ("launch cost", 1024)
 
@@ -58,14 +58,14 @@ def test_source_as_people_save_it(tmp_path):
     )
     (path := tmp_path / "k.cu").write_bytes(text.replace("\n", "\r\n").encode("utf-16"))
     found = wl.explain(path, ARRAY, grid=1, block=32, options=["-DWIDTH=16"])
-    assert found._facts.lines_per_access == 32
-    assert found._facts.hot.place.startswith("k.cu:")
+    assert found._metrics.lines_per_access == 32
+    assert found._metrics.hot.place.startswith("k.cu:")
     assert "k.cu:7" in {step.instruction.place for step in found._model.work.steps}
 
 
 def test_a_whole_program_is_explained_without_its_host_code():
     found = wl.explain(f"{PROGRAM}:scale", ARRAY, np.float32(2).tobytes(), grid=2, block=256)
-    assert found._facts.written_bytes == 2 * 256 * 4
+    assert found._metrics.written_bytes == 2 * 256 * 4
     line = next(n for n, text in enumerate(PROGRAM.read_text().splitlines(), 1) if "*= by" in text)
     assert f"program.cu:{line}" in {step.instruction.place for step in found._model.work.steps}
 
@@ -73,7 +73,7 @@ def test_a_whole_program_is_explained_without_its_host_code():
 @pytest.mark.parametrize("count", [1, 4])
 def test_a_template_is_instantiated_by_its_name(count):
     found = wl.explain(f"{PROGRAM}:ours::fill<float, {count}>", ARRAY, grid=1, block=32)
-    assert found._facts.written_bytes == 32 * 4 * count
+    assert found._metrics.written_bytes == 32 * 4 * count
     assert found.name == f"program.cu:ours::fill<float, {count}>"
 
 

@@ -20,7 +20,7 @@ def explain(name, *arguments, grid=1, block=32):
 
 
 def fmas(explanation):
-    return explanation._facts.flops / 2
+    return explanation._metrics.flops / 2
 
 
 @pytest.mark.parametrize(("outer", "inner"), [(0, 5), (1, 0), (3, 7), (50, 1003), (20011, 100003)])
@@ -34,7 +34,7 @@ def test_what_warps_share_comes_from_l2_once_a_block():
     n = 1024
     found = explain("naive_product", *[floats(n, n)] * 3, n, grid=(32, 128), block=(32, 8))
     panels_bytes = 32 * 128 * (32 + 8) * n * 4
-    assert found._facts.read_bytes == 2 * n * n * 4
+    assert found._metrics.read_bytes == 2 * n * n * 4
     assert found._model.reread_bytes + 2 * n * n * 4 == pytest.approx(panels_bytes, rel=0.1)
 
 
@@ -70,25 +70,25 @@ def test_blocks_and_warps_that_differ_are_found():
 def test_bytes_are_right_past_four_gigabytes(count):
     array = floats(count >> 10, 1024)
     found = explain("grid_stride", array, array, count, grid=1024, block=256)
-    assert (found._facts.read_bytes, found._facts.written_bytes) == (4 * count, 4 * count)
+    assert (found._metrics.read_bytes, found._metrics.written_bytes) == (4 * count, 4 * count)
 
 
 def test_two_dimensional_launches_and_device_variables():
     image = floats(512, 256)
-    found = explain("tile_2d", image, image, 256, grid=(16, 32), block=(16, 16))._facts
+    found = explain("tile_2d", image, image, 256, grid=(16, 32), block=(16, 16))._metrics
     assert (found.read_bytes, found.written_bytes) == (4 * (512 * 256 + 16), 4 * 512 * 256)
 
 
 @pytest.mark.parametrize(("stride", "lines"), [(1, 1), (2, 2), (32, 32)])
 def test_a_strided_load_touches_more_lines(stride, lines):
     found = explain("strided", floats(stride << 22), floats(1 << 22), stride, grid=8192, block=512)
-    assert found._facts.lines_per_access == (lines + 1) / 2
+    assert found._metrics.lines_per_access == (lines + 1) / 2
     assert (found.causes[0] == "uncoalesced access") == (stride > 1)
 
 
 @pytest.mark.parametrize(("stride", "ways"), [(0, 1), (1, 1), (2, 2), (24, 8), (32, 32), (33, 1)])
 def test_bank_conflicts_follow_the_stride(stride, ways):
-    assert explain("banks", floats(32), stride)._facts.worst_bank_ways == ways
+    assert explain("banks", floats(32), stride)._metrics.worst_bank_ways == ways
 
 
 @pytest.mark.parametrize(
@@ -119,7 +119,7 @@ def test_with_no_launch_a_size_is_not_taken_for_a_pointer():
     found = wl.explain(f"{KERNELS}:grid_stride")
     assert found.estimated_us is None
     assert any("loop's length is unknown" in doubt for doubt in found.doubts)
-    assert found._facts.hot.load_widths.keys() == {4}
+    assert found._metrics.hot.load_widths.keys() == {4}
 
 
 def test_an_array_that_is_indexed_at_run_time_counts_as_a_spill():

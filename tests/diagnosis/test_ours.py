@@ -38,12 +38,12 @@ def transposer(padding):
 
 def test_a_conflict_is_laid_to_its_buffer_and_padding_mends_it():
     slow, mended = wl.explain(transposer(0)), wl.explain(wl.compile(transposer(1)))
-    assert (slow._facts.read_bytes, slow._facts.written_bytes) == (16 << 20, 16 << 20)
-    assert slow._facts.flops == 4 << 20
-    assert slow._facts.worst_bank_ways == 32
+    assert (slow._metrics.read_bytes, slow._metrics.written_bytes) == (16 << 20, 16 << 20)
+    assert slow._metrics.flops == 4 << 20
+    assert slow._metrics.worst_bank_ways == 32
     assert slow.causes[0] == "bank conflicts"
     assert "on `tile`" in " ".join(str(slow).split())
-    assert mended._facts.worst_bank_ways == 1
+    assert mended._metrics.worst_bank_ways == 1
     assert wl.explain(slow, mended).ratio > 1.2
 
 
@@ -51,7 +51,7 @@ def test_an_operator_is_explained_without_being_run():
     x = wl.tensor(wl.e4m3, 32768, 4096)
     found = wl.explain(wl.dot, x, x)
     assert found.causes[0] == "bandwidth"
-    assert found._facts.read_bytes == pytest.approx(2 * 32768 * 4096, rel=0.01)
+    assert found._metrics.read_bytes == pytest.approx(2 * 32768 * 4096, rel=0.01)
     assert not found.doubts
 
 
@@ -67,8 +67,8 @@ def test_a_large_product_is_bound_by_the_tensor_pipe():
     a = wl.tensor(wl.bf16, 8192, 8192)
     found = wl.explain(wl.linear, a, a)
     assert found.causes[0] == "tensor pipe"
-    assert 1 <= found._facts.tensor_flops / (2 * 8192**3) < 1.1
-    assert found._facts.read_bytes == pytest.approx(4 * 8192**2, rel=0.01)
+    assert 1 <= found._metrics.tensor_flops / (2 * 8192**3) < 1.1
+    assert found._metrics.read_bytes == pytest.approx(4 * 8192**2, rel=0.01)
 
 
 def test_the_command_takes_a_python_file_with_sizes_or_without(tmp_path, capsys):

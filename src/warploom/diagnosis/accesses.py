@@ -11,7 +11,7 @@ BANKS, BANK_BYTES = 32, 4
 LINE_BYTES, SECTOR_BYTES = 128, 32
 
 
-class Access(NamedTuple):
+class AccessCost(NamedTuple):
     """The load-store pipe takes a cycle for each pass. `least` is with the best addresses."""
 
     passes: float = 0
@@ -20,14 +20,14 @@ class Access(NamedTuple):
     least_sectors: float = 0
 
 
-def ideal_access(lanes: int, width_bytes: int) -> Access:
+def ideal_access(lanes: int, width_bytes: int) -> AccessCost:
     """That of so many lanes which touch neighbouring, aligned elements."""
     passes = math.ceil(lanes * width_bytes / LINE_BYTES)
     sectors = math.ceil(lanes * width_bytes / SECTOR_BYTES)
-    return Access(passes, passes, sectors, sectors)
+    return AccessCost(passes, passes, sectors, sectors)
 
 
-def global_access(addresses: Sequence[int], width_bytes: int) -> Access:
+def global_access(addresses: Sequence[int], width_bytes: int) -> AccessCost:
     """A pass serves one line of 128 bytes, and memory moves sectors of 32."""
     distinct = set(addresses)
     best = ideal_access(len(distinct), width_bytes)
@@ -36,7 +36,7 @@ def global_access(addresses: Sequence[int], width_bytes: int) -> Access:
     return best._replace(passes=len(lines), sectors=len(sectors))
 
 
-def shared_access(addresses: Sequence[int | None], width_bytes: int) -> Access:
+def shared_access(addresses: Sequence[int | None], width_bytes: int) -> AccessCost:
     """A pass serves one word of each bank. An idle lane's address is None.
 
     Wide accesses go a half or a quarter of the warp at a time, so lanes of different groups never
@@ -52,13 +52,13 @@ def shared_access(addresses: Sequence[int | None], width_bytes: int) -> Access:
         banks = collections.Counter(word % BANKS for word in touched)
         passes += max(banks.values(), default=0)
         least += bool(banks)
-    return Access(passes, least)
+    return AccessCost(passes, least)
 
 
-def matrix_access(rows: Sequence[int]) -> Access:
+def matrix_access(rows: Sequence[int]) -> AccessCost:
     """That of ldmatrix or stmatrix, where each eight lanes name the rows of a matrix."""
     matrices = [shared_access(rows[first : first + 8], 16) for first in range(0, len(rows), 8)]
-    return Access(sum(matrix.passes for matrix in matrices), len(matrices))
+    return AccessCost(sum(matrix.passes for matrix in matrices), len(matrices))
 
 
 def _pairs_up(addresses: Sequence[int | None]) -> bool:

@@ -63,7 +63,7 @@ class Comparison:
             yield from _differences(fast, quick, slow, other, speed)
         for letter, one in named.items():
             cause = verdict.rank(one._model, one.measured_us)[0]
-            what, advice = wording.describe(cause, one._model, one._facts)
+            what, advice = wording.describe(cause, one._model, one._metrics)
             yield f"{letter}'s first cause is {cause.name} ({cause.share:.0%}). {what} {advice}"
             if one.doubts:
                 yield f"That is a guess: {'; '.join(one.doubts)}."
@@ -72,7 +72,7 @@ class Comparison:
 def _differences(
     fast: str, quick: Explanation, slow: str, other: Explanation, speed: float
 ) -> Iterator[str]:
-    ours, theirs = (one._facts.read_bytes + one._facts.written_bytes for one in (quick, other))
+    ours, theirs = (one._metrics.read_bytes + one._metrics.written_bytes for one in (quick, other))
     if ours and theirs > _NOTABLE * ours:
         saving = theirs / ours
         text = f"It moves {ours / theirs:.0%} of the bytes, which could make it {figure(saving)} "
@@ -94,21 +94,21 @@ def _differences(
 
 
 def _figures(one: Explanation) -> Iterator[tuple[str, str]]:
-    model, facts = one._model, one._facts
+    model, metrics = one._model, one._metrics
     if one.measured_us is not None:
         yield "measured time", f"{figure(one.measured_us)} us"
     if one.estimated_us is not None:
         yield "estimated time", f"{figure(one.estimated_us)} us"
-        yield "bytes moved", amount(facts.read_bytes + facts.written_bytes, "B")
-        yield "FLOPs", amount(facts.flops, "")
-        yield "warp instructions", amount(facts.instructions, "")
-        yield "waves", figure(facts.waves)
-    yield "mean global load", "TMA" if model.arriving_bytes else f"{figure(facts.load_bytes)} B"
-    if facts.conversions_per_element is not None:
-        yield "conversions an element", figure(facts.conversions_per_element)
-    if facts.conversions_per_byte is not None:
-        yield "conversions a byte", figure(facts.conversions_per_byte)
-    yield "bank passes over least", figure(facts.bank_ways)
+        yield "bytes moved", amount(metrics.read_bytes + metrics.written_bytes, "B")
+        yield "FLOPs", amount(metrics.flops, "")
+        yield "warp instructions", amount(metrics.instructions, "")
+        yield "waves", figure(metrics.waves)
+    yield "mean global load", "TMA" if model.arriving_bytes else f"{figure(metrics.load_bytes)} B"
+    if metrics.conversions_per_element is not None:
+        yield "conversions an element", figure(metrics.conversions_per_element)
+    if metrics.conversions_per_byte is not None:
+        yield "conversions a byte", figure(metrics.conversions_per_byte)
+    yield "bank passes over least", figure(metrics.bank_ways)
     yield (
         "registers, stack",
         f"{model.subject.entry.registers}, {model.subject.entry.stack_bytes} B",

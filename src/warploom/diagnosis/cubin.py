@@ -1,15 +1,18 @@
 """What a cubin's ELF sections say of its kernels. nvdisasm gives the instructions' text."""
 
+import io
 import math
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from elftools.common.exceptions import ELFError
+from elftools.elf.elffile import ELFFile
 
 from warploom.errors import Error
 
 _MACHINE_CUDA = 190
-_ENTRY = 0x10  # in a symbol's `other` field
 
 # Attributes of the .nv.info sections, which nvdisasm prints as EIATTR_<name>.
 _MAX_THREADS, _PARAM_CBANK, _REQNTID, _FRAME_SIZE = 0x05, 0x0A, 0x10, 0x11
@@ -24,7 +27,7 @@ class Slot(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Entry:
+class KernelInfo:
     """One kernel. `threads` is what its launch bounds allow, if it has any."""
 
     name: str
@@ -37,12 +40,7 @@ class Entry:
     cluster: int
 
 
-class _Section(NamedTuple):
-    data: bytes
-    size_bytes: int
-
-
-def read_entries(cubin: bytes, name: str) -> dict[str, Entry]:
+def read_entries(cubin: bytes, name: str) -> dict[str, KernelInfo]:
     """The kernels of the cubin that messages call `name`."""
     if cubin[:5] != b"\x7fELF\x02" or int.from_bytes(cubin[18:20], "little") != _MACHINE_CUDA:
         raise Error(
@@ -50,40 +48,32 @@ def read_entries(cubin: bytes, name: str) -> dict[str, Entry]:
             "with `cuobjdump -xelf all`."
         )
     try:
-        sections = _sections(cubin)
-        return {entry.name: entry for entry in _entries(sections)}
-    except (struct.error, IndexError, KeyError, ValueError):
+        return {entry.name: entry for entry in _entries(ELFFile(io.BytesIO(cubin)))}
+    except (ELFError, struct.error, OverflowError, KeyError, ValueError):
         raise Error(f"{name} is cut short or damaged: its sections cannot be read.") from None
 
 
-def _sections(cubin: bytes) -> dict[str, _Section]:
-    (table,) = struct.unpack_from("<Q", cubin, 0x28)
-    step, count, names_index = struct.unpack_from("<3H", cubin, 0x3A)
-    headers = [struct.unpack_from("<I20xQQ", cubin, table + step * n) for n in range(count)]
-    names = cubin[headers[names_index][1] :]
-    return {_text(names, at): _Section(cubin[o : o + size], size) for at, o, size in headers}
-
-
-def _entries(sections: dict[str, _Section]) -> Iterator[Entry]:
-    absent = _Section(b"", 0)
+def _entries(elf: ELFFile) -> Iterator[KernelInfo]:
+    sections = {section.name: section for section in elf.iter_sections()}
     of_symbol = {
         (attribute, *struct.unpack_from("<I", value)): struct.unpack_from("<I", value, 4)[0]
-        for attribute, value in _attributes(sections.get(".nv.info", absent).data)
+        for attribute, value in _attributes(sections.get(".nv.info"))
         if attribute in (_REGCOUNT, _FRAME_SIZE)
     }
-    for symbol, (at, other) in enumerate(struct.iter_unpack("<IxB18x", sections[".symtab"].data)):
-        name = _text(sections[".strtab"].data, at)
-        if not other & _ENTRY or f".text.{name}" not in sections:
+    for number, symbol in enumerate(sections[".symtab"].iter_symbols()):
+        name = symbol.name
+        # Only kernels have parameters, and so a constant bank of their own.
+        if f".nv.constant0.{name}" not in sections or f".text.{name}" not in sections:
             continue
-        attributes = list(_attributes(sections[f".nv.info.{name}"].data))
-        last = dict(attributes)
+        attributes = list(_attributes(sections[f".nv.info.{name}"]))
+        last, shared = dict(attributes), sections.get(f".nv.shared.{name}")
         bounds = last.get(_REQNTID) or last.get(_MAX_THREADS)
-        yield Entry(
+        yield KernelInfo(
             name,
-            sections[f".text.{name}"].data,
-            registers=of_symbol[_REGCOUNT, symbol],
-            stack_bytes=of_symbol.get((_FRAME_SIZE, symbol), 0),
-            shared_section_bytes=sections.get(f".nv.shared.{name}", absent).size_bytes,
+            sections[f".text.{name}"].data(),
+            registers=of_symbol[_REGCOUNT, number],
+            stack_bytes=of_symbol.get((_FRAME_SIZE, number), 0),
+            shared_section_bytes=shared["sh_size"] if shared else 0,
             parameters=_parameters(attributes),
             threads=_product(bounds) if bounds else None,
             cluster=_product(last.get(_CTA_PER_CLUSTER, b"")),
@@ -101,9 +91,9 @@ def _parameters(attributes: list[tuple[int, bytes]]) -> tuple[Slot, ...]:
     return tuple(slots[number] for number in sorted(slots))
 
 
-def _attributes(data: bytes) -> Iterator[tuple[int, bytes]]:
+def _attributes(section: Any) -> Iterator[tuple[int, bytes]]:
     """Each is four bytes, of which the last two give a length if the first is 4."""
-    at = 0
+    at, data = 0, section.data() if section else b""
     while at < len(data):
         form, attribute, length = struct.unpack_from("<BBH", data, at)
         length *= form == 4
@@ -113,7 +103,3 @@ def _attributes(data: bytes) -> Iterator[tuple[int, bytes]]:
 
 def _product(words: bytes) -> int:
     return math.prod(word for (word,) in struct.iter_unpack("<I", words))
-
-
-def _text(table: bytes, at: int) -> str:
-    return table[at : table.index(0, at)].decode(errors="replace")

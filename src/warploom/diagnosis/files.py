@@ -14,11 +14,11 @@ from typing import Any
 import numpy as np
 
 from warploom.diagnosis import chips, sass, sources
-from warploom.diagnosis.cubin import Entry, read_entries
+from warploom.diagnosis.cubin import KernelInfo, read_entries
 from warploom.diagnosis.subject import (
     Argument,
+    ArrayInfo,
     Launcher,
-    Memory,
     Subject,
     Triple,
     as_memory,
@@ -40,7 +40,7 @@ class Module:
     name: str
     chip: str
     cubin: bytes
-    entries: Mapping[str, Entry]
+    entries: Mapping[str, KernelInfo]
     listing: str
     warnings: Mapping[str, tuple[str, ...]]
 
@@ -167,7 +167,7 @@ def _plain_name(symbol: str) -> str:
     return name
 
 
-def _entry(module: Module, name: str | None) -> Entry:
+def _entry(module: Module, name: str | None) -> KernelInfo:
     if name is not None and name in module.entries:
         return module.entries[name]
     name = name and name.partition("<")[0].rpartition("::")[2].strip()
@@ -195,7 +195,7 @@ def _triple(what: str, value: Any, limits: Triple) -> Triple | None:
     return x, y, z
 
 
-def _arguments(entry: Entry, values: Sequence[Any]) -> tuple[Argument, ...]:
+def _arguments(entry: KernelInfo, values: Sequence[Any]) -> tuple[Argument, ...]:
     sizes = [slot.size_bytes for slot in entry.parameters]
     if len(values) != len(sizes):
         raise Error(
@@ -210,7 +210,7 @@ def _arguments(entry: Entry, values: Sequence[Any]) -> tuple[Argument, ...]:
 
 def _argument(name: str, value: Any, size_bytes: int) -> Argument:
     """A Python number takes its parameter's width, and a NumPy scalar keeps its own."""
-    data: bytes | Memory
+    data: bytes | ArrayInfo
     if isinstance(value, bytes | np.generic):
         data = value if isinstance(value, bytes) else value.tobytes()
     elif isinstance(value, numbers.Integral) and size_bytes <= 8:
@@ -226,15 +226,15 @@ def _argument(name: str, value: Any, size_bytes: int) -> Argument:
             data = np.array(value, f"<f{size_bytes}").tobytes()
     else:
         data = as_memory(value, name)
-    if (size := 8 if isinstance(data, Memory) else len(data)) != size_bytes:
-        kind = "a pointer" if isinstance(data, Memory) else "a value"
+    if (size := 8 if isinstance(data, ArrayInfo) else len(data)) != size_bytes:
+        kind = "a pointer" if isinstance(data, ArrayInfo) else "a value"
         raise Error(f"{name} takes {size_bytes} bytes, and this is {kind} of {size}.")
     return data
 
 
 def _load(
     module: Module,
-    entry: Entry,
+    entry: KernelInfo,
     grid: Triple,
     block: Triple,
     shared_bytes: int,
@@ -247,7 +247,7 @@ def _load(
 
     def launch(stream: int, addresses: Sequence[int]) -> None:
         pointers = (struct.pack("P", address) for address in addresses)
-        values = [next(pointers) if isinstance(a, Memory) else a or b"" for a in arguments]
+        values = [next(pointers) if isinstance(a, ArrayInfo) else a or b"" for a in arguments]
         cells = [ctypes.create_string_buffer(value) for value in values]
         table = (ctypes.c_void_p * len(cells))(*map(ctypes.addressof, cells))
         where = ctypes.addressof(table) if cells else 0

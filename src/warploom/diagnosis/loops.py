@@ -10,14 +10,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from warploom.diagnosis.meanings import MASK, signed
 from warploom.diagnosis.registers import Value, active, each
+from warploom.diagnosis.semantics import MASK, signed
 
 WATCHED = 3
 _LARGEST_STRIDE = 1 << 26  # a register that moves faster is a hash, and may wrap unseen
 
 
-class Lap(NamedTuple):
+class Iteration(NamedTuple):
     """The state at the end of an iteration."""
 
     values: Mapping[str, Value]
@@ -32,7 +32,7 @@ class Loop:
 
     head: int
     tail: int
-    laps: list[Lap] = field(default_factory=list)
+    laps: list[Iteration] = field(default_factory=list)
     gaps: list[Value] = field(default_factory=list)  # of this iteration's ways out
     blind: bool = False  # some way out depends on what is not known
     leaving: bool = False  # so the next such way is taken
@@ -41,7 +41,7 @@ class Loop:
         return index is not None and self.head <= index <= self.tail
 
 
-def iterations_left(laps: Sequence[Lap]) -> int | None:
+def iterations_left(laps: Sequence[Iteration]) -> int | None:
     """How many can pass before a way out may open, or None if none is seen to be closing in."""
     if len({(lap.lanes, len(lap.gaps)) for lap in laps}) > 1:
         return 0
@@ -58,7 +58,7 @@ def iterations_left(laps: Sequence[Lap]) -> int | None:
     return None if least == math.inf else int(least)
 
 
-def leap(laps: Sequence[Lap], most: int) -> tuple[int, dict[str, Value]]:
+def leap(laps: Sequence[Iteration], most: int) -> tuple[int, dict[str, Value]]:
     """Up to `most` iterations ahead: how many, and the registers that have changed by then.
 
     It stops before a register wraps, since the carry must reach the upper half of an address.

@@ -21,7 +21,7 @@ from warploom.diagnosis.opcodes import (
     writes_memory,
 )
 from warploom.diagnosis.subject import Subject
-from warploom.diagnosis.work import Work
+from warploom.diagnosis.work import LaunchCounts
 
 FAULTS = (
     "spills", "bank conflicts", "uncoalesced access", "conversion", "narrow loads", "ragged wave",
@@ -66,8 +66,8 @@ class Estimate:
         return max(self.floors, key=self.floors.__getitem__)
 
 
-class Model:
-    def __init__(self, subject: Subject, work: Work, limits: Limits) -> None:
+class TimeModel:
+    def __init__(self, subject: Subject, work: LaunchCounts, limits: Limits) -> None:
         self.subject, self.work, self.limits = subject, work, limits
         self.is_global, self.is_shared, self.is_local, self.converts = map(
             work.of_kind, ("global", "shared", "local", "conversion")

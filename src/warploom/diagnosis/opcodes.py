@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from warploom.diagnosis.chips import WARP_THREADS, Chip
-from warploom.diagnosis.sass import Instruction
+from warploom.diagnosis.sass import SassInstruction
 
 Kind = Literal[
     "global", "local", "shared", "bulk copy", "tensor", "conversion", "float", "special",
@@ -62,7 +62,7 @@ class Cost:
         return _LATENCIES.get(self.kind, _USUAL_LATENCY)
 
 
-def cost_of(instruction: Instruction, chip: Chip) -> Cost:
+def cost_of(instruction: SassInstruction, chip: Chip) -> Cost:
     opcode = instruction.opcode
 
     def on(kind: Kind, pipe: str, passes: float = 1, flops: int = 0) -> Cost:
@@ -103,22 +103,22 @@ def cost_of(instruction: Instruction, chip: Chip) -> Cost:
     return Cost("integer" if opcode[1:] in (*_ALU_INTEGER, "IMAD") else "other")
 
 
-def width_bytes(instruction: Instruction) -> int:
+def width_bytes(instruction: SassInstruction) -> int:
     """What one thread moves in a memory access."""
     if instruction.opcode in ("LDSM", "STSM"):
         return 16 if instruction.has("4") else 8 if instruction.has("2") else 4
     return next((_WIDTHS[word] for word in instruction.modifiers if word in _WIDTHS), 4)
 
 
-def writes_memory(instruction: Instruction) -> bool:
+def writes_memory(instruction: SassInstruction) -> bool:
     return not instruction.opcode.startswith("LD")
 
 
-def is_atomic(instruction: Instruction) -> bool:
+def is_atomic(instruction: SassInstruction) -> bool:
     return instruction.opcode in _SPACES and instruction.opcode.startswith(("ATOM", "RED"))
 
 
-def _tensor_cost(instruction: Instruction, chip: Chip) -> Cost:
+def _tensor_cost(instruction: SassInstruction, chip: Chip) -> Cost:
     opcode = instruction.opcode
     spelled = next((word for word in instruction.modifiers if word[0].isdigit()), "16816")
     if "x" in spelled:

@@ -12,7 +12,7 @@ from warploom import calls, dispatch, ir, lang
 from warploom.calls.programs import load
 from warploom.diagnosis import chips, sass
 from warploom.diagnosis.cubin import read_entries
-from warploom.diagnosis.subject import Argument, Launcher, Memory, Subject, as_memory
+from warploom.diagnosis.subject import Argument, ArrayInfo, Launcher, Subject, as_memory
 from warploom.errors import Error, a_type
 from warploom.ir.walk import statements
 from warploom.library import Config, Gpu, Problem, Scalar, Strided, families, spell
@@ -116,7 +116,9 @@ def _stand_in(argument: Strided | Scalar | int | float) -> Any:
     if isinstance(argument, Strided):
         offset = argument.alignment_bytes % _ALIGNMENT_BYTES
         offset += argument.offset * argument.dtype.size_bytes
-        return Memory(argument.dtype, argument.shape, argument.strides, None, offset, argument.base)
+        return ArrayInfo(
+            argument.dtype, argument.shape, argument.strides, None, offset, argument.base
+        )
     return 1.0 if isinstance(argument, Scalar) else argument
 
 
@@ -130,7 +132,7 @@ def _traced_arguments(kernel: Kernel) -> list[Any] | None:
             strides = tuple(evaluate(step, {}) for step in parameter.strides)
         except KeyError:
             return None
-        array = Memory(parameter.dtype, shape, strides or arrays.packed_strides(shape))
+        array = ArrayInfo(parameter.dtype, shape, strides or arrays.packed_strides(shape))
         given.append(1.0 if parameter.shape is None else array)
     return given
 
@@ -149,7 +151,7 @@ def _load(kernel: Kernel, arguments: Sequence[Any], device: int) -> Launcher:
     return lambda stream, addresses: launch(stream, *addresses)
 
 
-def _bulk_bytes(lowered: Lowered, memories: dict[str, Memory]) -> tuple[int, int]:
+def _bulk_bytes(lowered: Lowered, memories: dict[str, ArrayInfo]) -> tuple[int, int]:
     """The sizes of the arrays that TMA reads, and of those that it writes."""
     touched: tuple[set[str], set[str]] = set(), set()
     for stmt in statements(lowered.proc.body):

@@ -6,11 +6,11 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 
 from warploom.diagnosis.chips import WARP_THREADS
-from warploom.diagnosis.meanings import MASK, WORD
+from warploom.diagnosis.semantics import MASK, WORD
 
 Value = int | tuple[int, ...] | None
 """One number for all lanes, one for each, or unknown."""
-Reader = Callable[["Registers"], Value]
+Reader = Callable[["RegisterFile"], Value]
 
 ALL_LANES = (1 << WARP_THREADS) - 1
 _FIXED = {"RZ": 0, "URZ": 0, "SRZ": 0, "PT": 1, "UPT": 1}
@@ -22,7 +22,7 @@ _PREFIXES: dict[str, Callable[[int], int]] = {
 }
 
 
-class Registers:
+class RegisterFile:
     """`constant(bank, offset)` gives a word of constant memory. A name that is absent is unknown.
 
     Words of the stack are kept here too, under names such as "stack 16".
@@ -59,7 +59,7 @@ def reader(operand: str) -> Reader:
     if constant := _CONSTANT.fullmatch(operand):
         bank, where = int(constant[1], 16), address_reader(constant[2])
 
-        def read_constant(registers: Registers) -> Value:
+        def read_constant(registers: RegisterFile) -> Value:
             offset = where(registers)
             return registers.constant(bank, offset) if isinstance(offset, int) else None
 
@@ -82,7 +82,7 @@ def address_reader(terms: str, wide: bool = False) -> Reader:
                 parts.append((reader(f"{found[1]}{int(found[2]) + 1}"), WORD))
     mask = WORD**2 - 1 if wide else MASK
 
-    def read(registers: Registers) -> Value:
+    def read(registers: RegisterFile) -> Value:
         same, varying = offset, []
         for part, scale in parts:
             value = part(registers)

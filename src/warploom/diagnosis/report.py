@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from warploom.diagnosis import verdict, wording
 from warploom.diagnosis.chips import Limits
-from warploom.diagnosis.facts import gather
-from warploom.diagnosis.model import Model
+from warploom.diagnosis.metrics import gather
+from warploom.diagnosis.model import TimeModel
 from warploom.diagnosis.opcodes import PIPE_NAMES
 from warploom.diagnosis.subject import Subject
 from warploom.diagnosis.wording import amount, counted, figure
@@ -35,8 +35,8 @@ class Explanation:
     """
 
     def __init__(self, subject: Subject, limits: Limits) -> None:
-        self._model = Model(subject, survey(subject, limits), limits)
-        self._facts = gather(self._model)
+        self._model = TimeModel(subject, survey(subject, limits), limits)
+        self._metrics = gather(self._model)
         self._estimate = self._model.estimate()
         self._notes = [f"the assembler gave up speed: {text}" for text in subject.warnings]
         self._others: list[Explanation] = []  # the further launches of an operator's call
@@ -56,7 +56,7 @@ class Explanation:
     def doubts(self) -> tuple[str, ...]:
         wrong = verdict.overestimates(self._estimate, self.measured_us)
         surprise = ["the kernel is much faster than its code suggests"] * wrong
-        return (*wording.doubts(self._model, self._facts), *surprise)
+        return (*wording.doubts(self._model, self._metrics), *surprise)
 
     def __repr__(self) -> str:
         return str(self)
@@ -76,7 +76,7 @@ class Explanation:
         return f"{name}, {figure(self.measured_us or self._estimate.us)} us {how}: {self.causes[0]}"
 
     def _code(self) -> Iterator[tuple[str, str]]:
-        facts, hot, entry = self._facts, self._facts.hot, self._model.subject.entry
+        metrics, hot, entry = self._metrics, self._metrics.hot, self._model.subject.entry
         place = f" at {hot.place}" if hot.place and hot.is_loop else ""
         size = counted(hot.instructions, "instruction")
         if hot.is_loop:
@@ -91,20 +91,22 @@ class Explanation:
             f"{PIPE_NAMES[hot.pipe]}, {counted(hot.pipe_cycles, 'SM cycle')} a pass",
         )
         loads = [f"{_about(n)} of {counted(width, 'byte')}" for width, n in hot.load_widths.items()]
-        scatter = f"; {figure(facts.scatter)} times the sectors needed" * (facts.scatter >= 1.05)
+        scatter = f"; {figure(metrics.scatter)} times the sectors needed" * (metrics.scatter >= 1.05)
         bulk = ["bulk copies by TMA"] * (self._model.arriving_bytes > 0)
         yield "global loads", (", ".join(loads + bulk) or "none") + scatter
-        rate = wording.conversion_rate(facts) or f"{figure(hot.kinds.get('conversion', 0))} a pass"
-        yield "conversions", rate if facts.conversions else "none"
+        rate = (
+            wording.conversion_rate(metrics) or f"{figure(hot.kinds.get('conversion', 0))} a pass"
+        )
+        yield "conversions", rate if metrics.conversions else "none"
         if self._model.work.total["runs"] @ self._model.is_shared:
-            ways = f"{figure(facts.bank_ways)} times the passes needed"
-            ways += f", {figure(facts.worst_bank_ways)} at worst"
-            yield "banks", ways if facts.worst_bank_ways > 1 else "no conflicts"
-        spills = f"{entry.stack_bytes} bytes of stack, in {facts.local_share:.0%} of instructions"
-        yield "registers", f"{entry.registers}; {spills if facts.local_share else 'no spills'}"
+            ways = f"{figure(metrics.bank_ways)} times the passes needed"
+            ways += f", {figure(metrics.worst_bank_ways)} at worst"
+            yield "banks", ways if metrics.worst_bank_ways > 1 else "no conflicts"
+        spills = f"{entry.stack_bytes} bytes of stack, in {metrics.local_share:.0%} of instructions"
+        yield "registers", f"{entry.registers}; {spills if metrics.local_share else 'no spills'}"
 
     def _launch(self) -> Iterator[tuple[str, str]]:
-        model, facts, work = self._model, self._facts, self._model.work
+        model, metrics, work = self._model, self._metrics, self._model.work
         fit, most = work.occupancy, model.limits.chip.warps
         threads = counted(math.prod(work.block), "thread")
         block = f"{threads} and {amount(work.shared_bytes, 'B')} shared"
@@ -117,21 +119,21 @@ class Explanation:
         filled = f"; the grid gives {model.resident_warps}" * (model.resident_warps < warps)
         yield "occupancy", room + filled
         even = model.mean_blocks / model.busiest_blocks
-        waves = f"{counted(facts.waves, 'wave')}; the mean SM has {even:.0%} of the busiest's work"
+        waves = f"{counted(metrics.waves, 'wave')}; the mean SM has {even:.0%} of the busiest's work"
         yield "grid", f"{counted(work.blocks, 'block')} of {block}: {waves}"
         if self.estimated_us is not None:
             moved = (
-                f"{amount(facts.read_bytes, 'B')} read, {amount(facts.written_bytes, 'B')} written"
+                f"{amount(metrics.read_bytes, 'B')} read, {amount(metrics.written_bytes, 'B')} written"
             )
             tensor = (
-                f", {facts.tensor_flops / facts.flops:.0%} on tensor cores"
-                if facts.tensor_flops
+                f", {metrics.tensor_flops / metrics.flops:.0%} on tensor cores"
+                if metrics.tensor_flops
                 else ""
             )
-            yield "work", f"{moved}, {amount(facts.flops, 'FLOP')}{tensor}"
+            yield "work", f"{moved}, {amount(metrics.flops, 'FLOP')}{tensor}"
 
     def _time(self) -> Iterator[tuple[str, str]]:
-        estimate, limits, facts = self._estimate, self._model.limits, self._facts
+        estimate, limits, metrics = self._estimate, self._model.limits, self._metrics
         floors = sorted(estimate.floors.items(), key=lambda item: -item[1])[:_MOST_FLOORS]
         if self.estimated_us is None:
             shares = [f"{FLOOR_NAMES[name]} {us / floors[0][1]:.0%}" for name, us in floors]
@@ -142,7 +144,7 @@ class Explanation:
         source = "measured" if limits.measured else "typical"
         bandwidth = amount(1e6 * limits.gpu.bytes_per_us, "B/s")
         card = f"{bandwidth} and {figure(limits.launch_us)} us a launch, {source}"
-        if facts.tensor_flops:
+        if metrics.tensor_flops:
             source = "measured" if "tensor" in limits.measured else "typical"
             card += f"; {amount(1e6 * limits.gpu.flops_per_us, 'FLOP/s')} in 16 bits, {source}"
         yield "card", card
@@ -150,11 +152,11 @@ class Explanation:
             yield "time", f"about {figure(estimate.us)} us, estimated and not measured"
             return
         us = self.measured_us
-        moved = (facts.read_bytes + facts.written_bytes) / us
+        moved = (metrics.read_bytes + metrics.written_bytes) / us
         rates = (
             f"{amount(1e6 * moved, 'B/s')} ({moved / limits.gpu.bytes_per_us:.0%} of the card's)"
         )
-        rates += f", {amount(1e6 * facts.flops / us, 'FLOP/s')}" * (facts.flops > 0)
+        rates += f", {amount(1e6 * metrics.flops / us, 'FLOP/s')}" * (metrics.flops > 0)
         yield "time", f"{figure(us)} us measured, against {figure(estimate.us)} estimated: {rates}"
 
     def _verdict(self) -> Iterator[str]:
@@ -162,7 +164,7 @@ class Explanation:
             yield from wrapped(f"Cannot tell for certain: {'; '.join(self.doubts)}.")
         yield f"{'Best guess' if self.doubts else 'Verdict'} (shares of the time are estimates):"
         for number, cause in enumerate(verdict.rank(self._model, self.measured_us), 1):
-            what, advice = wording.describe(cause, self._model, self._facts)
+            what, advice = wording.describe(cause, self._model, self._metrics)
             name = cause.name[0].upper() + cause.name[1:]
             yield from wrapped(f"{name}, {cause.share:.0%}. {what}", f"  {number}. ")
             yield from wrapped(f"Try: {advice[0].lower()}{advice[1:]}", "     ")

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import PurePath
 
-from warploom.diagnosis.cubin import Entry
+from warploom.diagnosis.cubin import KernelInfo
 from warploom.errors import Error
 
 _INSTRUCTION_BYTES = 16
@@ -17,7 +17,7 @@ _REMARK = re.compile(r"`\(.*?\)|\(\*.*?\*\)|\.reuse")
 
 
 @dataclass(frozen=True, slots=True)
-class Instruction:
+class SassInstruction:
     """`LDG.E.128` has the opcode "LDG" and the modifiers "E" and "128".
 
     The hardware does not track dependences; the compiler spells them out. A warp rests for `stall`
@@ -51,7 +51,7 @@ def chip_of(listing: str) -> str:
     return found[1] or f"sm_{found[2]}"
 
 
-def read_instructions(listing: str, entry: Entry) -> tuple[Instruction, ...]:
+def read_instructions(listing: str, entry: KernelInfo) -> tuple[SassInstruction, ...]:
     """The kernel's instructions, followed by those of the subroutines that it calls."""
     text = listing.partition(f"\n.text.{entry.name}:\n")[2].partition("\t.section")[0]
     labels: dict[str, int] = {}
@@ -80,7 +80,7 @@ def _items(text: str) -> Iterator[tuple[str | re.Match[str], str | None]]:
 
 def _instruction(
     line: re.Match[str], place: str | None, labels: dict[str, int], code: bytes
-) -> Instruction:
+) -> SassInstruction:
     address, guard, name, rest = line.groups()
     opcode, *modifiers = name.split(".")
     named = _TARGET.search(rest)
@@ -90,7 +90,7 @@ def _instruction(
     start = int(address, 16)
     control = int.from_bytes(code[start : start + _INSTRUCTION_BYTES], "little") >> 105
     sets = control >> 5 & 7
-    return Instruction(
+    return SassInstruction(
         opcode,
         tuple(modifiers),
         tuple(filter(None, map(str.strip, _REMARK.sub("", rest).split(",")))),

@@ -9,19 +9,19 @@ from typing import Any
 import numpy as np
 
 from warploom import lang
-from warploom.diagnosis.cubin import Entry
-from warploom.diagnosis.sass import Instruction
+from warploom.diagnosis.cubin import KernelInfo
+from warploom.diagnosis.sass import SassInstruction
 from warploom.errors import Error
 from warploom.ir import DType
 from warploom.runtime import arrays
 
 Triple = tuple[int, int, int]
 Launcher = Callable[[int, Sequence[int]], None]
-"""Launches on a stream, with an address for each `Memory` among the arguments."""
+"""Launches on a stream, with an address for each `ArrayInfo` among the arguments."""
 
 
 @dataclass(frozen=True, slots=True)
-class Memory:
+class ArrayInfo:
     """An array argument. With no `contents`, timing fills it with random floats or zeros."""
 
     dtype: DType
@@ -42,7 +42,7 @@ class Memory:
         return min(math.prod(sizes) * self.dtype.size_bytes, self.span_bytes)
 
 
-Argument = Memory | bytes | None
+Argument = ArrayInfo | bytes | None
 """What a parameter of the entry function is given: an array, its own bytes, or who knows what."""
 
 
@@ -56,8 +56,8 @@ class Subject:
 
     label: str
     chip: str
-    entry: Entry
-    instructions: tuple[Instruction, ...]
+    entry: KernelInfo
+    instructions: tuple[SassInstruction, ...]
     grid: Triple | None = None
     block: Triple | None = None
     shared_bytes: int = 0
@@ -68,36 +68,36 @@ class Subject:
     bulk_bytes: tuple[int, int] | None = None
     shared_buffers: Mapping[str, range] = field(default_factory=dict)
 
-    def memory(self, parameter: int | None) -> Memory | None:
+    def memory(self, parameter: int | None) -> ArrayInfo | None:
         """The array that this parameter of the entry function is given, if there is one."""
         argument = dict(enumerate(self.arguments or ())).get(parameter)  # type: ignore[arg-type]
-        return argument if isinstance(argument, Memory) else None
+        return argument if isinstance(argument, ArrayInfo) else None
 
     @property
-    def memories(self) -> list[Memory]:
-        return [argument for argument in self.arguments or () if isinstance(argument, Memory)]
+    def memories(self) -> list[ArrayInfo]:
+        return [argument for argument in self.arguments or () if isinstance(argument, ArrayInfo)]
 
 
 def is_number(value: Any) -> bool:
     return isinstance(value, numbers.Real | np.generic)
 
 
-def as_memory(value: Any, name: str) -> Memory:
+def as_memory(value: Any, name: str) -> ArrayInfo:
     """An array of any library, or a `wl.tensor` of fixed sizes that stands for one."""
-    if isinstance(value, Memory):
+    if isinstance(value, ArrayInfo):
         return value
     if not isinstance(value, lang.Tensor):
         array = arrays.describe(value, name)
         # A host array stands for one on the card, where an allocation would be better aligned.
         offset = array.address % (16 if array.device is None else 256)
-        memory = Memory(array.dtype, array.shape, array.strides, array, offset)
+        memory = ArrayInfo(array.dtype, array.shape, array.strides, array, offset)
     else:
         sizes = [*value.shape, *(value.strides or ())]
         if symbols := [size for size in sizes if isinstance(size, str)]:
             raise Error(f"`{name}` needs numbers for its sizes, and `{symbols[0]}` is a name.")
         shape = tuple(map(int, value.shape))
         strides = tuple(map(int, value.strides or arrays.packed_strides(shape)))
-        memory = Memory(value.dtype, shape, strides)
+        memory = ArrayInfo(value.dtype, shape, strides)
     if min(memory.strides, default=0) < 0:
         raise Error(f"`{name}` has a negative stride, which explain cannot follow. Pass a copy.")
     return memory

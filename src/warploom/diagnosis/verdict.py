@@ -6,7 +6,7 @@ to the resource that then sets the floor. That limit comes first unless a fault 
 
 from dataclasses import dataclass
 
-from warploom.diagnosis.model import FAULTS, Estimate, Model
+from warploom.diagnosis.model import FAULTS, Estimate, TimeModel
 
 _LEADS, _IS_LISTED = 0.2, 0.05  # a fault's share of the time
 _LAUNCH_LEADS = 0.4
@@ -30,7 +30,7 @@ class Cause:
     floor: str | None = None
 
 
-def rank(model: Model, measured_us: float | None) -> list[Cause]:
+def rank(model: TimeModel, measured_us: float | None) -> list[Cause]:
     has_launch = model.subject.grid is not None
     faults = [fault for fault in FAULTS if has_launch or fault != "ragged wave"]
     now, best = model.estimate(), model.estimate(faults)

@@ -15,17 +15,17 @@ import numpy as np
 from warploom.diagnosis import loops
 from warploom.diagnosis.accesses import (
     SECTOR_BYTES,
-    Access,
+    AccessCost,
     global_access,
     ideal_access,
     matrix_access,
     shared_access,
 )
-from warploom.diagnosis.loops import Lap, Loop
-from warploom.diagnosis.meanings import GAP
+from warploom.diagnosis.decoding import DecodedInstruction
+from warploom.diagnosis.loops import Iteration, Loop
 from warploom.diagnosis.opcodes import GLOBAL_LATENCY
 from warploom.diagnosis.registers import (
-    Registers,
+    RegisterFile,
     Value,
     active,
     each_of_many,
@@ -33,11 +33,11 @@ from warploom.diagnosis.registers import (
     lanes_where,
     spread,
 )
-from warploom.diagnosis.steps import Step
+from warploom.diagnosis.semantics import GAP
 
 ASSUMED_ITERATIONS = 32  # of a loop whose end is not known
 REGION_BITS = 40  # each pointer parameter is given its own 2**40 bytes of addresses
-COLUMNS = ("runs", "lanes", *Access._fields, "blind", "waited")
+COLUMNS = ("runs", "lanes", *AccessCost._fields, "blind", "waited")
 _DEEPEST_CALL = 16
 _LONGEST_SLOW_PATH = 12  # instructions around a call that a branch usually skips
 
@@ -62,7 +62,9 @@ class Trace:
     finished: bool = True
 
 
-def follow(steps: Sequence[Step], registers: Registers, lanes: int, most_steps: int) -> Trace:
+def follow(
+    steps: Sequence[DecodedInstruction], registers: RegisterFile, lanes: int, most_steps: int
+) -> Trace:
     """The trace of the `lanes` of one warp. It is cut short after `most_steps` instructions."""
     warp = _Warp(steps, registers, most_steps)
     warp.run(0, lanes, depth=0)
@@ -70,7 +72,9 @@ def follow(steps: Sequence[Step], registers: Registers, lanes: int, most_steps: 
 
 
 class _Warp:
-    def __init__(self, steps: Sequence[Step], registers: Registers, most_steps: int) -> None:
+    def __init__(
+        self, steps: Sequence[DecodedInstruction], registers: RegisterFile, most_steps: int
+    ) -> None:
         self.steps, self.registers, self.most_steps = steps, registers, most_steps
         self.trace = Trace(np.zeros((len(steps), len(COLUMNS))))
         self.events: list[tuple[float, ...]] = []  # an instruction's number, then the COLUMNS
@@ -134,7 +138,7 @@ class _Warp:
                     waiting[at] = waiting.get(at, 0) | group
         return returned
 
-    def _issue(self, index: int, step: Step) -> None:
+    def _issue(self, index: int, step: DecodedInstruction) -> None:
         instruction = step.instruction
         self.trace.steps += 1
         for board in instruction.awaits:
@@ -151,17 +155,17 @@ class _Warp:
             self.events.append((holder, 0, 0, 0, 0, 0, 0, 0, until - self.clock))
             self.clock = until
 
-    def _execute(self, index: int, step: Step, lanes: int) -> None:
+    def _execute(self, index: int, step: DecodedInstruction, lanes: int) -> None:
         registers, instruction = self.registers, step.instruction
         guard = step.guard(registers) if step.guard else 1
         lanes &= -1 if guard is None else lanes_where(guard)
-        access, blind = Access(), False
+        access, blind = AccessCost(), False
         if lanes and step.address:
             address = step.address(registers)
             access, blind = self._access(index, step, address, lanes), address is None
             blind &= step.cost.kind != "local"
         elif lanes and step.expected_bytes and (size := step.expected_bytes(registers)):
-            access = Access(sectors=sum(active(size, lanes)) / SECTOR_BYTES)
+            access = AccessCost(sectors=sum(active(size, lanes)) / SECTOR_BYTES)
         self.events.append((index, 1, lanes.bit_count(), *access, blind, 0))
         if not lanes:
             return
@@ -186,7 +190,9 @@ class _Warp:
         for name in results or step.outputs:
             registers.write(name, results.get(name), lanes)
 
-    def _access(self, index: int, step: Step, address: Value, lanes: int) -> Access:
+    def _access(
+        self, index: int, step: DecodedInstruction, address: Value, lanes: int
+    ) -> AccessCost:
         kind, width = step.cost.kind, step.cost.width_bytes
         if address is None or kind == "local":  # the lanes' stacks are interleaved word by word
             return ideal_access(lanes.bit_count(), max(width, 4) if kind == "local" else width)
@@ -203,7 +209,7 @@ class _Warp:
         self.trace.spans[index] = min(low, lowest), max(high, highest)
         return global_access(addresses, width)
 
-    def _taken(self, index: int, step: Step, lanes: int, nest: list[Loop]) -> int:
+    def _taken(self, index: int, step: DecodedInstruction, lanes: int, nest: list[Loop]) -> int:
         """The lanes that branch."""
         instruction = step.instruction
         target = None if instruction.opcode in ("EXIT", "RET") else instruction.target
@@ -226,7 +232,12 @@ class _Warp:
         return lanes
 
     def _guess(
-        self, index: int, step: Step, target: int | None, leaves: list[Loop], closes: list[Loop]
+        self,
+        index: int,
+        step: DecodedInstruction,
+        target: int | None,
+        leaves: list[Loop],
+        closes: list[Loop],
     ) -> bool:
         """Whether to take a branch whose condition is not known: loops go on, and guards pass."""
         if target is not None and target <= index:
@@ -249,7 +260,7 @@ class _Warp:
         while nest[-1] is not loop:
             nest.pop()
         laps = loop.laps
-        laps.append(Lap(dict(self.registers.values), loop.gaps, lanes, len(self.events)))
+        laps.append(Iteration(dict(self.registers.values), loop.gaps, lanes, len(self.events)))
         loop.gaps = []
         del laps[: -loops.WATCHED]
         if len(laps) < loops.WATCHED or loop.leaving:

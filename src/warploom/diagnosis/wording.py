@@ -6,8 +6,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from warploom.diagnosis.chips import capability_of
-from warploom.diagnosis.facts import Facts, worst
-from warploom.diagnosis.model import Model
+from warploom.diagnosis.metrics import Metrics, worst
+from warploom.diagnosis.model import TimeModel
 from warploom.diagnosis.opcodes import PIPE_NAMES
 from warploom.diagnosis.verdict import Cause
 from warploom.diagnosis.warp import ASSUMED_ITERATIONS
@@ -33,21 +33,21 @@ def counted(count: float, noun: str) -> str:
     return f"{figure(count)} {noun}{'s' * (figure(count) != '1')}"
 
 
-def conversion_rate(facts: Facts) -> str | None:
-    if facts.conversions_per_element is not None:
-        return f"{figure(facts.conversions_per_element)} for each element loaded"
-    if facts.conversions_per_byte is not None:
-        return f"{figure(facts.conversions_per_byte)} for each byte loaded"
+def conversion_rate(metrics: Metrics) -> str | None:
+    if metrics.conversions_per_element is not None:
+        return f"{figure(metrics.conversions_per_element)} for each element loaded"
+    if metrics.conversions_per_byte is not None:
+        return f"{figure(metrics.conversions_per_byte)} for each byte loaded"
     return None
 
 
-def describe(cause: Cause, model: Model, facts: Facts) -> tuple[str, str]:
+def describe(cause: Cause, model: TimeModel, metrics: Metrics) -> tuple[str, str]:
     """What is the matter, and what to try."""
     work, total, entry = model.work, model.work.total, model.subject.entry
     runs, excess = total["runs"], total["passes"] - total["least_passes"]
     match cause.name:
         case "bandwidth":
-            moved = amount(facts.read_bytes + facts.written_bytes, "B")
+            moved = amount(metrics.read_bytes + metrics.written_bytes, "B")
             what = f"moving {moved}" if model.subject.arguments is not None else "moving its data"
             return (
                 f"The card's memory sets the floor, by {what}.",
@@ -93,13 +93,13 @@ def describe(cause: Cause, model: Model, facts: Facts) -> tuple[str, str]:
             )
         case "narrow loads":
             return (
-                f"A thread's mean global load is {counted(facts.load_bytes, 'byte')}, of the 16 "
+                f"A thread's mean global load is {counted(metrics.load_bytes, 'byte')}, of the 16 "
                 "that it could be, so too few bytes are in flight for each instruction "
                 f"({worst(model, runs * model.is_global / model.width_bytes.clip(1))}).",
                 "Load 16 bytes a thread, as uint4 or float4, and take them apart in registers.",
             )
         case "conversion":
-            rate = conversion_rate(facts)
+            rate = conversion_rate(metrics)
             cost = runs * model.converts * sum(model.cycles.values())
             return (
                 f"Type conversions{f', {rate},' if rate else ''} keep the pipes busy, most of all "
@@ -108,20 +108,20 @@ def describe(cause: Cause, model: Model, facts: Facts) -> tuple[str, str]:
             )
         case "bank conflicts":
             return (
-                f"Shared accesses take {figure(facts.bank_ways)} times the passes that they need, "
+                f"Shared accesses take {figure(metrics.bank_ways)} times the passes that they need, "
                 f"as lanes meet in a bank; the worst is {worst(model, excess * model.is_shared)}.",
                 "Pad each row by one access's width, or swizzle the tile.",
             )
         case "uncoalesced access":
             return (
-                f"A warp's global access touches {figure(facts.lines_per_access)} cache lines on "
+                f"A warp's global access touches {figure(metrics.lines_per_access)} cache lines on "
                 f"the mean; the worst is {worst(model, excess * model.is_global)}.",
                 "Have neighbouring lanes touch neighbouring addresses, through shared memory if "
                 "need be.",
             )
         case "spills":
             return (
-                f"{facts.local_share:.0%} of the instructions move data to or from a stack of "
+                f"{metrics.local_share:.0%} of the instructions move data to or from a stack of "
                 f"{entry.stack_bytes} bytes a thread, beside {entry.registers} registers.",
                 "Allow more registers in the launch bounds, keep fewer values live, and index "
                 "local arrays only with constants.",
@@ -135,7 +135,7 @@ def describe(cause: Cause, model: Model, facts: Facts) -> tuple[str, str]:
         case "occupancy":
             return _occupancy(model)
         case "ragged wave":
-            return _ragged_wave(model, facts)
+            return _ragged_wave(model, metrics)
     return (
         "Cannot tell: the kernel takes much longer than its code accounts for. Waits on barriers, "
         "addresses or branches that data decides, and a throttled card are all out of sight here.",
@@ -143,7 +143,7 @@ def describe(cause: Cause, model: Model, facts: Facts) -> tuple[str, str]:
     )
 
 
-def _tensor_pipe(model: Model) -> tuple[str, str]:
+def _tensor_pipe(model: TimeModel) -> tuple[str, str]:
     busiest = worst(model, model.work.total["runs"] * model.cycles["tensor"])
     advice = "Multiply in a narrower type, or multiply less: padding counts too."
     if model.limits.chip.mma_share < 1 and "GMMA" not in busiest:
@@ -153,7 +153,7 @@ def _tensor_pipe(model: Model) -> tuple[str, str]:
     return f"The tensor cores set the floor, running {busiest}.", advice
 
 
-def _occupancy(model: Model) -> tuple[str, str]:
+def _occupancy(model: TimeModel) -> tuple[str, str]:
     fit = model.work.occupancy
     limit = fit.limit if model.resident_blocks == fit.blocks else "the size of the grid"
     advice = {
@@ -168,7 +168,7 @@ def _occupancy(model: Model) -> tuple[str, str]:
     )
 
 
-def _ragged_wave(model: Model, facts: Facts) -> tuple[str, str]:
+def _ragged_wave(model: TimeModel, metrics: Metrics) -> tuple[str, str]:
     blocks, sms = model.work.blocks, model.limits.gpu.sms
     if blocks < sms:
         what = (
@@ -178,13 +178,13 @@ def _ragged_wave(model: Model, facts: Facts) -> tuple[str, str]:
         what = f"The busiest block has {figure(model.work.skew)} times the mean block's work."
     else:
         what = (
-            f"{figure(blocks)} blocks on {sms} SMs make {figure(facts.waves)} waves, so some SMs "
+            f"{figure(blocks)} blocks on {sms} SMs make {figure(metrics.waves)} waves, so some SMs "
             "stand idle while the others finish."
         )
     return what, "Cut the work into more and smaller pieces, or into a whole number of waves."
 
 
-def doubts(model: Model, facts: Facts) -> Iterator[str]:
+def doubts(model: TimeModel, metrics: Metrics) -> Iterator[str]:
     """What had to be assumed, where it could change the verdict."""
     subject, work, runs = model.subject, model.work, model.work.total["runs"]
     if subject.grid is None:
@@ -199,7 +199,7 @@ def doubts(model: Model, facts: Facts) -> Iterator[str]:
     guessed = [index for head, tail in work.assumed_loops for index in range(head, tail + 1)]
     if runs[list(set(guessed))].sum() > _MATTERS * runs.sum():
         yield f"a loop's length is unknown, and was taken to be {ASSUMED_ITERATIONS}"
-    if facts.blind_share > _MATTERS:
+    if metrics.blind_share > _MATTERS:
         yield "some addresses are unknown, and were taken to be coalesced and touched once"
     blind = work.total["blind"] @ model.is_shared
     if blind > _MATTERS * max(runs @ model.is_shared, runs.sum() / 10):

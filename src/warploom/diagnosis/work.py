@@ -10,12 +10,12 @@ import numpy as np
 
 from warploom.diagnosis import chips
 from warploom.diagnosis.chips import WARP_THREADS, Limits, Occupancy
+from warploom.diagnosis.decoding import DecodedInstruction, prepare
 from warploom.diagnosis.footprints import footprint_bytes
-from warploom.diagnosis.meanings import MASK
 from warploom.diagnosis.opcodes import writes_memory
-from warploom.diagnosis.registers import Registers, Value, collapsed
-from warploom.diagnosis.steps import Step, prepare
-from warploom.diagnosis.subject import Argument, Memory, Subject, Triple
+from warploom.diagnosis.registers import RegisterFile, Value, collapsed
+from warploom.diagnosis.semantics import MASK
+from warploom.diagnosis.subject import Argument, ArrayInfo, Subject, Triple
 from warploom.diagnosis.warp import COLUMNS, REGION_BITS, Trace, follow
 from warploom.errors import TargetError
 from warploom.ir.dtypes import u8
@@ -31,7 +31,7 @@ _GLOBALS_BANK, _FIRST_GLOBAL_REGION = 4, 1 << 12  # the addresses of __device__ 
 
 
 @dataclass(frozen=True, slots=True)
-class Work:
+class LaunchCounts:
     """`total` is for the whole grid and `path` for the busiest warp of the mean block.
 
     Each maps a trace's column to an array with an entry for each instruction. `skew` is the
@@ -40,7 +40,7 @@ class Work:
     `footprints` has, for each of them, the distinct bytes that one block touches.
     """
 
-    steps: Sequence[Step]
+    steps: Sequence[DecodedInstruction]
     total: dict[str, np.ndarray]
     path: dict[str, np.ndarray]
     grid: Triple
@@ -65,7 +65,7 @@ class Work:
         """Which instructions are of these kinds."""
         return np.array([step.cost.kind in kinds for step in self.steps])
 
-    def each(self, value: Callable[[Step], float]) -> np.ndarray:
+    def each(self, value: Callable[[DecodedInstruction], float]) -> np.ndarray:
         return np.array([value(step) for step in self.steps], float)
 
 
@@ -80,7 +80,7 @@ class Region:
     end: int
 
 
-def survey(subject: Subject, limits: Limits) -> Work:
+def survey(subject: Subject, limits: Limits) -> LaunchCounts:
     """Follows the first, middle and last warps and blocks, and more between any that differ."""
     entry, chip = subject.entry, limits.chip
     block = subject.block or (entry.threads or ASSUMED_THREADS, 1, 1)
@@ -104,7 +104,7 @@ def survey(subject: Subject, limits: Limits) -> Work:
     warps = sampler.typical_warps(fit.block_warps)
     traces = sampler.traces.values()
     regions = _regions(steps, traces)
-    return Work(
+    return LaunchCounts(
         steps,
         total=_columns(block_counts * (x * y * z)),
         path=_columns(path),
@@ -126,7 +126,7 @@ def survey(subject: Subject, limits: Limits) -> Work:
 
 class _Sampler:
     def __init__(
-        self, subject: Subject, steps: Sequence[Step], grid: Triple, block: Triple
+        self, subject: Subject, steps: Sequence[DecodedInstruction], grid: Triple, block: Triple
     ) -> None:
         self.subject, self.steps, self.grid, self.block = subject, steps, grid, block
         self.traces: dict[tuple[int, int], Trace] = {}
@@ -137,7 +137,7 @@ class _Sampler:
             return
         # Any parameter of eight bytes may be a pointer. Those that lead to an access are.
         slots = subject.entry.parameters
-        array = Memory(u8, (), ())
+        array = ArrayInfo(u8, (), ())
         self._fill_bank([array if slot.size_bytes == 8 else None for slot in slots])
         used = {region.parameter for region in _regions(steps, [self.trace(0, 0)])}
         self._fill_bank([array if number in used else None for number in range(len(slots))])
@@ -150,7 +150,7 @@ class _Sampler:
         pieces[_STACK_POINTER_OFFSET] = _STACK_TOP.to_bytes(4, "little")
         for number, slot in enumerate(self.subject.entry.parameters):
             argument = arguments[number]
-            if isinstance(argument, Memory):
+            if isinstance(argument, ArrayInfo):
                 address = (number + 1 << REGION_BITS) + argument.offset_bytes
                 pieces[slot.offset] = address.to_bytes(8, "little")
             elif argument is not None:
@@ -177,7 +177,7 @@ class _Sampler:
             for axis, place, index in zip("XYZ", places, _place(block, self.grid), strict=True):
                 special |= {f"SR_TID.{axis}": collapsed(place), f"SR_CTAID.{axis}": index}
             alive = (1 << min(math.prod(self.block) - threads[0], WARP_THREADS)) - 1
-            registers = Registers(special, self._constant)
+            registers = RegisterFile(special, self._constant)
             self.traces[block, warp] = follow(self.steps, registers, alive, _MOST_STEPS_A_WARP)
         return self.traces[block, warp]
 
@@ -248,7 +248,7 @@ def _columns(counts: np.ndarray) -> dict[str, np.ndarray]:
     return dict(zip(COLUMNS, counts.T, strict=True))
 
 
-def _regions(steps: Sequence[Step], traces: Iterable[Trace]) -> list[Region]:
+def _regions(steps: Sequence[DecodedInstruction], traces: Iterable[Trace]) -> list[Region]:
     spans: dict[int, list[int]] = collections.defaultdict(list)
     for trace in traces:
         for index, span in trace.spans.items():

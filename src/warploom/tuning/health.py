@@ -7,7 +7,8 @@ from typing import Any
 
 from warploom.ir.dtypes import f32
 from warploom.library import Problem
-from warploom.tuning.timing import Call, prepare, race
+from warploom.tuning.probes import probe
+from warploom.tuning.timing import prepare
 
 # NVML's clock event reasons.
 _REASONS = {
@@ -36,7 +37,7 @@ class Health:
     capability: tuple[int, int]
     sms: int
     tflops: float  # of a large bf16 product through PyTorch
-    terabytes_per_s: float  # read plus written, by an elementwise kernel
+    terabytes_per_s: float  # read plus written, by a large copy
     launch_us: float  # between one empty kernel of a graph and the next
     sm_mhz: int | None = None
     temperature_c: int | None = None
@@ -76,14 +77,9 @@ def measure_health(seconds: float = 0.6) -> Health:
     import torch
 
     card = torch.cuda.get_device_properties()
-    source = torch.empty(1 << 28, dtype=torch.bfloat16, device="cuda")
-    source.normal_(generator=torch.Generator("cuda"))
-    target, cell = torch.empty_like(source), torch.zeros(1, device="cuda")
-    # A graph would hand `copy_` to the copy engine, which is slower than a kernel.
-    copy_us = _time(partial(torch.neg, source, out=target))
-    launch_us = _time(partial(torch.neg, cell, out=cell))
-
-    a, b, d = source[: 3 * _PROBE_SIZE**2].view(3, _PROBE_SIZE, -1).mul_(_PROBE_SIZE**-0.25)
+    bytes_per_us, launch_us = probe(torch.cuda.current_device())
+    matrices = torch.empty(3, _PROBE_SIZE, _PROBE_SIZE, dtype=torch.bfloat16, device="cuda")
+    a, b, d = matrices.normal_(std=_PROBE_SIZE**-0.25, generator=torch.Generator("cuda"))
     product = partial(torch.mm, a, b.T, out=d)
     lap, samples = prepare([product], iterations=10), list[float]()
     while 10 * sum(samples) < 1e6 * seconds or len(samples) < 2:
@@ -99,14 +95,10 @@ def measure_health(seconds: float = 0.6) -> Health:
         (card.major, card.minor),
         card.multi_processor_count,
         tflops=2 * _PROBE_SIZE**3 / sustained_us / 1e6,
-        terabytes_per_s=2 * source.nbytes / copy_us / 1e6,
+        terabytes_per_s=bytes_per_us / 1e6,
         launch_us=launch_us,
         **state,
     )
-
-
-def _time(call: Call) -> float:
-    return race({"probe": [call]}, rounds=5)["probe"].median_us
 
 
 def _nvml_state(uuid: str) -> dict[str, Any]:

@@ -7,7 +7,7 @@ import statistics
 import time
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 Call = Callable[[], object]
 Lap = Callable[[], float]
@@ -15,11 +15,17 @@ Lap = Callable[[], float]
 Clock = Callable[[Sequence[Call], int], Lap]
 """Makes the lap of so many calls, taken from the list in rotation."""
 
+Spacing = Literal["chained", "apart", "mixed"]
+"""Chained calls run back to back, where a launch of ours overlaps the one before. Calls that are
+apart each have a small PyTorch kernel after them, whose own time is taken off. Mixed ones have it
+after every other call, so their time is the mean of the two."""
+
 Name = TypeVar("Name", bound=Hashable)
 
 ROUNDS = 7
 SPAN_US = 2000.0
 _MOST_CALLS = 1000  # capturing costs host time, and more calls than this add no precision
+_SPACER_PERIODS = {"chained": 0, "apart": 1, "mixed": 2}
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,20 +106,27 @@ def interleave(laps: Mapping[Name, Lap], rounds: int = ROUNDS) -> dict[Name, Tim
     return {name: summary(raw) for name, raw in samples.items()}
 
 
+def median_us(lap: Lap, rounds: int = ROUNDS) -> float:
+    """The time of a lap that is compared with no other."""
+    return statistics.median(lap() for _ in range(rounds))
+
+
 def fastest(timings: Mapping[Name, Timing]) -> Name:
     return min(timings, key=lambda name: timings[name].median_us)
 
 
-def clock_for(tensor: Any) -> Clock:
+def clock_for(tensor: Any, spacing: Spacing = "chained") -> Clock:
     """The clock that suits work on this PyTorch tensor's device."""
-    return graph_clock if tensor.is_cuda else host_clock
+    return functools.partial(graph_clock, spacing=spacing) if tensor.is_cuda else host_clock
 
 
-def graph_clock(calls: Sequence[Call], count: int) -> Lap:
+def graph_clock(calls: Sequence[Call], count: int, spacing: Spacing = "chained") -> Lap:
     """Times the replay of a CUDA graph on the current device, which leaves host time out."""
     import torch
 
-    stream, filler = _device_state(torch.cuda.current_device())
+    device, period = torch.cuda.current_device(), _SPACER_PERIODS[spacing]
+    stream, filler, spacer = _device_state(device)
+    spacers_us = count // period * _spacer_us(device) if period else 0.0
     release_spare_memory()  # the allocator cannot free old graphs' pools during a capture
     graph = torch.cuda.CUDAGraph()
     torch.cuda.synchronize()
@@ -122,7 +135,7 @@ def graph_clock(calls: Sequence[Call], count: int) -> Lap:
         calls[0]()  # libraries make their workspace on a stream's first call
         graph.capture_begin(capture_error_mode="thread_local")
         try:
-            _rotate(calls, count)
+            rotate(calls, count, spacer, period)
         except BaseException:
             with contextlib.suppress(RuntimeError):
                 graph.capture_end()
@@ -140,7 +153,7 @@ def graph_clock(calls: Sequence[Call], count: int) -> Lap:
         graph.replay()
         end.record()
         end.synchronize()
-        return 1000 * start.elapsed_time(end) / count
+        return (1000 * start.elapsed_time(end) - spacers_us) / count
 
     return lap
 
@@ -160,7 +173,7 @@ def host_clock(calls: Sequence[Call], count: int) -> Lap:
 
     def lap() -> float:
         start = time.perf_counter()
-        _rotate(calls, count)
+        rotate(calls, count)
         return 1e6 * (time.perf_counter() - start) / count
 
     return lap
@@ -177,13 +190,16 @@ def wait_for_device(limit_s: float) -> None:
         time.sleep(1e-4)
 
 
-def _rotate(calls: Sequence[Call], count: int) -> None:
+def rotate(calls: Sequence[Call], count: int, spacer: Call | None = None, period: int = 0) -> None:
+    """Makes `count` calls from the list in rotation, with `spacer` after every `period`-th."""
     # A result lives until its turn comes again, so that outputs which a call allocates rotate too.
     results: list[object] = [None] * len(calls)
     for index in range(count):
         turn = index % len(calls)
         results[turn] = None
         results[turn] = calls[turn]()
+        if spacer and period and index % period == period - 1:
+            spacer()
 
 
 @contextlib.contextmanager
@@ -206,8 +222,17 @@ def _spread(samples: Sequence[float]) -> float:
 
 
 @functools.cache
-def _device_state(device: int) -> tuple[Any, Any]:
+def _spacer_us(device: int) -> float:
+    lap = graph_clock([_device_state(device)[2]], _MOST_CALLS // 2)
+    lap()
+    return median_us(lap)
+
+
+@functools.cache
+def _device_state(device: int) -> tuple[Any, Any, Call]:
+    """The stream that graphs are captured on, a buffer that fills L2, and the spacer."""
     import torch
 
     l2_bytes = torch.cuda.get_device_properties(device).L2_cache_size
-    return torch.cuda.Stream(device), torch.ones(l2_bytes, device=f"cuda:{device}")
+    filler, cell = (torch.ones(size, device=f"cuda:{device}") for size in (l2_bytes, 1))
+    return torch.cuda.Stream(device), filler, functools.partial(torch.neg, cell, out=cell)

@@ -7,11 +7,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from warploom.diagnosis.chips import WARP_THREADS, Chip
-from warploom.diagnosis.meanings import GAP, following, is_predicate, meaning_of
 from warploom.diagnosis.opcodes import Cost, cost_of, width_bytes
 from warploom.diagnosis.registers import (
     Reader,
-    Registers,
+    RegisterFile,
     Value,
     address_reader,
     collapsed,
@@ -20,11 +19,12 @@ from warploom.diagnosis.registers import (
     reader,
     spread,
 )
-from warploom.diagnosis.sass import Instruction
+from warploom.diagnosis.sass import SassInstruction
+from warploom.diagnosis.semantics import GAP, following, is_predicate, meaning_of
 
 _ORDINARY_MAGNITUDES = 1e-20, 1e5
 
-Collective = Callable[[Registers, int], Mapping[str, Value]]
+Collective = Callable[[RegisterFile, int], Mapping[str, Value]]
 """An instruction that needs more than one thread's registers. Given the lanes, what it writes."""
 
 _BRANCHES = ("BRA", "BRX", "BRXU", "JMP", "JMX", "EXIT", "CALL", "RET")
@@ -34,14 +34,14 @@ _REGISTER = re.compile(r"U?R(\d+|Z)")
 
 
 @dataclass(frozen=True, slots=True)
-class Step:
+class DecodedInstruction:
     """With neither a `function` nor a `collective`, the `outputs` become unknown.
 
     The `inputs` of a branch are its conditions. `conditions` names the predicates that are read,
     and `decides` those that are written.
     """
 
-    instruction: Instruction
+    instruction: SassInstruction
     cost: Cost
     guard: Reader | None = None
     inputs: Sequence[Reader] = ()
@@ -55,17 +55,19 @@ class Step:
     branches: bool = False
 
 
-def prepare(instruction: Instruction, chip: Chip) -> Step:
+def prepare(instruction: SassInstruction, chip: Chip) -> DecodedInstruction:
     cost = cost_of(instruction, chip)
     if instruction.opcode in _BRANCHES:
         tested = [*filter(None, [instruction.guard]), *filter(is_predicate, instruction.operands)]
         readers = [reader(name) for name in tested]
-        return Step(instruction, cost, None, readers, conditions=_names(tested), branches=True)
+        return DecodedInstruction(
+            instruction, cost, None, readers, conditions=_names(tested), branches=True
+        )
     meaning = meaning_of(instruction)
     outputs = meaning.outputs if meaning else _overwritten(instruction)
     inputs = meaning.inputs if meaning else ()
     rule = _COLLECTIVES.get(instruction.opcode)
-    return Step(
+    return DecodedInstruction(
         instruction,
         cost,
         guard=reader(instruction.guard) if instruction.guard else None,
@@ -80,7 +82,7 @@ def prepare(instruction: Instruction, chip: Chip) -> Step:
     )
 
 
-def _expects(instruction: Instruction) -> bool:
+def _expects(instruction: SassInstruction) -> bool:
     arrives = instruction.opcode == "SYNCS" and instruction.has("ARRIVE")
     return arrives and not instruction.has("A1T0", "ART0", "A0TX")
 
@@ -89,13 +91,13 @@ def _names(operands: Sequence[str]) -> list[str]:
     return [name.lstrip("!") for name in operands if is_predicate(name) and name[-1] != "T"]
 
 
-def _address(instruction: Instruction, wide: bool = False) -> Reader:
+def _address(instruction: SassInstruction, wide: bool = False) -> Reader:
     """That of the last memory operand, which for cp.async is the global one."""
     found = [match[1] for match in map(_ADDRESS.fullmatch, instruction.operands) if match]
     return address_reader(found[-1], wide) if found else lambda registers: None
 
 
-def _overwritten(instruction: Instruction) -> list[str]:
+def _overwritten(instruction: SassInstruction) -> list[str]:
     """The predicates that lead the operands, and the registers that follow them."""
     opcode, operands = instruction.opcode, list(instruction.operands)
     if opcode in _WRITE_NOTHING:
@@ -112,15 +114,15 @@ def _overwritten(instruction: Instruction) -> list[str]:
     return names + gaps
 
 
-def _settled(flag: int) -> Callable[[Instruction, Sequence[str]], Collective]:
-    def rule(instruction: Instruction, outputs: Sequence[str]) -> Collective:
+def _settled(flag: int) -> Callable[[SassInstruction, Sequence[str]], Collective]:
+    def rule(instruction: SassInstruction, outputs: Sequence[str]) -> Collective:
         results = {name: flag if is_predicate(name) else None for name in outputs}
         return lambda registers, lanes: results
 
     return rule
 
 
-def _range_check(instruction: Instruction, outputs: Sequence[str]) -> Collective:
+def _range_check(instruction: SassInstruction, outputs: Sequence[str]) -> Collective:
     """Maths functions send huge and tiny numbers down slow paths, which ordinary data skips."""
     first, _, value, bound, also = instruction.operands
     order = getattr(operator, instruction.modifiers[0][:2].lower(), None)
@@ -133,13 +135,13 @@ def _range_check(instruction: Instruction, outputs: Sequence[str]) -> Collective
     return lambda registers, lanes: results
 
 
-def _elect(instruction: Instruction, outputs: Sequence[str]) -> Collective:
+def _elect(instruction: SassInstruction, outputs: Sequence[str]) -> Collective:
     return lambda registers, lanes: {
         name: flags(lanes & -lanes) if is_predicate(name) else None for name in outputs
     }
 
 
-def _shuffle(instruction: Instruction, outputs: Sequence[str]) -> Collective:
+def _shuffle(instruction: SassInstruction, outputs: Sequence[str]) -> Collective:
     within, destination, *sources = instruction.operands
     mode, readers = instruction.modifiers[0], [reader(source) for source in sources]
 
@@ -152,7 +154,7 @@ def _shuffle(instruction: Instruction, outputs: Sequence[str]) -> Collective:
         valid = source >= edge if mode == "UP" else source <= edge
         return source if valid else lane, int(valid)
 
-    def shuffle(registers: Registers, lanes: int) -> Mapping[str, Value]:
+    def shuffle(registers: RegisterFile, lanes: int) -> Mapping[str, Value]:
         value, steps, bounds = (read(registers) for read in readers)
         if steps is None or bounds is None or (value is None and within == "PT"):
             return {}
@@ -164,10 +166,10 @@ def _shuffle(instruction: Instruction, outputs: Sequence[str]) -> Collective:
     return shuffle
 
 
-def _vote(instruction: Instruction, outputs: Sequence[str]) -> Collective:
+def _vote(instruction: SassInstruction, outputs: Sequence[str]) -> Collective:
     *ballot, result, source = instruction.operands
 
-    def vote(registers: Registers, lanes: int) -> Mapping[str, Value]:
+    def vote(registers: RegisterFile, lanes: int) -> Mapping[str, Value]:
         flag = reader(source)(registers)
         if flag is None:
             return dict.fromkeys([*ballot, result])
@@ -181,13 +183,13 @@ def _vote(instruction: Instruction, outputs: Sequence[str]) -> Collective:
     return vote
 
 
-def _stack(instruction: Instruction, outputs: Sequence[str]) -> Collective:
+def _stack(instruction: SassInstruction, outputs: Sequence[str]) -> Collective:
     """A loop's counter or an address may be among what is spilled."""
     where, words = _address(instruction), width_bytes(instruction) // 4
     loads = instruction.opcode == "LDL"
     held = [following(instruction.operands[0 if loads else -1], word) for word in range(words)]
 
-    def move(registers: Registers, lanes: int) -> Mapping[str, Value]:
+    def move(registers: RegisterFile, lanes: int) -> Mapping[str, Value]:
         address = where(registers)
         if not isinstance(address, int):
             return {}
@@ -198,7 +200,7 @@ def _stack(instruction: Instruction, outputs: Sequence[str]) -> Collective:
     return move
 
 
-_COLLECTIVES: dict[str, Callable[[Instruction, Sequence[str]], Collective]] = {
+_COLLECTIVES: dict[str, Callable[[SassInstruction, Sequence[str]], Collective]] = {
     "SYNCS": _settled(1),  # the mbarrier is ready
     "USETMAXREG": _settled(1),  # the registers are granted
     "FCHK": _settled(0),  # the division needs no slow path

@@ -12,7 +12,7 @@ import struct
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from warploom.diagnosis.sass import Instruction
+from warploom.diagnosis.sass import SassInstruction
 
 WORD = 1 << 32
 MASK = WORD - 1
@@ -25,7 +25,7 @@ _ORDERS = {name.upper(): getattr(operator, name) for name in ("lt", "le", "gt", 
 _JOINS = {"AND": operator.and_, "OR": operator.or_, "XOR": operator.xor}
 
 
-class Meaning(NamedTuple):
+class Semantics(NamedTuple):
     """`function` takes the values of `inputs`, and returns at least one value for each output."""
 
     outputs: Sequence[str]
@@ -33,7 +33,7 @@ class Meaning(NamedTuple):
     function: Callable[..., tuple[int, ...]]
 
 
-def meaning_of(instruction: Instruction) -> Meaning | None:
+def meaning_of(instruction: SassInstruction) -> Semantics | None:
     opcode = instruction.opcode
     rule = _RULES.get(opcode) or _RULES.get(opcode.removeprefix("U"))
     try:
@@ -62,11 +62,11 @@ def signed(word: int) -> int:
     return (word + (WORD >> 1) & MASK) - (WORD >> 1)
 
 
-def _number(instruction: Instruction) -> Callable[[int], int]:
+def _number(instruction: SassInstruction) -> Callable[[int], int]:
     return (lambda word: word & MASK) if instruction.has("U32") else signed
 
 
-def _parts(instruction: Instruction) -> tuple[str, list[str], list[str], list[str]]:
+def _parts(instruction: SassInstruction) -> tuple[str, list[str], list[str], list[str]]:
     """The destination, the carries out, the numbers, and the carries in."""
     destination, *rest = instruction.operands
     numbers = [operand for operand in rest if not is_predicate(operand)]
@@ -74,25 +74,25 @@ def _parts(instruction: Instruction) -> tuple[str, list[str], list[str], list[st
     return destination, rest[:first], numbers, rest[first + len(numbers) :]
 
 
-def _plain(function: Callable[..., int], count: int) -> Callable[[Instruction], Meaning]:
-    def rule(instruction: Instruction) -> Meaning:
+def _plain(function: Callable[..., int], count: int) -> Callable[[SassInstruction], Semantics]:
+    def rule(instruction: SassInstruction) -> Semantics:
         destination, *sources = instruction.operands
         if len(sources) < count:
             raise ValueError(instruction.name)
-        return Meaning([destination], sources[:count], lambda *a: (function(*a) & MASK,))
+        return Semantics([destination], sources[:count], lambda *a: (function(*a) & MASK,))
 
     return rule
 
 
-def _move(instruction: Instruction) -> Meaning:
+def _move(instruction: SassInstruction) -> Semantics:
     destination, source, *_ = (o for o in instruction.operands if not is_predicate(o))
     wide = instruction.has("64") or (instruction.opcode == "CS2R" and not instruction.has("32"))
     if wide:
         pairs = [destination, following(destination)], [source, following(source)]
-        return Meaning(*pairs, lambda low, high: (low, high))
+        return Semantics(*pairs, lambda low, high: (low, high))
     bits = 8 if instruction.has("U8", "S8") else 16 if instruction.has("U16", "S16") else 32
     is_signed = instruction.has("S8", "S16")
-    return Meaning([destination], [source], lambda word: (_extended(word, bits, is_signed),))
+    return Semantics([destination], [source], lambda word: (_extended(word, bits, is_signed),))
 
 
 def _extended(word: int, bits: int, is_signed: bool) -> int:
@@ -100,7 +100,7 @@ def _extended(word: int, bits: int, is_signed: bool) -> int:
     return word - (1 << bits) & MASK if is_signed and bits and word >> bits - 1 else word
 
 
-def _add(instruction: Instruction) -> Meaning:
+def _add(instruction: SassInstruction) -> Semantics:
     destination, carries, numbers, carried = _parts(instruction)
     if instruction.has("64"):
         halves = [half for number in numbers for half in (number, following(number))]
@@ -111,19 +111,19 @@ def _add(instruction: Instruction) -> Meaning:
             total = sum(words[::2]) + (sum(words[1::2]) << 32)
             return total & MASK, total >> 32 & MASK
 
-        return Meaning([destination, following(destination)], halves, add_wide)
+        return Semantics([destination, following(destination)], halves, add_wide)
 
     def add(*terms: int) -> tuple[int, ...]:
         total = sum(terms)
         return total & MASK, int(total >= WORD), int(total >= 2 * WORD)
 
-    return Meaning([destination, *carries], numbers + carried, add)
+    return Semantics([destination, *carries], numbers + carried, add)
 
 
-def _multiply(instruction: Instruction) -> Meaning:
+def _multiply(instruction: SassInstruction) -> Semantics:
     destination, carries, (a, b, c), carried = _parts(instruction)
     if not instruction.has("WIDE", "HI"):
-        return Meaning(
+        return Semantics(
             [destination], [a, b, c, *carried], lambda a, b, *rest: (a * b + sum(rest) & MASK,)
         )
     number = _number(instruction)
@@ -136,10 +136,10 @@ def _multiply(instruction: Instruction) -> Meaning:
 
     halves = [destination, following(destination)]
     halves = halves if instruction.has("WIDE") else ["RZ", destination]
-    return Meaning([*halves, *carries], [a, b, c, following(c), *carried], wide)
+    return Semantics([*halves, *carries], [a, b, c, following(c), *carried], wide)
 
 
-def _scaled_add(instruction: Instruction) -> Meaning:
+def _scaled_add(instruction: SassInstruction) -> Semantics:
     destination, carries, (a, b, *above, amount), carried = _parts(instruction)
     shift, high, extends = int(amount, 16), instruction.has("HI"), instruction.has("SX32")
 
@@ -148,10 +148,10 @@ def _scaled_add(instruction: Instruction) -> Meaning:
         total = (whole << shift >> 32 * high & MASK) + b + sum(rest)
         return total & MASK, total >> 32
 
-    return Meaning([destination, *carries], [a, b, *(above or ["RZ"]), *carried], scaled_add)
+    return Semantics([destination, *carries], [a, b, *(above or ["RZ"]), *carried], scaled_add)
 
 
-def _shift(instruction: Instruction) -> Meaning:
+def _shift(instruction: SassInstruction) -> Semantics:
     destination, *sources = instruction.operands
     bits = 64 if instruction.has("U64", "S64") else 32
     left, wraps, high = (instruction.has(word) for word in ("L", "W", "HI"))
@@ -162,7 +162,7 @@ def _shift(instruction: Instruction) -> Meaning:
         amount = amount % bits if wraps else min(amount, bits)
         return ((whole << amount if left else whole >> amount) >> 32 * high & MASK,)
 
-    return Meaning([destination], sources, shift)
+    return Semantics([destination], sources, shift)
 
 
 @functools.cache
@@ -179,7 +179,7 @@ def _truth_table(table: int) -> Callable[[int, int, int], int]:
     return logic
 
 
-def _logic(instruction: Instruction) -> Meaning:
+def _logic(instruction: SassInstruction) -> Semantics:
     *outputs, a, b, c, table, also = instruction.operands
     logic = _truth_table(int(table, 16))
 
@@ -187,18 +187,18 @@ def _logic(instruction: Instruction) -> Meaning:
         result = logic(a, b, c)
         return result, int(bool(result or also))
 
-    return Meaning(outputs[::-1], [a, b, c, also], apply)
+    return Semantics(outputs[::-1], [a, b, c, also], apply)
 
 
-def _predicate_logic(instruction: Instruction) -> Meaning:
+def _predicate_logic(instruction: SassInstruction) -> Semantics:
     *outputs, a, b, c, first, second = instruction.operands
     tables = int(first, 16), int(second, 16)
-    return Meaning(
+    return Semantics(
         outputs, [a, b, c], lambda a, b, c: tuple(t >> 4 * a + 2 * b + c & 1 for t in tables)
     )
 
 
-def _compare(instruction: Instruction) -> Meaning:
+def _compare(instruction: SassInstruction) -> Semantics:
     first, second, a, b, other, *low = instruction.operands
     order = _ORDERS[instruction.modifiers[0]]
     join = next(_JOINS[word] for word in instruction.modifiers if word in _JOINS)
@@ -212,10 +212,10 @@ def _compare(instruction: Instruction) -> Meaning:
 
     # The second half of a 64-bit comparison names the predicate that the first half set.
     inputs = [a, b, other, *(name + GAP for name in low)]
-    return Meaning([first, second, first + GAP], inputs, compare)
+    return Semantics([first, second, first + GAP], inputs, compare)
 
 
-def _extreme(instruction: Instruction) -> Meaning:
+def _extreme(instruction: SassInstruction) -> Semantics:
     destination, *sources = instruction.operands
     number, floor = _number(instruction), instruction.has("RELU")
 
@@ -224,7 +224,7 @@ def _extreme(instruction: Instruction) -> Meaning:
         result = (min if least else max)(number(sum(summed)), number(other))
         return ((max(result, 0) if floor else result) & MASK,)
 
-    return Meaning([destination], sources, extreme)
+    return Semantics([destination], sources, extreme)
 
 
 def _permute(a: int, selector: int, b: int) -> int:
@@ -236,12 +236,12 @@ def _permute(a: int, selector: int, b: int) -> int:
     return result
 
 
-def _extend(instruction: Instruction) -> Meaning:
+def _extend(instruction: SassInstruction) -> Semantics:
     is_signed = not instruction.has("U32")
     return _plain(lambda word, bits: _extended(word, min(bits, 32), is_signed), 2)(instruction)
 
 
-def _leading_one(instruction: Instruction) -> Meaning | None:
+def _leading_one(instruction: SassInstruction) -> Semantics | None:
     if not instruction.has("U32"):
         return None
     from_top = instruction.has("SH")
@@ -250,7 +250,7 @@ def _leading_one(instruction: Instruction) -> Meaning | None:
     )
 
 
-def _pack_predicates(instruction: Instruction) -> Meaning:
+def _pack_predicates(instruction: SassInstruction) -> Semantics:
     destination, _, rest, mask = instruction.operands
     bits = [bit for bit in range(7) if int(mask, 16) >> bit & 1]
     if instruction.modifiers:
@@ -260,25 +260,25 @@ def _pack_predicates(instruction: Instruction) -> Meaning:
         packed = sum(flag << bit for flag, bit in zip(flags, bits, strict=True))
         return (rest & ~int(mask, 16) | packed,)
 
-    return Meaning([destination], [rest, *(f"P{bit}" for bit in bits)], pack)
+    return Semantics([destination], [rest, *(f"P{bit}" for bit in bits)], pack)
 
 
-def _unpack_predicates(instruction: Instruction) -> Meaning:
+def _unpack_predicates(instruction: SassInstruction) -> Semantics:
     _, source, mask = instruction.operands
     name, _, byte = source.partition(".B")
     bits = [bit for bit in range(7) if int(mask, 16) >> bit & 1]
     skipped = 8 * int(byte or 0)
-    return Meaning(
+    return Semantics(
         [f"P{bit}" for bit in bits], [name], lambda w: tuple(w >> skipped + b & 1 for b in bits)
     )
 
 
-def _half_constant(instruction: Instruction) -> Meaning | None:
+def _half_constant(instruction: SassInstruction) -> Semantics | None:
     destination, a, b, *halves = instruction.operands
     if (a, b) != ("-RZ", "RZ") or len(halves) != 2 or instruction.has("BF16_V2"):
         return None
     word = int.from_bytes(struct.pack(">ee", *map(float, halves)))
-    return Meaning([destination], [], lambda: (word,))
+    return Semantics([destination], [], lambda: (word,))
 
 
 # Integer division goes through a float reciprocal, whose error the code after it mends.
@@ -292,7 +292,7 @@ def _float(word: int) -> float:
     return struct.unpack(">f", (word & MASK).to_bytes(4))[0]
 
 
-def _to_float(instruction: Instruction) -> Meaning | None:
+def _to_float(instruction: SassInstruction) -> Semantics | None:
     destination, source = instruction.operands
     if not instruction.has("RP"):
         return None
@@ -304,10 +304,10 @@ def _to_float(instruction: Instruction) -> Meaning | None:
         return (bits + (_float(bits) < whole),)
 
     wide = instruction.has("U64", "S64")
-    return Meaning([destination], [source, following(source)] if wide else [source], rounded_up)
+    return Semantics([destination], [source, following(source)] if wide else [source], rounded_up)
 
 
-def _reciprocal(instruction: Instruction) -> Meaning | None:
+def _reciprocal(instruction: SassInstruction) -> Semantics | None:
     if not instruction.has("RCP"):
         return None
     return _plain(lambda w: _float_bits(1 / _float(w)) if abs(_float(w)) > 1e-38 else 0, 1)(
@@ -315,7 +315,7 @@ def _reciprocal(instruction: Instruction) -> Meaning | None:
     )
 
 
-def _to_integer(instruction: Instruction) -> Meaning | None:
+def _to_integer(instruction: SassInstruction) -> Semantics | None:
     destination, source = instruction.operands
     if not instruction.has("TRUNC") or instruction.has("F64") or not instruction.has("U32", "U64"):
         return None
@@ -326,10 +326,10 @@ def _to_integer(instruction: Instruction) -> Meaning | None:
         whole = 0 if math.isnan(value) else int(min(max(value, 0), WORD**words - 1))
         return whole & MASK, whole >> 32
 
-    return Meaning([destination, following(destination)][:words], [source], truncated)
+    return Semantics([destination, following(destination)][:words], [source], truncated)
 
 
-_RULES: dict[str, Callable[[Instruction], Meaning | None]] = {
+_RULES: dict[str, Callable[[SassInstruction], Semantics | None]] = {
     **dict.fromkeys(("MOV", "LDC", "S2R", "S2UR", "CS2R", "R2UR"), _move),
     **dict.fromkeys(("IMNMX", "VIMNMX", "VIADDMNMX"), _extreme),
     "IADD3": _add,

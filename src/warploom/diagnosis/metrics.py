@@ -8,7 +8,7 @@ import numpy as np
 
 from warploom.diagnosis.accesses import SECTOR_BYTES
 from warploom.diagnosis.chips import WARP_THREADS
-from warploom.diagnosis.model import Model
+from warploom.diagnosis.model import TimeModel
 from warploom.diagnosis.opcodes import PIPE_NAMES
 
 _HOT_SHARE = 0.3  # with no loop this hot, the whole kernel is described
@@ -36,7 +36,7 @@ class HotCode:
 
 
 @dataclass(frozen=True, slots=True)
-class Facts:
+class Metrics:
     """Totals are for the whole grid. `bank_ways` and `scatter` are 1 at best."""
 
     hot: HotCode
@@ -58,7 +58,7 @@ class Facts:
     waves: float
 
 
-def gather(model: Model) -> Facts:
+def gather(model: TimeModel) -> Metrics:
     work, total = model.work, model.work.total
     runs, lanes, loads = total["runs"], total["lanes"], model.is_load
     read, written = model.moved_bytes()
@@ -67,7 +67,7 @@ def gather(model: Model) -> Facts:
     loaded_bytes = float((lanes * model.width_bytes) @ loads) + model.arriving_bytes
     elements = _elements_loaded(model, loads)
     ways = _ratios(total["passes"], total["least_passes"]) * model.is_shared
-    return Facts(
+    return Metrics(
         _hot_code(model),
         read,
         written,
@@ -88,7 +88,7 @@ def gather(model: Model) -> Facts:
     )
 
 
-def worst(model: Model, weights: np.ndarray) -> str:
+def worst(model: TimeModel, weights: np.ndarray) -> str:
     """Names the instruction that weighs most, such as "LDS.64 at tile.cu:12".
 
     The copies that unrolling made of one line's instruction are weighed together.
@@ -105,7 +105,7 @@ def worst(model: Model, weights: np.ndarray) -> str:
     return instruction.name + (f" on `{'` or `'.join(buffers)}`" if buffers else where)
 
 
-def _elements_loaded(model: Model, loads: np.ndarray) -> float | None:
+def _elements_loaded(model: TimeModel, loads: np.ndarray) -> float | None:
     """SASS does not say how large an element is. An argument's type may."""
     work = model.work
     if model.subject.arguments is None or model.arriving_bytes:
@@ -119,7 +119,7 @@ def _elements_loaded(model: Model, loads: np.ndarray) -> float | None:
     return None if loaded.sum() > SECTOR_BYTES + 0.05 * elements else float(elements)
 
 
-def _hot_code(model: Model) -> HotCode:
+def _hot_code(model: TimeModel) -> HotCode:
     work, runs = model.work, model.work.total["runs"]
     cycles = {pipe: runs * cost for pipe, cost in model.cycles.items()}
     cycles["lsu"] = cycles["lsu"] + model.load_store_cycles()
