@@ -1,6 +1,7 @@
 """Kernel families and a card that the tuner's tests script.
 
-A fake configuration says how it behaves: `guess` is its estimate, `us` its true time, and `does`
+A fake configuration says how it behaves: `guess` is its estimate, `us` its true time,
+`gap_us` what it takes more with a kernel between calls, and `does`
 one of "trap", "segfault", "hang", "cheat", "cheat when replayed", "spill" or "miscompute".
 """
 
@@ -19,7 +20,7 @@ from warploom.errors import Error
 from warploom.library import H100, Config, Gpu
 from warploom.library.reference import reference
 from warploom.operators.matmul.problem import Matmul
-from warploom.tuning import compilers, stopwatch
+from warploom.tuning import compilers, gpu_process
 from warploom.tuning.library import Library
 from warploom.tuning.operands import host_operands
 from warploom.tuning.results import Limits, split_of
@@ -91,7 +92,7 @@ class FakeLibrary(Library):
         self.note(f"open {_rows(problem)} {os.getppid()}")
         if _rows(problem) > 1 << 20:
             raise RuntimeError("CUDA out of memory.")
-        return FakeArena(self, problem)
+        return FakeRunner(self, problem)
 
     def note(self, line):
         if self.log:
@@ -103,7 +104,7 @@ class FakeLibrary(Library):
         return [line.partition(" ")[2] for line in lines if line.startswith(word)]
 
 
-class FakeArena:
+class FakeRunner:
     """The check is the real one, on a small product."""
 
     def __init__(self, library, problem):
@@ -114,13 +115,14 @@ class FakeArena:
     def check(self, config, lap):
         return self.expected.check(lap or partial(self._run, config, False), {"d": self.out}).fault
 
-    def lap(self, config):
+    def lap(self, config, spacing):
         def lap():
             self._run(config, True)
             settings = config.as_dict()
             self.library.note(f"lap {settings['us']}")
             slower = _rows(self.problem) > settings.get("quick_to", 1 << 31)
-            return self._clock(settings["us"] * (1 + slower))
+            extra_us = {"chained": 0, "mixed": 0.5, "apart": 1}[spacing] * settings.get("gap_us", 0)
+            return self._clock(settings["us"] * (1 + slower) + extra_us)
 
         return lap
 
@@ -160,7 +162,7 @@ class _Unisolated:
 
 def without_children(monkeypatch):
     """For tests in which nothing crashes: a child process takes time to start."""
-    for module in compilers, stopwatch:
+    for module in compilers, gpu_process:
         monkeypatch.setattr(module, "Child", _Unisolated)
 
 

@@ -15,9 +15,9 @@ from warploom import calls, dispatch, workloads
 from warploom.errors import Error
 from warploom.library import Config, Gpu, Problem, families, spell
 from warploom.tuning import timing
-from warploom.tuning.arena import ProblemArena
 from warploom.tuning.compilers import usable_cores
 from warploom.tuning.results import Method
+from warploom.tuning.runner import ProblemRunner
 from warploom.tuning.turns import card_turn
 
 
@@ -35,18 +35,18 @@ def compile_all(work: dict[Problem, list[Config]], gpu: Gpu) -> None:
 
 def report(problem: Problem, configs: list[Config], gpu: Gpu, rounds: int) -> None:
     estimate = functools.partial(families.estimate, problem, gpu=gpu)
-    arena = ProblemArena(problem, gpu, Method(), estimate(configs[0]))
-    laps: dict[Config | str, timing.Lap] = {**arena.vendors()}
+    runner = ProblemRunner(problem, gpu, Method(), estimate(configs[0]))
+    laps: dict[Config | str, timing.Lap] = {**runner.vendors()}
     print(f"\n{spell(problem)}")
     for config in configs:
         try:
-            fault = arena.check(config, None)
+            fault = runner.check(config, None)
         except Error as error:
             fault = str(error)
         if fault:
             print(f"  FAILED {config}: {fault}")
         else:
-            laps[config] = arena.lap(config)
+            laps[config] = runner.lap(config)
     timings = timing.interleave(laps, rounds)
     for name in sorted(timings, key=lambda name: timings[name].median_us):
         guess = f"{estimate(name):8.2f}" if isinstance(name, Config) else "    peer"

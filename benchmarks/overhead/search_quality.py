@@ -22,7 +22,7 @@ from warploom.library import Problem, spell
 from warploom.tuning.bench import usable_gpu
 from warploom.tuning.folder import Folder
 from warploom.tuning.library import Library
-from warploom.tuning.local import Local
+from warploom.tuning.local import LocalExecutor
 from warploom.tuning.results import Method, Result, Task
 
 
@@ -45,13 +45,13 @@ def main() -> None:
         met = [at_most("seconds to tune from a cold cache", time.monotonic() - start, 180)]
         flags = "--exhaustive", "--no-vendor", "--no-grid"
         exhaustive = tune(options.log, options.folder / "exhaustive", *flags)
-        races = [
+        tasks = [
             Task(problem, method=Method(vendor=False), only=(result.winner, best))
             for problem, result in default.items()
             if (best := exhaustive[problem].winner) != result.winner
         ]
-        with contextlib.closing(Local(Library())) as runner:
-            losses = {r.problem: r.gain_over(r.untuned_score) for r in runner.run(races)}
+        with contextlib.closing(LocalExecutor(Library())) as executor:
+            losses = {r.problem: r.gain_over(r.untuned_score) for r in executor.run(tasks)}
     for problem, result in default.items():
         counts = f"{len(result.trials)} of {len(exhaustive[problem].trials)} candidates"
         print(f"{spell(problem)}: {losses.get(problem, 1):.3f} with {counts}")

@@ -67,7 +67,7 @@ def report(name: str, step: Step, gpu: Gpu) -> None:
         "ours": [functools.partial(ours, list(map(random, sizes))) for _ in range(count)],
         "copy": [functools.partial(random(half).copy_, random(half)) for _ in range(count)],
     }
-    mine, plain = (found.median_us for found in timing.race(contenders, rounds=3).values())
+    mine, plain = (found.median_us for found in timing.benchmark(contenders, rounds=3).values())
     rate = sum(sizes) / mine / 1e6
     print(f"{name:22} {mine:8.1f} us {rate:5.2f} TB/s {plain / mine:5.2f} of a copy", flush=True)
 

@@ -83,10 +83,10 @@ def prebuild(problem: Problem, name: str, run: str) -> float:
     return build(problem, name, run)[1]
 
 
-def race(problem: Problem, ours: Mapping[str, Callable[[Any], object]]) -> dict[str, float]:
+def benchmark(problem: Problem, ours: Mapping[str, Callable[[Any], object]]) -> dict[str, float]:
     """Microseconds by contender; NaN for a wrong result. "vendor" is the fastest peer."""
     from warploom.library import reference
-    from warploom.tuning import operands, peers, timing
+    from warploom.tuning import baselines, operands, timing
 
     with card_turn(0):
         sets = operands.rotating_operands(problem)
@@ -98,7 +98,7 @@ def race(problem: Problem, ours: Mapping[str, Callable[[Any], object]]) -> dict[
                 print(f"{name} is wrong on {problem}: {fault}.")
             else:
                 laps[name] = lap
-        vendors = peers.find_peers(problem, sets, quick=True, expected=expected).laps
+        vendors = baselines.find_baselines(problem, sets, quick=True, expected=expected).laps
         times = {n: t.median_us for n, t in timing.interleave(laps | vendors, ROUNDS).items()}
     result = {name: times.get(name, math.nan) for name in ours}
     result["vendor"] = min(map(times.get, vendors), default=math.nan)
@@ -158,7 +158,7 @@ def main(arguments: Sequence[str]) -> None:
 
     print(runtime.card(0).name)
     for problem, target in automatic.items():
-        times = race(problem, {"auto": launcher(built[problem, "auto"])})
+        times = benchmark(problem, {"auto": launcher(built[problem, "auto"])})
         what = f"auto() on the {problem.op} against the vendor"
         met.append(at_least(what, times["vendor"] / times["auto"], target))
     ratios = []
@@ -166,7 +166,7 @@ def main(arguments: Sequence[str]) -> None:
         ours = {"scheduled": launcher(built[problem, "scheduled"])}
         ours["library"] = functools.partial(calls.run, problem, LIBRARY, gpu=gpu)
         ours["explicit"] = functools.partial(calls.run, problem, EXPLICIT, gpu=gpu)
-        times = race(problem, ours)
+        times = benchmark(problem, ours)
         ratios.append(times["explicit"] / times["scheduled"])
     if ratios:
         what = "the schedule against the explicit kernel"

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from warploom.ir.dtypes import f16
 from warploom.operators.dot.problem import Dot
-from warploom.tuning.scores import Group, Recording, Row, Score, read_recording, summarise
+from warploom.tuning.scores import BenchRun, Group, Ratios, Row, read_run, summarise
 
 # The peer's time over ours, tuned: the mean, and the worst row.
 TARGETS = {
@@ -29,17 +29,36 @@ TARGETS = {
     "conv": (1.05, 0.92),
     "conv-batch-1": (1.20, 0.95),
     "dot": (1.8, 1.5),
+    "rows": (1.10, 0.97),
+    "attention": (1.10, 1.00),
+    "attention-training": (1.03, 0.92),
+    "attention-decode": (1.20, 0.98),
+    "four-bit-decode": (2.8, 2.2),
+    "four-bit-batch": (1.7, 1.3),
+    "four-bit-prefill": (0.92, 0.85),
+}
+# The same with a small PyTorch kernel between calls.
+APART_TARGETS = {
+    "large": (1.01, 0.98),
+    "medium": (1.05, 0.98),
+    "deep": (1.12, 0.98),
+    "decode": (1.13, 1.03),
+    "one-row": (1.15, 1.00),
+    "fp8": (1.04, 0.99),
+    "gradient": (1.05, 0.97),
+    "conv": (1.20, 1.00),
 }
 FP8_DOT_GAIN, FP8_DOT_LARGE_BYTES = 1.8, 32 << 20
 BANDWIDTH_ROWS, BANDWIDTH_SHARE = 32768, 0.9
 
 
-def report(recordings: Sequence[Recording], every_row: bool = False) -> str:
+def report(recordings: Sequence[BenchRun], every_row: bool = False) -> str:
     rows = list({row.problem: row for recording in recordings for row in recording.rows}.values())
     losses = [row for row in rows if row.faults or (ratio(row) or 1) < 1]
     sections = [
         "\n\n".join(map(provenance, recordings)),
         table(GROUP_COLUMNS, (group_cells(group, rows) for group in summarise(rows))),
+        titled("With a kernel between calls", table(GROUP_COLUMNS[:-1], apart_cells(rows))),
         titled("Every row" if every_row else "Losses", rows_table(rows if every_row else losses)),
         titled("Float32 error", table(ERROR_COLUMNS, error_cells(rows))),
         titled("FP8 dots against our float16 ones", table(DOT_COLUMNS, dot_cells(rows))),
@@ -48,7 +67,7 @@ def report(recordings: Sequence[Recording], every_row: bool = False) -> str:
     return "\n\n".join(filter(None, sections))
 
 
-def provenance(recording: Recording) -> str:
+def provenance(recording: BenchRun) -> str:
     states = [
         f"- {when}: {h}" for when, h in zip(("Before", "After"), recording.health, strict=False)
     ]
@@ -78,13 +97,28 @@ def group_cells(group: Group, rows: Sequence[Row]) -> list[str]:
     ]
 
 
+def apart_cells(rows: Sequence[Row]) -> Iterator[list[str]]:
+    for group in summarise(rows):
+        if score := group.tuned_apart or group.untuned_apart:
+            target = APART_TARGETS.get(group.name)
+            met = target and score.mean >= target[0] and score.worst >= target[1]
+            yield [
+                group.name,
+                str(group.rows),
+                *score_cells(group.tuned_apart),
+                *score_cells(group.untuned_apart),
+                f"{target[0]:.2f} / {target[1]:.2f}" if target else "",
+                yes_or_no(met and not group.failed) if target else "",
+            ]
+
+
 def rows_table(rows: Sequence[Row]) -> str:
     columns = ["Group", "Problem", "Ours, us", "Peer, us", "Peer", "Tuned", "Untuned"]
 
     def cells(row: Row) -> list[str]:
-        bmm = f" (bmm: {row.others_us['bmm']:.1f})" if "bmm" in row.others_us else ""
+        beside = "".join(f" ({name}: {row.others_us[name]:.1f})" for name in row.beside)
         ours = "failed" if row.faults else figure(row.ours_us, ".1f")
-        times = [ours, figure(row.peer_us, ".1f"), (row.peer or "") + bmm]
+        times = [ours, figure(row.peer_us, ".1f"), (row.peer or "") + beside]
         ratios = [figure(row.tuned_ratio), figure(row.untuned_ratio), figure(row.of_limit, ".0%")]
         return [row.group, row.name, *times, *ratios]
 
@@ -139,7 +173,7 @@ def as_accurate(row: Row) -> bool:
     return row.error is not None and row.peer_error is not None and row.error <= row.peer_error
 
 
-def score_cells(score: Score | None) -> list[str]:
+def score_cells(score: Ratios | None) -> list[str]:
     return [figure(score and score.mean), figure(score and score.worst)]
 
 
@@ -169,7 +203,7 @@ def main() -> None:
     parser.add_argument("files", type=Path, nargs="+")
     parser.add_argument("--rows", action="store_true", help="list every row, not only the losses")
     options = parser.parse_args()
-    print(report([read_recording(path) for path in options.files], options.rows))
+    print(report([read_run(path) for path in options.files], options.rows))
 
 
 if __name__ == "__main__":

@@ -13,8 +13,8 @@ from benchmarks.verdicts import at_least, finish
 from warploom import runtime
 from warploom.library.reference import reference
 from warploom.operators.matmul.problem import Matmul
+from warploom.tuning.baselines import find_baselines
 from warploom.tuning.operands import rotating_operands
-from warploom.tuning.peers import find_peers
 from warploom.tuning.timing import interleave, prepare
 from warploom.tuning.turns import card_turn
 
@@ -36,9 +36,9 @@ def main() -> None:
     if not error < 2**-8:
         sys.exit(f"The product is wrong: its relative error is {error:.2g}.")
     with card_turn(0):
-        peers = find_peers(problem, sets, expected=expected)
-        timings = interleave({"tutorial": prepare(calls), **peers.laps}, ROUNDS)
-    print(runtime.card(0).name, *peers.notes, sep="\n")
+        baselines = find_baselines(problem, sets, expected=expected)
+        timings = interleave({"tutorial": prepare(calls), **baselines.laps}, ROUNDS)
+    print(runtime.card(0).name, *baselines.notes, sep="\n")
     for name, timing in timings.items():
         speed = problem.flops / timing.median_us / 1e6
         print(

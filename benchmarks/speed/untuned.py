@@ -18,7 +18,7 @@ from warploom.library import spell
 from warploom.operators.conv.problem import Conv2d
 from warploom.operators.matmul.problem import Matmul
 from warploom.tuning.bench import Settings
-from warploom.tuning.scores import Row, Score
+from warploom.tuning.scores import Ratios, Row
 
 SEED = 20261227
 WORST = {"gemm": 0.85, "conv": 0.80}
@@ -119,7 +119,7 @@ def main() -> None:
     rows = run_and_print(draw_rows(), Settings(), " ".join(["python", *sys.argv]), options.json)
     met = [at_least("rows with a right answer", sum(not row.faults for row in rows), len(rows))]
     for group, worst in WORST.items():
-        score = Score.of(row.untuned_ratio for row in rows if row.group == group) or Score(0, 0)
+        score = Ratios.of(row.untuned_ratio for row in rows if row.group == group) or Ratios(0, 0)
         met += [at_least(f"{group} mean", score.mean, 1.0)]
         met += [at_least(f"{group} worst", score.worst, worst)]
     finish(met)

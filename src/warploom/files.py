@@ -43,7 +43,7 @@ def check_writable(path: str | os.PathLike[str]) -> None:
     elif os.path.exists(path) and not os.path.isfile(path):
         return
     elif not os.path.isdir(folder):
-        why = f"there is no folder {folder}"
+        why = f"there is no folder {folder if os.path.islink(path) else os.path.dirname(path)}"
     elif not os.access(folder, os.W_OK | os.X_OK):
         why = f"the folder {folder} is read-only"
     else:

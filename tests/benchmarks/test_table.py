@@ -5,7 +5,7 @@ from warploom.ir.dtypes import e4m3, f16
 from warploom.operators.dot.problem import Dot
 from warploom.operators.matmul.problem import Matmul
 from warploom.tuning.health import Health
-from warploom.tuning.scores import Recording, Row
+from warploom.tuning.scores import BenchRun, Row
 
 HEALTH = Health("NVIDIA H100", (9, 0), 132, 700.0, 3.0, 1.0)
 
@@ -21,7 +21,7 @@ def cells(text, first):
 
 
 def text_of(*runs):
-    return report([Recording("warploom bench", [HEALTH, HEALTH], list(rows)) for rows in runs])
+    return report([BenchRun("warploom bench", [HEALTH, HEALTH], list(rows)) for rows in runs])
 
 
 def groups_of(*runs):

@@ -9,7 +9,7 @@ from warploom.cli import main
 from warploom.operators.matmul.problem import Matmul
 from warploom.tuning import bench
 from warploom.tuning.health import Health
-from warploom.tuning.scores import read_recording
+from warploom.tuning.scores import read_run
 
 HEALTH = Health("NVIDIA H100", (9, 0), 132, 700.0, 3.0, 1.0)
 WORKLOAD = "group,m,n,k\nbig,64,64,64\nbig,256,64,64\nsmall,8,8,8\n"
@@ -85,7 +85,7 @@ def test_a_failed_row_is_reported_and_the_rest_are_kept(asked, capsys, tmp_path)
     assert main(["bench", "w.csv", "--json", "out.jsonl"]) == 1
 
     assert "FAILED: wrong result" in capsys.readouterr().out
-    assert [row.untuned_ratio for row in read_recording(tmp_path / "out.jsonl").rows] == [None, 2]
+    assert [row.untuned_ratio for row in read_run(tmp_path / "out.jsonl").rows] == [None, 2]
 
 
 @pytest.mark.parametrize(

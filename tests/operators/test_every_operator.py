@@ -12,9 +12,9 @@ import warploom as wl
 from warploom import calls, workloads
 from warploom.library import H100, families, from_record, operators, spell, to_record
 from warploom.library.reference import reference
+from warploom.tuning.baselines import find_baselines
 from warploom.tuning.calls import public_call
 from warploom.tuning.operands import host_operands, rotating_operands
-from warploom.tuning.peers import find_peers
 
 EXAMPLES = [example for operator in operators().values() for example in operator.examples]
 each_example = pytest.mark.parametrize("example", EXAMPLES, ids=spell)
@@ -60,5 +60,5 @@ def test_a_random_candidate_gives_the_reference(example, place):
 @each_example
 def test_no_baseline_fails_or_disagrees(example):
     pytest.importorskip("torch")
-    found = find_peers(example, rotating_operands(example, "cpu"), iterations=1)
+    found = find_baselines(example, rotating_operands(example, "cpu"), iterations=1)
     assert not [note for note in found.notes if "is left out" in note]

@@ -62,7 +62,9 @@ def test_a_late_worker_is_used_and_one_killed_mid_search_loses_no_problem(schedu
 
     with contextlib.ExitStack() as stack:
         one = stack.enter_context(worker(address, tmp_path))
-        runner = stack.enter_context(contextlib.closing(cluster.Cluster(address, library, jobs=1)))
+        executor = stack.enter_context(
+            contextlib.closing(cluster.DaskExecutor(address, library, jobs=1))
+        )
         # Workers start at their own pace, so the second joins after the tuner has connected.
         other = stack.enter_context(worker(address, tmp_path))
         scheduler.wait_for_workers(2, timeout=120)
@@ -71,12 +73,12 @@ def test_a_late_worker_is_used_and_one_killed_mid_search_loses_no_problem(schedu
         )
         killer.start()
         try:
-            list(workflow.bench(tasks, folder, runner, library))
+            list(workflow.bench(tasks, folder, executor, library))
         finally:
             over.set()
             killer.join()
 
-    assert [seat.gpu for seat in runner.seats] == [H100, H100]
+    assert [worker.gpu for worker in executor.workers] == [H100, H100]
     results = Folder(folder.path).results.values()
     assert {result.problem.m: result.winner for result in results} == dict.fromkeys(
         range(1, 9), fake(110, 100)
@@ -88,15 +90,15 @@ def test_a_late_worker_is_used_and_one_killed_mid_search_loses_no_problem(schedu
 def test_a_scheduler_with_no_workers_is_refused(scheduler, monkeypatch):
     monkeypatch.setattr(cluster, "NO_WORKERS_S", 0.2)
     with pytest.raises(Error, match="has had no worker"):
-        cluster.Cluster(scheduler.scheduler_address, FakeLibrary())
+        cluster.DaskExecutor(scheduler.scheduler_address, FakeLibrary())
 
 
 def test_a_malformed_address_is_refused():
     with pytest.raises(Error, match="cannot reach a Dask scheduler"):
-        cluster.Cluster("nonsense://127.0.0.1", FakeLibrary())
+        cluster.DaskExecutor("nonsense://127.0.0.1", FakeLibrary())
 
 
 def test_a_missing_dask_is_refused(monkeypatch):
     monkeypatch.setitem(sys.modules, "distributed", None)
     with pytest.raises(Error, match=r"warploom\[cluster\]"):
-        cluster.Cluster("unused", FakeLibrary())
+        cluster.DaskExecutor("unused", FakeLibrary())

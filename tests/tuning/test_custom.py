@@ -6,7 +6,7 @@ from fake_library import FakeLibrary, without_children
 
 import warploom as wl
 from warploom import isa, runtime
-from warploom.tuning import custom, custom_arena
+from warploom.tuning import custom, custom_runner
 
 SIZE = 200
 
@@ -49,13 +49,13 @@ def card(monkeypatch):
         procs[kernel.cuda] = proc
         return kernel
 
-    class Arena(custom_arena.KernelArena):
-        def lap(self, config):
+    class Runner(custom_runner.KernelRunner):
+        def lap(self, config, spacing):
             return lambda: 100 + abs(self._kernel(config).launch.threads - 128)
 
     class Library(FakeLibrary):
         def open(self, work, gpu, method, estimate_us):
-            return Arena(work, gpu, "cpu")
+            return Runner(work, gpu, "cpu")
 
     without_children(monkeypatch)
     monkeypatch.setattr(custom, "KernelLibrary", Library)

@@ -7,7 +7,7 @@ from warploom.operators.conv.problem import Conv2d
 from warploom.operators.dot.problem import Dot
 from warploom.operators.matmul.problem import Matmul
 from warploom.tuning.health import Health
-from warploom.tuning.scores import Recorder, Row, Score, read_recording, summarise
+from warploom.tuning.scores import Ratios, Recorder, Row, read_run, summarise
 
 HEALTH = Health("NVIDIA H100", (9, 0), 132, 700.0, 3.0, 1.0, 1400, 60, ("power cap",))
 ROWS = [
@@ -22,8 +22,8 @@ def test_a_group_has_the_geometric_mean_and_the_worst_of_its_timed_rows():
     products, dots = summarise(ROWS)
 
     assert (products.name, products.rows, products.failed) == ("g", 3, 1)
-    assert products.tuned == Score(pytest.approx(1), 0.25)
-    assert products.untuned == Score(pytest.approx(0.25), 0.125)
+    assert products.tuned == Ratios(pytest.approx(1), 0.25)
+    assert products.untuned == Ratios(pytest.approx(0.25), 0.125)
     assert (dots.untuned, dots.of_limit.worst) == (None, 0.75)
 
 
@@ -34,7 +34,7 @@ def test_each_row_is_on_disk_as_soon_as_it_is_added(tmp_path):
         for count, row in enumerate(ROWS, 1):
             recorder.add(row)
 
-            recording = read_recording(json_path)
+            recording = read_run(json_path)
             assert (recording.health, recording.rows) == ([HEALTH], ROWS[:count])
             assert len(list(csv.DictReader(csv_path.read_text().splitlines()))) == count
 
@@ -46,7 +46,7 @@ def test_a_line_that_was_cut_short_loses_no_other(tmp_path):
         recorder.add(ROWS[1])
     path.write_text(path.read_text()[:-20])
 
-    assert read_recording(path).rows == ROWS[:1]
+    assert read_run(path).rows == ROWS[:1]
 
 
 def test_a_run_with_no_result_leaves_the_earlier_file(tmp_path):
@@ -74,7 +74,7 @@ def test_another_kind_of_file_is_refused(tmp_path, text):
     (tmp_path / "a").write_text(text)
 
     with pytest.raises(Error, match="is not a file that"):
-        read_recording(tmp_path / "a")
+        read_run(tmp_path / "a")
 
 
 def test_a_path_that_cannot_be_written_is_refused_before_any_timing(tmp_path):

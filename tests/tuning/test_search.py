@@ -13,12 +13,12 @@ from warploom.library.gpus import H200
 from warploom.operators.conv.problem import Conv2d
 from warploom.operators.dot.problem import Dot
 from warploom.operators.matmul.problem import Matmul
-from warploom.tuning import arena, picking
+from warploom.tuning import picking, runner
 from warploom.tuning.budget import LEAST_CANDIDATES, prioritise
-from warploom.tuning.contest import Contest
-from warploom.tuning.local import Local
+from warploom.tuning.gpu_process import GpuProcess, Setup
+from warploom.tuning.local import LocalExecutor
 from warploom.tuning.results import Method, Task, split_of
-from warploom.tuning.stopwatch import Stopwatch, Subject
+from warploom.tuning.selection import Selection
 
 PROBLEM = Matmul(40, 72, 264)
 
@@ -35,8 +35,8 @@ def children():
 
 
 def search(library, *tasks, budget_s=None, **options):
-    with contextlib.closing(Local(library, jobs=1, **options)) as runner:
-        return list(runner.run(tasks or [Task(PROBLEM)], budget_s))
+    with contextlib.closing(LocalExecutor(library, jobs=1, **options)) as executor:
+        return list(executor.run(tasks or [Task(PROBLEM)], budget_s))
 
 
 def faults(result):
@@ -55,6 +55,22 @@ def test_the_fastest_wins_and_every_candidate_keeps_its_time():
         (100, 120),
         (130, 140),
     ]
+
+
+@pytest.mark.parametrize(
+    ("untuned", "rival", "wins"),
+    [
+        (fake(100, 100, gap_us=30), fake(110, 101), True),
+        (fake(100, 100), fake(110, 97, gap_us=30), False),
+        (fake(100, 100, gap_us=60), fake(110, 110), False),
+    ],
+    ids=["level chained, faster apart", "faster only chained", "faster only apart"],
+)
+def test_the_winner_is_good_both_chained_and_apart(untuned, rival, wins):
+    (result,) = search(FakeLibrary([untuned, rival]))
+
+    assert result.winner == (rival if wins else untuned)
+    assert result.score.time_us == pytest.approx(result.winner.as_dict()["us"])
 
 
 @pytest.mark.parametrize(("hinted_us", "wins"), [(80, True), (130, False)])
@@ -132,14 +148,16 @@ def test_cheating_candidates_are_rejected_though_they_are_fastest():
 def test_a_drifting_clock_does_not_change_the_winner(drift, order, heats):
     # The smaller drift comes to 20% over the contest.
     pair = [fake(1, 100), fake(2, 110)][::order]
-    subject = Subject(PROBLEM, H200, Method(), 100)
-    contest = Contest(Stopwatch(FakeLibrary(drift=drift), 0), subject)
+    setup = Setup(PROBLEM, H200, Method(), 100)
+    selection = Selection(GpuProcess(FakeLibrary(drift=drift), 0), setup)
 
-    for heat in [pair] if heats == 1 else [pair[:1], pair[1:]]:
-        contest.heat(heat)
+    for screen in [pair] if heats == 1 else [pair[:1], pair[1:]]:
+        selection.screen(screen)
 
-    assert contest.finish(pair, fake(2, 110)).winner == fake(1, 100)
-    assert contest.times[fake(2, 110)] / contest.times[fake(1, 100)] == pytest.approx(1.1, abs=0.03)
+    assert selection.finish(pair, fake(2, 110)).winner == fake(1, 100)
+    assert selection.times[fake(2, 110)] / selection.times[fake(1, 100)] == pytest.approx(
+        1.1, abs=0.03
+    )
 
 
 def test_the_baseline_is_what_serving_falls_back_on_when_its_first_choice_spills():
@@ -206,18 +224,18 @@ def test_a_problem_that_does_not_fit_the_card_costs_that_problem_alone(children)
 
 
 def test_a_gpu_without_a_cuda_pytorch_is_one_clear_refusal(monkeypatch):
-    monkeypatch.setitem(arena.sys.modules, "torch", None)
+    monkeypatch.setitem(runner.sys.modules, "torch", None)
     with pytest.raises(Error, match=r"warploom\[torch\].*--gpu"):
-        arena.attach(0)
+        runner.attach(0)
 
 
 def test_a_budget_goes_where_count_times_time_is_greatest():
     library = FakeLibrary([fake(100 + n) for n in range(40)])
     tasks = [Task(PROBLEM.resized(m=count), count) for count in (1, 1000, 200)]
-    seats = Local(library, jobs=1).seats
+    workers = LocalExecutor(library, jobs=1).workers
 
-    shared = prioritise(tasks, library, seats, budget_s=20)
-    ample = prioritise(tasks, library, seats, budget_s=2000)
+    shared = prioritise(tasks, library, workers, budget_s=20)
+    ample = prioritise(tasks, library, workers, budget_s=2000)
 
     assert [task.count for task in shared] == [1000, 200, 1]
     assert [task.most_candidates for task in shared] == [16, 3, LEAST_CANDIDATES]

@@ -6,7 +6,15 @@ from warploom.ir.dtypes import e4m3, f32
 from warploom.operators.dot.problem import Dot
 from warploom.operators.matmul.problem import Matmul
 from warploom.tuning.health import Health, measure_health
-from warploom.tuning.timing import fastest, graph_clock, host_clock, interleave, prepare, race
+from warploom.tuning.timing import (
+    benchmark,
+    fastest,
+    graph_clock,
+    host_clock,
+    interleave,
+    prepare,
+    rotate,
+)
 
 SOUND = Health("NVIDIA H100", (9, 0), 132, 700.0, 3.0, 1.0, 1400, 60, ("power cap",))
 
@@ -60,9 +68,32 @@ def test_warm_up_and_iterations_do_what_they_say():
     made = []
     calls = [lambda index=index: made.append(index) for index in range(3)]
 
-    race({"x": calls}, rounds=1, warmup=2, iterations=4, clock=host_clock)
+    benchmark({"x": calls}, rounds=1, warmup=2, iterations=4, clock=host_clock)
 
     assert made == [0, 1] + 2 * [0, 1, 2, 0]
+
+
+@pytest.mark.parametrize(("period", "order"), [(0, "abab"), (1, "a-b-a-b-"), (2, "ab-ab-")])
+def test_a_spacer_follows_every_so_many_calls(period, order):
+    made = []
+    a, b, spacer = (lambda letter=letter: made.append(letter) for letter in "ab-")
+
+    rotate([a, b], 4, spacer, period)
+
+    assert "".join(made) == order
+
+
+@pytest.mark.gpu
+def test_the_spacers_own_time_is_taken_off():
+    import torch
+
+    cell = torch.zeros(1, device="cuda")
+    laps = {way: graph_clock([cell.neg_], 500, way) for way in ("chained", "apart")}
+
+    timings = interleave(laps)
+
+    # PyTorch's kernels never overlap, so they are no slower apart. Left in, the time would double.
+    assert timings["apart"].median_us < 1.5 * timings["chained"].median_us
 
 
 def test_a_slow_or_hot_card_is_unhealthy():

@@ -143,7 +143,9 @@ class _Sheet:
         if tuned:
             self._figures = {"tuned us": ("tuned_us", ".1f"), **self._figures}
             self._figures["tuned"] = "tuned_ratio", ".2f"
+            self._figures["tuned apart"] = "tuned_apart_ratio", ".2f"
         self._figures["untuned"] = "untuned_ratio", ".2f"
+        self._figures["untuned apart"] = "untuned_apart_ratio", ".2f"
         self._figures["constant"] = "constant_ratio", ".2f"
         self._figures["of limit"] = "of_limit", ".0%"
         self._width = max(len("problem"), *(len(_label(row)) for row in rows))
@@ -153,8 +155,8 @@ class _Sheet:
         from warploom.tuning.summary import printable
 
         cells = [_figure(getattr(row, name), style) for name, style in self._figures.values()]
-        bmm = f" (bmm {row.others_us['bmm']:.1f} us)" if "bmm" in row.others_us else ""
-        lines = [self._join(_label(row), cells, (row.peer or "-") + bmm)]
+        beside = "".join(f" ({name} {row.others_us[name]:.1f} us)" for name in row.beside)
+        lines = [self._join(_label(row), cells, (row.peer or "-") + beside)]
         lines += [f"  FAILED: {fault}" for fault in row.faults]
         lines += [f"  note: {note}" for note in row.notes]
         return "\n".join(map(printable, lines))
@@ -167,8 +169,9 @@ class _Sheet:
 def _print_groups(groups: Sequence["Group"]) -> None:
     from warploom.tuning.summary import printable
 
-    kinds = [k for k in ("tuned", "untuned", "constant") if any(getattr(g, k) for g in groups)]
-    table = [["group", "rows", *kinds, "of limit", ""]]
+    kinds = ["tuned", "tuned_apart", "untuned", "untuned_apart", "constant"]
+    kinds = [kind for kind in kinds if any(getattr(group, kind) for group in groups)]
+    table = [["group", "rows", *(kind.replace("_", " ") for kind in kinds), "of limit", ""]]
     for group in groups:
         scores = [getattr(group, kind) for kind in kinds]
         table.append(

@@ -16,11 +16,11 @@ from warploom.cli.terminal import err, gpu_named, in_groups, out, print_columns
 from warploom.dispatch.tables import BENCH_FOLDER
 from warploom.errors import Error
 from warploom.tuning import summary, workflow
-from warploom.tuning.cluster import Cluster
+from warploom.tuning.cluster import DaskExecutor
 from warploom.tuning.compilers import usable_cores
 from warploom.tuning.folder import Folder
 from warploom.tuning.library import Library
-from warploom.tuning.local import Local, Runner
+from warploom.tuning.local import Executor, LocalExecutor
 from warploom.tuning.precompile import precompile
 from warploom.tuning.report import write_report
 from warploom.tuning.results import Result, Score, Task
@@ -82,12 +82,12 @@ def run(
     began, status = time.monotonic(), 0
     with (
         _termination_interrupts(),
-        contextlib.closing(_runner(library, device or 0, options)) as runner,
+        contextlib.closing(_executor(library, device or 0, options)) as executor,
     ):
         folder.create()
         results: list[Result] = []
         try:
-            _bench(tasks, folder, runner, library, options, results)
+            _bench(tasks, folder, executor, library, options, results)
         except KeyboardInterrupt:
             err.print(
                 "Interrupted. Finished problems are kept; the same command goes on from them."
@@ -98,14 +98,14 @@ def run(
                 workflow.create_logic(folder)
             report = write_report(folder)
         if update_grid and not status:
-            if any(seat.measures for seat in runner.seats):
+            if any(worker.measures for worker in executor.workers):
                 left_s = options.budget_s and options.budget_s - (time.monotonic() - began)
-                changed = workflow.update_grid(folder, runner, library, method, left_s)
+                changed = workflow.update_grid(folder, executor, library, method, left_s)
                 err.print(f"UpdateGrid changed {_some(changed, 'point')}.")
             elif settings:
                 err.print("UpdateGrid changed nothing: a prediction never replaces a measurement.")
     if options.precompile_rows and not status:
-        _precompile(tasks, folder, runner, library, options)
+        _precompile(tasks, folder, executor, library, options)
     dispatch.Lookup([output], library)  # raises if the operators would refuse the folder
     _summarise(results if tasks else list(folder.results.values()), len(tasks))
     out.print(f"Report: {report}")
@@ -133,17 +133,17 @@ def _termination_interrupts() -> Iterator[None]:
         signal.signal(signal.SIGTERM, previous)
 
 
-def _runner(library: Library, device: int, options: Options) -> Runner:
+def _executor(library: Library, device: int, options: Options) -> Executor:
     gpu = gpu_named(options.gpu) if options.gpu else None
     if options.scheduler is None:
-        return Local(library, device, gpu, options.jobs)
-    return Cluster(options.scheduler, library, device, gpu, options.jobs)
+        return LocalExecutor(library, device, gpu, options.jobs)
+    return DaskExecutor(options.scheduler, library, device, gpu, options.jobs)
 
 
 def _bench(
     tasks: list[Task],
     folder: Folder,
-    runner: Runner,
+    executor: Executor,
     library: Library,
     options: Options,
     results: list[Result],
@@ -151,21 +151,21 @@ def _bench(
     """Appends to `results` as they come, so that an interruption leaves them there."""
     todo = tasks
     if not options.again:
-        finished, todo = workflow.split_finished(tasks, folder, runner, library)
+        finished, todo = workflow.split_finished(tasks, folder, executor, library)
         results += finished
     if results:
         err.print(f"Keeping {_some(len(results), 'finished problem')}; --again searches afresh.")
-    for seat in dict.fromkeys(runner.seats if todo else ()):
-        if seat.measures:
-            err.print(f"Timing {_some(len(todo), 'problem')} on {seat.gpu.name}.")
+    for worker in dict.fromkeys(executor.workers if todo else ()):
+        if worker.measures:
+            err.print(f"Timing {_some(len(todo), 'problem')} on {worker.gpu.name}.")
         else:
             why = "As --gpu asks" if options.gpu else "There is no GPU"
             err.print(
-                f"{why}, so nothing is timed: results are predicted for {seat.gpu.name} by the "
+                f"{why}, so nothing is timed: results are predicted for {worker.gpu.name} by the "
                 "cost model, compiled, and checked in the simulator at a reduced size."
             )
     began, healths = time.monotonic(), {""}
-    for result in workflow.bench(todo, folder, runner, library, options.budget_s):
+    for result in workflow.bench(todo, folder, executor, library, options.budget_s):
         results.append(result)
         if result.limits.health not in healths:
             healths.add(result.limits.health)
@@ -192,7 +192,7 @@ def _outcome(result: Result) -> str:
 
 
 def _precompile(
-    tasks: list[Task], folder: Folder, runner: Runner, library: Library, options: Options
+    tasks: list[Task], folder: Folder, executor: Executor, library: Library, options: Options
 ) -> None:
     assert options.precompile_rows is not None
     problems = [task.problem for task in tasks] or [problem for _, problem in folder.results]
@@ -202,7 +202,7 @@ def _precompile(
         if done % 10 == 0:
             err.print(f"[{done}/{of}] precompiling")
 
-    for gpu in dict.fromkeys(seat.gpu for seat in runner.seats):
+    for gpu in dict.fromkeys(worker.gpu for worker in executor.workers):
         count = precompile(problems, options.precompile_rows, lookup, library, gpu, jobs, progress)
         err.print(
             f"Compiled {_some(count, 'configuration')} for {gpu.name}: "

@@ -155,7 +155,7 @@ def _setting(gpu: str | None, measure: bool | None, values: Sequence[Any]) -> _S
         return _Setting(None, None)
     described = [runtime.describe(value) for value in values if hasattr(value, "__dlpack__")]
     devices = [array.device for array in described if array.device is not None]
-    device = devices[0] if devices else driver.current_device()
+    device = devices[0] if devices else driver.current_device() or 0
     card = dispatch.gpu_at(device)
     try:
         chips.chip_for(card.capability)

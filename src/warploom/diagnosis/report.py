@@ -91,7 +91,9 @@ class Explanation:
             f"{PIPE_NAMES[hot.pipe]}, {counted(hot.pipe_cycles, 'SM cycle')} a pass",
         )
         loads = [f"{_about(n)} of {counted(width, 'byte')}" for width, n in hot.load_widths.items()]
-        scatter = f"; {figure(metrics.scatter)} times the sectors needed" * (metrics.scatter >= 1.05)
+        scatter = f"; {figure(metrics.scatter)} times the sectors needed" * (
+            metrics.scatter >= 1.05
+        )
         bulk = ["bulk copies by TMA"] * (self._model.arriving_bytes > 0)
         yield "global loads", (", ".join(loads + bulk) or "none") + scatter
         rate = (
@@ -119,12 +121,13 @@ class Explanation:
         filled = f"; the grid gives {model.resident_warps}" * (model.resident_warps < warps)
         yield "occupancy", room + filled
         even = model.mean_blocks / model.busiest_blocks
-        waves = f"{counted(metrics.waves, 'wave')}; the mean SM has {even:.0%} of the busiest's work"
+        waves = (
+            f"{counted(metrics.waves, 'wave')}; the mean SM has {even:.0%} of the busiest's work"
+        )
         yield "grid", f"{counted(work.blocks, 'block')} of {block}: {waves}"
         if self.estimated_us is not None:
-            moved = (
-                f"{amount(metrics.read_bytes, 'B')} read, {amount(metrics.written_bytes, 'B')} written"
-            )
+            read, written = amount(metrics.read_bytes, "B"), amount(metrics.written_bytes, "B")
+            moved = f"{read} read, {written} written"
             tensor = (
                 f", {metrics.tensor_flops / metrics.flops:.0%} on tensor cores"
                 if metrics.tensor_flops

@@ -108,7 +108,8 @@ def describe(cause: Cause, model: TimeModel, metrics: Metrics) -> tuple[str, str
             )
         case "bank conflicts":
             return (
-                f"Shared accesses take {figure(metrics.bank_ways)} times the passes that they need, "
+                f"Shared accesses take {figure(metrics.bank_ways)} times the passes "
+                "that they need, "
                 f"as lanes meet in a bank; the worst is {worst(model, excess * model.is_shared)}.",
                 "Pad each row by one access's width, or swizzle the tile.",
             )

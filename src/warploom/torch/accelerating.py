@@ -232,5 +232,5 @@ def _time(calls: Mapping[type, timing.Call], x: Tensor) -> list[float]:
         next(iter(calls.values()))()
         return []
     with torch.cuda.device(x.device):
-        timings = timing.race({kind: [call] for kind, call in calls.items()}, span_us=500.0)
+        timings = timing.benchmark({kind: [call] for kind, call in calls.items()}, span_us=500.0)
     return [each.median_us for each in timings.values()]

@@ -1,4 +1,4 @@
-"""Times the public operators beside their peers. docs/benchmarking.md gives the method."""
+"""Times the public operators beside their baselines. docs/benchmarking.md gives the method."""
 
 import concurrent.futures
 import contextlib
@@ -14,16 +14,17 @@ from warploom import dispatch, runtime
 from warploom.errors import Error
 from warploom.library import Config, Gpu, Problem
 from warploom.library.reference import Operands, Reference, reference
+from warploom.tuning.baselines import find_baselines
 from warploom.tuning.calls import keeping_results, precompile, public_call, tuned_by
 from warploom.tuning.child import Child
 from warploom.tuning.compilers import Compilers, usable_cores
 from warploom.tuning.health import Health, measure_health
 from warploom.tuning.operands import rotating_operands
-from warploom.tuning.peers import find_peers
 from warploom.tuning.scores import Row
 from warploom.tuning.timing import (
     ROUNDS,
     Lap,
+    Spacing,
     clock_for,
     fastest,
     interleave,
@@ -129,7 +130,7 @@ def measure(row: Row, gpu: Gpu, settings: Settings, device: Any) -> Row:
         rows = getattr(problem, problem.dynamic) if problem.dynamic else math.inf
         if problem.weights and rows <= CONSTANT_WEIGHTS_ROWS:
             constant = ours.enter("constant", settings.folders, constant_weights=True)
-    peers = find_peers(
+    baselines = find_baselines(
         problem,
         sets,
         settings.quick,
@@ -137,13 +138,21 @@ def measure(row: Row, gpu: Gpu, settings: Settings, device: Any) -> Row:
         warmup=settings.warmup,
         iterations=settings.iterations,
         span_us=SPAN_US,
+        apart=True,
     )
-    others = peers.laps | peers.beside
+    others = baselines.laps | baselines.beside
     timings = interleave(ours.laps | others, settings.rounds)
     times = {name: timing.median_us for name, timing in timings.items()}
-    peer = fastest({name: timings[name] for name in peers.laps}) if peers.laps else ""
+    peer = fastest({name: timings[name] for name in baselines.laps}) if baselines.laps else ""
+    spaced = interleave(ours.apart | baselines.apart, settings.rounds)
+    apart = {name: timing.median_us for name, timing in spaced.items()}
     return replace(
         row,
+        tuned_apart_us=apart.get(tuned or ""),
+        untuned_apart_us=apart.get(untuned),
+        peer_apart_us=min((apart[name] for name in baselines.laps), default=None),
+        others_apart_us={name: apart[name] for name in others},
+        beside=list(baselines.beside),
         tuned_us=times.get(tuned or ""),
         untuned_us=times.get(untuned),
         constant_us=times.get(constant or ""),
@@ -151,12 +160,12 @@ def measure(row: Row, gpu: Gpu, settings: Settings, device: Any) -> Row:
         peer=peer or None,
         spread=max((timings[n].spread for n in (*ours.laps, peer) if n), default=None),
         error=max(ours.errors, default=None),
-        peer_error=peers.errors.get(peer),
+        peer_error=baselines.errors.get(peer),
         tuned_config=ours.configs.get("tuned"),
         untuned_config=ours.configs.get("untuned"),
         others_us={name: times[name] for name in others},
         faults=ours.faults,
-        notes=[*dict.fromkeys(str(warning.message) for warning in caught), *peers.notes],
+        notes=[*dict.fromkeys(str(warning.message) for warning in caught), *baselines.notes],
     )
 
 
@@ -175,6 +184,7 @@ class _Ours:
         self._sets, self._expected = sets, expected
         self._seen: dict[tuple[Config, tuple[str, ...]], str] = {}
         self.laps: dict[str, Lap] = {}
+        self.apart: dict[str, Lap] = {}
         self.configs: dict[str, str] = {}
         self.errors: list[float] = []
         self.faults: list[str] = []
@@ -188,13 +198,16 @@ class _Ours:
             first = self._seen.setdefault((config, tuple(options)), name)
             if first == name:
                 with tuned_by(folders):
-                    self.laps[name] = self._checked_lap(options)
+                    lap = self._checked_lap(options, "chained")
+                    if not options:
+                        self.apart[name] = self._checked_lap(options, "apart")
+                    self.laps[name] = lap
         except Error as error:
             self.faults.append(f"{name}, {self.configs[name]}: {error}")
             return name
         return first
 
-    def _checked_lap(self, options: dict[str, Any]) -> Lap:
+    def _checked_lap(self, options: dict[str, Any], spacing: Spacing) -> Lap:
         calls = [public_call(self._problem, operands, **options) for operands in self._sets]
         first, settings = dict(self._sets[0]), self._settings
         calls[0], out = (
@@ -209,7 +222,7 @@ class _Ours:
             warmup=settings.warmup,
             iterations=settings.iterations,
             span_us=SPAN_US,
-            clock=clock_for(out),
+            clock=clock_for(out, spacing),
         )
         # What is checked is the very graph that is timed, so a launch that escaped it shows.
         verdict = self._expected.check(lap, first)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from warploom.errors import Error
 from warploom.tuning.library import Library
-from warploom.tuning.local import Seat
+from warploom.tuning.local import Worker
 from warploom.tuning.results import Task
 from warploom.tuning.search import planned_candidates
 
@@ -17,10 +17,10 @@ _LAPS = 6
 
 
 def prioritise(
-    tasks: Sequence[Task], library: Library, seats: Sequence[Seat], budget_s: float | None
+    tasks: Sequence[Task], library: Library, workers: Sequence[Worker], budget_s: float | None
 ) -> list[Task]:
     """The tasks, heaviest first, each limited to the candidates that its share pays for."""
-    gpu = seats[0].gpu
+    gpu = workers[0].gpu
 
     def estimate_us(task: Task) -> float:
         try:
@@ -31,11 +31,11 @@ def prioritise(
     timed = sorted(((t, estimate_us(t)) for t in tasks), key=lambda pair: -pair[0].count * pair[1])
     if budget_s is None:
         return [task for task, _ in timed]
-    left_s, left_weight = budget_s * len(seats), sum(task.count * us for task, us in timed)
+    left_s, left_weight = budget_s * len(workers), sum(task.count * us for task, us in timed)
     shared = []
     for task, time_us in timed:
         calls = (task.method.cold_iterations or 1) + _LAPS * (task.method.iterations or 1)
-        each_s = max(_COMPILE_S / seats[0].jobs, _SETUP_S + calls * time_us / 1e6)
+        each_s = max(_COMPILE_S / workers[0].jobs, _SETUP_S + calls * time_us / 1e6)
         weight = task.count * time_us
         share_s = left_s * weight / left_weight if left_weight > weight else left_s
         most = max(LEAST_CANDIDATES, int(share_s / each_s))

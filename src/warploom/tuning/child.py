@@ -21,7 +21,7 @@ _MOST_REASON_CHARACTERS = 600
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
 
 
-class Lost(Error):
+class ChildDied(Error):
     """The child crashed or hung in a call. The next call gets a fresh one."""
 
 
@@ -73,10 +73,10 @@ class Child:
         if outcome == "refused":
             raise Error(value)
         self.stop()
-        raise Lost(f"did not end within {limit_s:.3g} s" if outcome == "hung" else value)
+        raise ChildDied(f"did not end within {limit_s:.3g} s" if outcome == "hung" else value)
 
     def interrupt(self) -> None:
-        """Make a call that another thread is waiting on raise `Lost`."""
+        """Make a call that another thread is waiting on raise `ChildDied`."""
         if process := self._process:
             process.kill()
 

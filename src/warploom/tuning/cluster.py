@@ -10,19 +10,19 @@ from typing import Any
 from warploom.errors import Error
 from warploom.library import Gpu
 from warploom.tuning.library import Library
-from warploom.tuning.local import Local, Seat
+from warploom.tuning.local import LocalExecutor, Worker
 from warploom.tuning.results import Result, Task
 
 CONNECT_S = 10.0
 NO_WORKERS_S = 60.0
 
 # A worker's runner outlives its tasks, and its card times one problem at a time.
-_runners: dict[object, Local] = {}
+_runners: dict[object, LocalExecutor] = {}
 _card_lock = threading.Lock()
 
 
-class Cluster:
-    """A worker measures on the card that it sees as `device`, or predicts as `Local` does."""
+class DaskExecutor:
+    """A worker measures on the card that it sees as `device`. With none, it predicts."""
 
     def __init__(
         self,
@@ -37,7 +37,7 @@ class Cluster:
         except ImportError:
             raise Error("--scheduler needs Dask: pip install 'warploom[cluster]'.") from None
         self._address, self._setup = address, (library, device, gpu, jobs)
-        self._seats: dict[str, Seat | None] = {}
+        self._seats: dict[str, Worker | None] = {}
         try:
             self._client = distributed.Client(address, timeout=CONNECT_S)
         except (OSError, ValueError) as error:
@@ -45,16 +45,16 @@ class Cluster:
         try:
             self._await_a_worker()
             self._take_seats()
-            if not self.seats:
+            if not self.workers:
                 raise self._gone("has no worker that answers")
         except BaseException:
             self._client.close()
             raise
 
     @property
-    def seats(self) -> list[Seat]:
+    def workers(self) -> list[Worker]:
         """One for each worker that has answered."""
-        return [seat for seat in self._seats.values() if seat]
+        return [worker for worker in self._seats.values() if worker]
 
     def run(self, tasks: Sequence[Task], budget_s: float | None = None) -> Iterator[Result]:
         from distributed import wait
@@ -110,7 +110,7 @@ class Cluster:
         return len(workers)
 
     def _kinds(self) -> int:
-        return len({(seat.gpu, seat.measures) for seat in self.seats})
+        return len({(worker.gpu, worker.measures) for worker in self.workers})
 
     def _result(self, future: Any) -> Result | None:
         from distributed import CancelledError, KilledWorker
@@ -139,20 +139,20 @@ class Cluster:
         )
 
 
-def _runner(library: Library, device: int, gpu: Gpu | None, jobs: int | None) -> Local:
+def _executor(library: Library, device: int, gpu: Gpu | None, jobs: int | None) -> LocalExecutor:
     key = type(library), device, gpu, jobs
     if key not in _runners:
-        _runners[key] = Local(library, device, gpu, jobs)
+        _runners[key] = LocalExecutor(library, device, gpu, jobs)
     return _runners[key]
 
 
-def _seat(*setup: Any) -> Seat:
-    return _runner(*setup).seats[0]
+def _seat(*setup: Any) -> Worker:
+    return _executor(*setup).workers[0]
 
 
 def _search(task: Task, *setup: Any) -> Result:
     with _card_lock:
-        (result,) = _runner(*setup).run([task])
+        (result,) = _executor(*setup).run([task])
     return result
 
 

@@ -1,4 +1,4 @@
-"""`wl.tune`: the library's search and contest, for the parameters of a user's own schedule."""
+"""`wl.tune`: the library's search and selection, for the parameters of a user's own schedule."""
 
 import contextlib
 import functools
@@ -17,10 +17,16 @@ from warploom.ir import Proc
 from warploom.library import H100, Config
 from warploom.tuning import picking
 from warploom.tuning.compilers import usable_cores
-from warploom.tuning.contest import HEAT_SIZE, Contest
-from warploom.tuning.custom_arena import Call, KernelLibrary, Snapshot, Work, mismatch
+from warploom.tuning.custom_runner import (
+    CustomProblem,
+    KernelCall,
+    KernelLibrary,
+    Snapshot,
+    mismatch,
+)
+from warploom.tuning.gpu_process import GpuProcess, Setup
 from warploom.tuning.results import Method
-from warploom.tuning.stopwatch import Stopwatch, Subject
+from warploom.tuning.selection import SCREEN_SIZE, Selection
 
 MOST_POINTS = 100_000
 _RELATIVES = 8
@@ -78,16 +84,16 @@ def tune(
     if not 0 < time_limit_s < math.inf or not 0 <= (tolerance or 0) < math.inf:
         raise Error("time_limit_s must be a number above 0, and tolerance one of 0 or more.")
     points = _points(space)
-    call = Call.of(arguments, {} if expected is None else expected, tolerance)
+    call = KernelCall.of(arguments, {} if expected is None else expected, tolerance)
     if not runtime.device_count():
         return _Search(schedule, points, call, target or H100.target, most).simulate()
     library = KernelLibrary()
     gpu = library.gpu(call.device)
     assert gpu is not None
     search = _Search(schedule, points, call, target or gpu.target, most)
-    with contextlib.closing(Stopwatch(library, call.device)) as stopwatch:
+    with contextlib.closing(GpuProcess(library, call.device)) as gpu_process:
         method = Method(vendor=False, time_limit_s=time_limit_s)
-        return search.measure(stopwatch, Subject(Work(call), gpu, method, 0.0))
+        return search.measure(gpu_process, Setup(CustomProblem(call), gpu, method, 0.0))
 
 
 def _points(space: Mapping[str, Iterable[Any]]) -> dict[Config, dict[str, Any]]:
@@ -115,7 +121,7 @@ class _Search:
         self,
         schedule: Callable[..., Any],
         points: dict[Config, dict[str, Any]],
-        call: Call,
+        call: KernelCall,
         target: str,
         most: int,
     ) -> None:
@@ -124,26 +130,26 @@ class _Search:
         self._kernels: dict[Config, runtime.Kernel] = {}
         self._faults: dict[Config, str] = {}
 
-    def measure(self, stopwatch: Stopwatch, subject: Subject) -> Tuned:
-        contest, work = Contest(stopwatch, subject), subject.problem
-        while batch := self._next(contest.times):
+    def measure(self, gpu_process: GpuProcess, setup: Setup) -> Tuned:
+        selection, work = Selection(gpu_process, setup), setup.problem
+        while batch := self._next(selection.times):
             kernels = self._compile(batch)
             work.add(kernels)
-            stopwatch.forget()
+            gpu_process.forget()
             if kernels and not work.call.expected:
-                self._take_first_answer(contest, stopwatch, subject, list(kernels))
-            contest.heat([config for config in kernels if config not in contest.faults])
-        outcome = contest.finish(self._kernels, None)
-        self._faults |= {c: fault for c, fault in contest.faults.items() if isinstance(c, Config)}
-        if not self._call.expected and contest.wrong:
-            odd = Attempt(self._points[contest.wrong[0]], fault=self._faults[contest.wrong[0]])
+                self._take_first_answer(selection, gpu_process, setup, list(kernels))
+            selection.screen([config for config in kernels if config not in selection.faults])
+        outcome = selection.finish(self._kernels, None)
+        self._faults |= {c: fault for c, fault in selection.faults.items() if isinstance(c, Config)}
+        if not self._call.expected and selection.wrong:
+            odd = Attempt(self._points[selection.wrong[0]], fault=self._faults[selection.wrong[0]])
             raise Error(
                 f"the candidates disagree, and without `expected` there is no telling which is "
                 f"right. Against the first that ran, {odd}"
             )
         if outcome.winner is None:
             raise self._no_winner()
-        return self._answer(outcome.winner, contest.times, outcome.scores[outcome.winner].time_us)
+        return self._answer(outcome.winner, selection.times, outcome.scores[outcome.winner].time_us)
 
     def simulate(self) -> Tuned:
         for config in self._points:
@@ -169,17 +175,17 @@ class _Search:
                     raise Error(f"wrong answer: {fault}")
 
     def _take_first_answer(
-        self, contest: Contest, stopwatch: Stopwatch, subject: Subject, configs: Sequence[Config]
+        self, selection: Selection, gpu_process: GpuProcess, setup: Setup, configs: Sequence[Config]
     ) -> None:
         """Makes what the first sound candidate writes the answer that the others must give."""
 
         def take(config: Config) -> None:
-            subject.problem.expect(stopwatch.ask(subject, "outputs", config))
+            setup.problem.expect(gpu_process.ask(setup, "outputs", config))
 
         for config in configs:
-            with stopwatch.turn():
-                if contest.attempt(config, functools.partial(take, config)):
-                    stopwatch.forget()
+            with gpu_process.turn():
+                if selection.attempt(config, functools.partial(take, config)):
+                    gpu_process.forget()
                     return
 
     def _next(self, times: Mapping[Config, float]) -> list[Config]:
@@ -189,7 +195,7 @@ class _Search:
         pool = {config: 1.0 for config in self._points if config in times or config not in tried}
         if len(self._kernels) < self._most // 2 or not times:
             fresh = {config: 1.0 for config in pool if config not in times}
-            return picking.opening(fresh, min(left, HEAT_SIZE))
+            return picking.opening(fresh, min(left, SCREEN_SIZE))
         return picking.relatives(pool, times, min(left, _RELATIVES))
 
     def _compile(self, configs: Sequence[Config]) -> dict[Config, runtime.Kernel]:

@@ -11,10 +11,10 @@ from warploom import calls, dispatch, runtime
 from warploom.errors import Error
 from warploom.library import Config, Gpu, Problem, families
 from warploom.library.reference import reference
-from warploom.tuning import arena
-from warploom.tuning.arena import Arena
+from warploom.tuning import runner
 from warploom.tuning.operands import host_operands
 from warploom.tuning.results import Limits, Method
+from warploom.tuning.runner import Runner
 from warploom.tuning.turns import card_turn
 
 # The packages whose code decides a kernel's speed.
@@ -67,19 +67,19 @@ class Library:
         return card_turn(device)
 
     def preload(self) -> None:
-        arena.preload()
+        runner.preload()
 
     def attach(self, device: int) -> None:
-        arena.attach(device)
+        runner.attach(device)
 
     def synchronize(self) -> None:
-        arena.synchronize()
+        runner.synchronize()
 
     def limits(self) -> Limits:
-        return arena.measure_limits()
+        return runner.measure_limits()
 
-    def open(self, problem: Problem, gpu: Gpu, method: Method, estimate_us: float) -> Arena:
-        return arena.ProblemArena(problem, gpu, method, estimate_us)
+    def open(self, problem: Problem, gpu: Gpu, method: Method, estimate_us: float) -> Runner:
+        return runner.ProblemRunner(problem, gpu, method, estimate_us)
 
 
 @functools.cache

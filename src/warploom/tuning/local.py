@@ -10,17 +10,17 @@ from typing import Protocol
 from warploom import dispatch
 from warploom.library import H100, Gpu
 from warploom.tuning.compilers import Compilers, usable_cores
+from warploom.tuning.gpu_process import GpuProcess
 from warploom.tuning.library import Library
 from warploom.tuning.results import Result, Task
-from warploom.tuning.search import Search, Waits, Workshop
-from warploom.tuning.stopwatch import Stopwatch
+from warploom.tuning.search import Search, SearchContext, Waits
 
 # This many problems compile ahead of the one on the GPU.
 _AHEAD = 24
 
 
 @dataclass(frozen=True, slots=True)
-class Seat:
+class Worker:
     """One place where searches run. It predicts unless it `measures`."""
 
     gpu: Gpu
@@ -28,9 +28,9 @@ class Seat:
     jobs: int
 
 
-class Runner(Protocol):
+class Executor(Protocol):
     @property
-    def seats(self) -> Sequence[Seat]: ...
+    def workers(self) -> Sequence[Worker]: ...
 
     def run(self, tasks: Sequence[Task], budget_s: float | None) -> Iterator[Result]:
         """Results as they come. Tasks begin in order, and none begins past the budget."""
@@ -45,7 +45,7 @@ class _Running:
     begun: bool = False
 
 
-class Local:
+class LocalExecutor:
     """Measures on `device`. It predicts if `gpu` names a card, or if this machine has none."""
 
     def __init__(
@@ -54,53 +54,55 @@ class Local:
         present = None if gpu else library.gpu(device)
         # The process that times needs a core to itself, or its launches come late.
         jobs = jobs or max(1, usable_cores() - (present is not None))
-        self.seats = [Seat(gpu or present or H100, present is not None, jobs)]
+        self.workers = [Worker(gpu or present or H100, present is not None, jobs)]
         self._library, self._device = library, device
         self._untuned = dispatch.Lookup([], library)
-        self._shop: Workshop | None = None
+        self._context: SearchContext | None = None
 
     def run(self, tasks: Sequence[Task], budget_s: float | None = None) -> Iterator[Result]:
         if not tasks:
             return
-        shop = self._workshop()
-        shop.deadline = float("inf")
+        context = self._new_context()
+        context.deadline = float("inf")
         waiting = deque(enumerate(tasks))
         running: list[_Running] = []
         began = None
         while waiting or running:
             while waiting and len(running) < _AHEAD:
                 rank, task = waiting.popleft()
-                running.append(_Running(Search(task, shop, rank).run(), []))
+                running.append(_Running(Search(task, context, rank).run(), []))
                 yield from _advance(running, running[-1])
             if began is None:
-                if shop.stopwatch:
-                    shop.stopwatch.limits()  # the card starts up while the first kernels compile
+                if context.gpu_process:
+                    context.gpu_process.limits()  # starts the card while the first kernels compile
                 began = time.monotonic()
             if running:
                 ready = _first_ready(running)
                 ready.begun = True
                 # The deadline holds only from here on, so any budget tunes at least one problem.
-                shop.deadline = float("inf") if budget_s is None else began + budget_s
+                context.deadline = float("inf") if budget_s is None else began + budget_s
                 yield from _advance(running, ready)
-            if shop.late:
+            if context.late:
                 waiting.clear()
                 running = [one for one in running if one.begun]
-        shop.compilers.cancel()
+        context.compilers.cancel()
 
     def close(self) -> None:
-        shop, self._shop = self._shop, None
-        if shop:
-            shop.compilers.close()
-            if shop.stopwatch:
-                shop.stopwatch.close()
+        context, self._context = self._context, None
+        if context:
+            context.compilers.close()
+            if context.gpu_process:
+                context.gpu_process.close()
 
-    def _workshop(self) -> Workshop:
-        if self._shop is None:
-            (seat,) = self.seats
-            stopwatch = Stopwatch(self._library, self._device) if seat.measures else None
-            compilers = Compilers(self._library, seat.jobs, beside_timing=seat.measures)
-            self._shop = Workshop(self._library, seat.gpu, compilers, stopwatch, self._untuned)
-        return self._shop
+    def _new_context(self) -> SearchContext:
+        if self._context is None:
+            (worker,) = self.workers
+            gpu_process = GpuProcess(self._library, self._device) if worker.measures else None
+            compilers = Compilers(self._library, worker.jobs, beside_timing=worker.measures)
+            self._context = SearchContext(
+                self._library, worker.gpu, compilers, gpu_process, self._untuned
+            )
+        return self._context
 
 
 def _advance(running: list[_Running], one: _Running) -> Iterator[Result]:

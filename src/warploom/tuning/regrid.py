@@ -11,8 +11,8 @@ from warploom.tuning.results import Method, Result, Task
 def challenges(
     results: Iterable[Result], lookup: dispatch.Lookup, gpu: Gpu, method: Method
 ) -> tuple[list[Task], list[Entry]]:
-    """A race for each point that a measured winner disputes, and the winners that are near none."""
-    fields: dict[Problem, list[Config]] = {}
+    """A task for each point that a measured winner disputes, and the winners that are near none."""
+    rivals: dict[Problem, list[Config]] = {}
     new_points = []
     for result in results:
         entry = result.entry
@@ -22,19 +22,24 @@ def challenges(
         if point is None or lookup.refusal(point.problem, point.config, gpu):
             new_points.append(entry)
         elif lookup.refusal(point.problem, entry.config, gpu) is None:
-            field = fields.setdefault(point.problem, [point.config])
-            if entry.config not in field:
-                field.append(entry.config)
-    races = [
-        Task(at, method=method, only=tuple(field)) for at, field in fields.items() if field[1:]
+            configs = rivals.setdefault(point.problem, [point.config])
+            if entry.config not in configs:
+                configs.append(entry.config)
+    tasks = [
+        Task(at, method=method, only=tuple(configs))
+        for at, configs in rivals.items()
+        if configs[1:]
     ]
-    return races, new_points
+    return tasks, new_points
 
 
-def victories(races: Iterable[Result]) -> Iterator[Entry]:
+def victories(results: Iterable[Result]) -> Iterator[Entry]:
     """The points whose challenger won by more than the noise, or whose holder failed."""
-    for race in races:
-        if not (race.measured and race.entry and race.score) or race.winner == race.untuned:
+    for result in results:
+        if (
+            not (result.measured and result.entry and result.score)
+            or result.winner == result.untuned
+        ):
             continue
-        if race.untuned_score is None or race.score.beats(race.untuned_score):
-            yield race.entry
+        if result.untuned_score is None or result.score.beats(result.untuned_score):
+            yield result.entry

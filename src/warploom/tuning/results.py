@@ -44,13 +44,13 @@ class Trial:
 
     config: Config
     estimate_us: float
-    time_us: float | None = None
+    time_us: float | None = None  # the mean of chained and apart
     fault: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class Score:
-    """A time of the last race. `spread` is its interquartile range over its median."""
+    """A time of the last benchmark. `spread` is its interquartile range over its median."""
 
     time_us: float
     spread: float = 0.0

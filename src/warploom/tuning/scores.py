@@ -40,6 +40,12 @@ class Row:
     others_us: dict[str, float] = field(default_factory=dict)  # every vendor call that was timed
     faults: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    # The times above are of chained calls. These have a small PyTorch kernel between calls.
+    tuned_apart_us: float | None = None
+    untuned_apart_us: float | None = None
+    peer_apart_us: float | None = None
+    others_apart_us: dict[str, float] = field(default_factory=dict)
+    beside: list[str] = field(default_factory=list)  # those of the others that never compete
 
     @property
     def ours_us(self) -> float | None:
@@ -55,6 +61,14 @@ class Row:
         return _over(self.peer_us, self.untuned_us)
 
     @property
+    def tuned_apart_ratio(self) -> float | None:
+        return _over(self.peer_apart_us, self.tuned_apart_us)
+
+    @property
+    def untuned_apart_ratio(self) -> float | None:
+        return _over(self.peer_apart_us, self.untuned_apart_us)
+
+    @property
     def constant_ratio(self) -> float | None:
         return _over(self.peer_us, self.constant_us)
 
@@ -64,20 +78,23 @@ class Row:
 
 
 _DERIVED = ("tuned_ratio", "untuned_ratio", "constant_ratio", "of_limit")
+_DERIVED += ("tuned_apart_ratio", "untuned_apart_ratio")
 _STORED = tuple(field.name for field in dataclasses.fields(Row))
+# Columns that were added later come last, so that the others keep their places in a CSV file.
+_COLUMNS = sorted(_STORED + _DERIVED, key=lambda name: "apart" in name or name == "beside")
 
 
 @dataclass(frozen=True, slots=True)
-class Score:
+class Ratios:
     """The geometric mean and the least of some rows' ratios."""
 
     mean: float
     worst: float
 
     @staticmethod
-    def of(ratios: Iterable[float | None]) -> "Score | None":
+    def of(ratios: Iterable[float | None]) -> "Ratios | None":
         known = [ratio for ratio in ratios if ratio is not None]
-        return Score(statistics.geometric_mean(known), min(known)) if known else None
+        return Ratios(statistics.geometric_mean(known), min(known)) if known else None
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,10 +102,12 @@ class Group:
     name: str
     rows: int
     failed: int
-    tuned: Score | None
-    untuned: Score | None
-    constant: Score | None
-    of_limit: Score | None
+    tuned: Ratios | None
+    untuned: Ratios | None
+    constant: Ratios | None
+    of_limit: Ratios | None
+    tuned_apart: Ratios | None
+    untuned_apart: Ratios | None
 
 
 def summarise(rows: Sequence[Row]) -> list[Group]:
@@ -96,7 +115,7 @@ def summarise(rows: Sequence[Row]) -> list[Group]:
     groups = []
     for name in dict.fromkeys(row.group for row in rows):
         own = [row for row in rows if row.group == name]
-        scores = (Score.of(getattr(row, ratio) for row in own) for ratio in _DERIVED)
+        scores = (Ratios.of(getattr(row, ratio) for row in own) for ratio in _DERIVED)
         groups.append(Group(name, len(own), sum(bool(row.faults) for row in own), *scores))
     return groups
 
@@ -122,7 +141,7 @@ class Recorder:
         if isinstance(result, Health):
             self._json({"kind": "health"} | dataclasses.asdict(result))
             return
-        record = {name: getattr(result, name) for name in _STORED + _DERIVED}
+        record = {name: getattr(result, name) for name in _COLUMNS}
         self._json({"kind": "row"} | record | {"problem": to_record(result.problem)})
         self._csv(_cell(value) for name, value in record.items() if name != "problem")
 
@@ -138,7 +157,7 @@ class Recorder:
                 file = path.open("w", buffering=1, encoding="utf-8", newline="")
                 self._files[kind] = self._open.enter_context(file)
         self._json({"kind": "run", "format": FORMAT, "command": self._command})
-        self._csv(name for name in _STORED + _DERIVED if name != "problem")
+        self._csv(name for name in _COLUMNS if name != "problem")
 
     def _json(self, record: dict[str, Any]) -> None:
         if "json" in self._files:
@@ -150,13 +169,13 @@ class Recorder:
 
 
 @dataclass(frozen=True, slots=True)
-class Recording:
+class BenchRun:
     command: str
     health: list[Health]  # before the rows and, if the run ended, after them
     rows: list[Row]
 
 
-def read_recording(path: Path) -> Recording:
+def read_run(path: Path) -> BenchRun:
     """Reads what `--json` wrote. A last line that was cut short is left out."""
     whole_lines = path.read_text(encoding="utf-8", errors="replace").split("\n")[:-1]
     try:
@@ -164,7 +183,7 @@ def read_recording(path: Path) -> Recording:
         if head["format"] != FORMAT:
             raise Error(f"{path} has format {head['format']!r}, and this version reads {FORMAT}.")
         health = [_health(record) for record in records if record["kind"] == "health"]
-        return Recording(head["command"], health, [_row(r) for r in records if r["kind"] == "row"])
+        return BenchRun(head["command"], health, [_row(r) for r in records if r["kind"] == "row"])
     except (ValueError, KeyError, TypeError):
         raise Error(f"{path} is not a file that `warploom bench --json` wrote.") from None
 
@@ -175,7 +194,7 @@ def _health(record: dict[str, Any]) -> Health:
 
 
 def _row(record: dict[str, Any]) -> Row:
-    values = {name: record[name] for name in _STORED if name != "problem"}
+    values = {name: record[name] for name in record.keys() & _STORED if name != "problem"}
     return Row(from_record(record["problem"]), **values)
 
 

@@ -19,10 +19,10 @@ from warploom.errors import Error
 from warploom.library import Config, Gpu
 from warploom.tuning import picking
 from warploom.tuning.compilers import Compilers, fault_of
-from warploom.tuning.contest import HEAT_SIZE, Contest, Outcome
+from warploom.tuning.gpu_process import GpuProcess, Setup, SetupFailed
 from warploom.tuning.library import Library
 from warploom.tuning.results import Limits, Result, Score, Task, Trial, split_of
-from warploom.tuning.stopwatch import Stopwatch, Subject, Unfit
+from warploom.tuning.selection import SCREEN_SIZE, Outcome, Selection
 
 OPENING = 12
 OPENING_PER_SPLIT = 5
@@ -39,13 +39,13 @@ Waits = list[Future[Any]]
 
 
 @dataclass(slots=True)
-class Workshop:
-    """What the searches on one card share. With no stopwatch they predict."""
+class SearchContext:
+    """What the searches on one card share. With no GPU process they predict."""
 
     library: Library
     gpu: Gpu
     compilers: Compilers
-    stopwatch: Stopwatch | None
+    gpu_process: GpuProcess | None
     untuned: dispatch.Lookup
     deadline: float = float("inf")  # by time.monotonic
     crashes: Counter[object] = field(default_factory=Counter)
@@ -78,8 +78,8 @@ def _opening_size(split: int) -> int:
 class Search:
     """`rank` orders this search's compiles among the others'."""
 
-    def __init__(self, task: Task, shop: Workshop, rank: int) -> None:
-        self._task, self._shop, self._rank = task, shop, rank
+    def __init__(self, task: Task, context: SearchContext, rank: int) -> None:
+        self._task, self._context, self._rank = task, context, rank
         self._notes: list[str] = []
         self._tried: dict[Config, None] = {}
         self._faults: dict[Config, str] = {}
@@ -95,12 +95,12 @@ class Search:
         except Error as error:
             self._notes.append(str(error))
             return self._result(Outcome(), {})
-        if self._shop.stopwatch is None:
+        if self._context.gpu_process is None:
             return (yield from self._predict())
-        return (yield from self._measure(self._shop.stopwatch))
+        return (yield from self._measure(self._context.gpu_process))
 
     def _list_candidates(self) -> None:
-        problem, library, gpu = self._task.problem, self._shop.library, self._shop.gpu
+        problem, library, gpu = self._task.problem, self._context.library, self._context.gpu
         if self._task.only:
             self._by_split = {0: list(self._task.only)}
             self._untuned = self._task.only[0]
@@ -111,7 +111,9 @@ class Search:
                 elif split:
                     self._notes.append(f"no kernel can run it with SplitK {split}")
             self._by_split = self._by_split or {0: library.candidates(problem, gpu)}
-            choice = dispatch.first_built(self._shop.untuned, problem, gpu, lambda choice: choice)
+            choice = dispatch.first_built(
+                self._context.untuned, problem, gpu, lambda choice: choice
+            )
             self._untuned, self._untuned_is_measured = choice.config, not choice.predicted
         self._eligible = {config for configs in self._by_split.values() for config in configs}
         if 0 in self._by_split or split_of(self._untuned) in self._by_split:
@@ -119,57 +121,59 @@ class Search:
         for config in _in_turn([*self._by_split.values(), [self._untuned]]):
             self._estimates[config] = library.estimate(problem, config, gpu)
 
-    def _measure(self, stopwatch: Stopwatch) -> Generator[Waits, None, Result]:
-        task, shop = self._task, self._shop
-        subject = Subject(task.problem, shop.gpu, task.method, min(self._estimates.values()))
-        contest = Contest(stopwatch, subject)
+    def _measure(self, gpu_process: GpuProcess) -> Generator[Waits, None, Result]:
+        task, context = self._task, self._context
+        setup = Setup(task.problem, context.gpu, task.method, min(self._estimates.values()))
+        selection = Selection(gpu_process, setup)
         try:
-            yield from self._heats(contest, self._opening())
-            yield from self._follow_serving(contest)
+            yield from self._screen(selection, self._opening())
+            yield from self._follow_serving(selection)
             fixed = task.method.exhaustive or task.method.requested or task.only
             for _ in range(0 if fixed else REFINEMENTS):
-                leader = contest.ranking[:1]
+                leader = selection.ranking[:1]
                 pool = {
                     config: estimate
                     for config, estimate in self._estimates.items()
                     if config in self._eligible
-                    and (config in contest.times or config not in self._tried)
+                    and (config in selection.times or config not in self._tried)
                 }
-                yield from self._heats(contest, picking.relatives(pool, contest.times, RELATIVES))
-                if leader and contest.ranking[:1] == leader:
+                yield from self._screen(
+                    selection, picking.relatives(pool, selection.times, RELATIVES)
+                )
+                if leader and selection.ranking[:1] == leader:
                     break
             if not (task.method.requested or task.only):
-                yield from self._try_variants(contest)
-            outcome = contest.finish(self._eligible, self._untuned)
-        except Unfit as error:
+                yield from self._try_variants(selection)
+            outcome = selection.finish(self._eligible, self._untuned)
+        except SetupFailed as error:
             self._notes.append(str(error))
             outcome = Outcome()
-        for contender, fault in contest.faults.items():
+        for contender, fault in selection.faults.items():
             if isinstance(contender, Config):
                 self._faults[contender] = fault
             else:
                 self._notes.append(f"{contender} was not timed: {fault}")
-        return self._result(outcome, contest.times)
+        return self._result(outcome, selection.times)
 
-    def _try_variants(self, contest: Contest) -> Generator[Waits, None, None]:
-        """A cache policy, a prefetch or a tile order can lose as well as win, so each is raced."""
-        ours = (config for config in contest.ranking if config in self._eligible)
+    def _try_variants(self, selection: Selection) -> Generator[Waits, None, None]:
+        """A cache policy, a prefetch or a tile order can lose as well as win, so each is timed."""
+        ours = (config for config in selection.ranking if config in self._eligible)
         if leader := next(ours, None):
-            variants = self._shop.library.variants(self._task.problem, leader, self._shop.gpu)
+            variants = self._context.library.variants(self._task.problem, leader, self._context.gpu)
             self._estimates |= dict.fromkeys(variants, self._estimates[leader])
             self._eligible.update(variants)
-            yield from self._heats(
-                contest, [variant for variant in variants if variant not in self._tried]
+            yield from self._screen(
+                selection, [variant for variant in variants if variant not in self._tried]
             )
 
-    def _follow_serving(self, contest: Contest) -> Generator[Waits, None, None]:
+    def _follow_serving(self, selection: Selection) -> Generator[Waits, None, None]:
         """Serving passes over a choice that does not build, so the baseline does too."""
-        task, shop = self._task, self._shop
+        task, context = self._task, self._context
         if task.only or self._untuned not in self._faults:
             return
-        for choice in shop.untuned.choices(task.problem, shop.gpu):
+        for choice in context.untuned.choices(task.problem, context.gpu):
             if choice.config in self._estimates and choice.config not in self._tried:
-                yield from self._heats(contest, [choice.config])
+                yield from self._screen(selection, [choice.config])
             if choice.config in self._estimates and choice.config not in self._faults:
                 self._untuned = choice.config
                 return
@@ -185,24 +189,24 @@ class Search:
                 lists.append(picking.opening(estimates, _opening_size(split)))
         return _in_turn([[self._untuned], *lists])
 
-    def _heats(self, contest: Contest, configs: list[Config]) -> Generator[Waits, None, None]:
+    def _screen(self, selection: Selection, configs: list[Config]) -> Generator[Waits, None, None]:
         if self._task.most_candidates is not None:
             # However small the budget, each split that was asked for is tried.
             most = max(self._task.most_candidates, 1 + len(self._by_split))
             configs = configs[: max(0, most - len(self._tried))]
-        if self._shop.late and contest.times:
+        if self._context.late and selection.times:
             return
         futures = list(self._compile(configs).items())
-        for start in range(0, len(futures), HEAT_SIZE):
-            if self._shop.late and contest.times:
+        for start in range(0, len(futures), SCREEN_SIZE):
+            if self._context.late and selection.times:
                 return
-            heat = yield from self._passing(dict(futures[start : start + HEAT_SIZE]), _NO_BUILD)
-            self._tried |= dict.fromkeys(heat)
-            for config in heat:
-                if self._shop.crashes[self._keys(config)] >= MOST_CRASHES:
+            screen = yield from self._passing(dict(futures[start : start + SCREEN_SIZE]), _NO_BUILD)
+            self._tried |= dict.fromkeys(screen)
+            for config in screen:
+                if self._context.crashes[self._keys(config)] >= MOST_CRASHES:
                     self._faults[config] = "not run: its kernels crashed on earlier problems"
-            contest.heat([config for config in heat if config not in self._faults])
-            self._shop.crashes.update(self._keys(c) for c in heat if c in contest.crashed)
+            selection.screen([config for config in screen if config not in self._faults])
+            self._context.crashes.update(self._keys(c) for c in screen if c in selection.crashed)
 
     def _predict(self) -> Generator[Waits, None, Result]:
         assert self._untuned is not None
@@ -218,7 +222,7 @@ class Search:
                 return self._result(
                     Outcome(winner, {c: Score(self._estimates[c]) for c in ours}), {}
                 )
-            left = 0 if self._shop.late else min(PREDICTED, MOST_PREDICTED - len(self._tried))
+            left = 0 if self._context.late else min(PREDICTED, MOST_PREDICTED - len(self._tried))
             wanted = [config for config in ranked if config not in self._tried][: max(left, 0)]
         return self._result(Outcome(), {})
 
@@ -228,10 +232,10 @@ class Search:
         return 0.0 if backed else self._estimates[config]
 
     def _simulate(self, configs: list[Config]) -> Generator[Waits, None, list[Config]]:
-        library, gpu, futures = self._shop.library, self._shop.gpu, {}
+        library, gpu, futures = self._context.library, self._context.gpu, {}
         for config in configs:
             job = "simulate", library.reduced(self._task.problem, config, gpu), config, gpu
-            futures[config] = self._shop.compilers.submit(job, self._rank, *job)
+            futures[config] = self._context.compilers.submit(job, self._rank, *job)
         self._tried |= dict.fromkeys(configs)
         return (yield from self._passing(futures, "failed in the simulator"))
 
@@ -243,8 +247,8 @@ class Search:
             except Error as error:
                 self._fail(config, f"{_NO_BUILD}: {error}")
                 continue
-            job = "compile", self._task.problem, config, self._shop.gpu
-            futures[config] = self._shop.compilers.submit(keys, self._rank, *job)
+            job = "compile", self._task.problem, config, self._context.gpu
+            futures[config] = self._context.compilers.submit(keys, self._rank, *job)
         return futures
 
     def _passing(
@@ -266,10 +270,10 @@ class Search:
         self._faults[config] = fault
 
     def _keys(self, config: Config) -> object:
-        return self._shop.library.kernel_keys(self._task.problem, config, self._shop.gpu)
+        return self._context.library.kernel_keys(self._task.problem, config, self._context.gpu)
 
     def _result(self, outcome: Outcome, times: dict[Config, float]) -> Result:
-        task, shop, scores = self._task, self._shop, outcome.scores
+        task, context, scores = self._task, self._context, outcome.scores
         vendors = [name for name in scores if isinstance(name, str)]
         vendor = min(vendors, key=lambda name: scores[name].time_us, default=None)
         trials = [
@@ -277,16 +281,16 @@ class Search:
             for config in self._tried
         ]
         trials.sort(key=lambda trial: (bool(trial.fault), trial.time_us or trial.estimate_us))
-        nominal = Limits(shop.gpu.flops_per_us / 1e6, shop.gpu.bytes_per_us / 1e6)
+        nominal = Limits(context.gpu.flops_per_us / 1e6, context.gpu.bytes_per_us / 1e6)
         return Result(
             task.problem,
-            Card.of(shop.gpu),
-            measured=shop.stopwatch is not None,
-            limits=shop.stopwatch.limits() if shop.stopwatch else nominal,
+            Card.of(context.gpu),
+            measured=context.gpu_process is not None,
+            limits=context.gpu_process.limits() if context.gpu_process else nominal,
             count=task.count,
             spelled=task.spelled,
             name=task.name,
-            stamp=stamp(task, shop.library),
+            stamp=stamp(task, context.library),
             winner=outcome.winner,
             score=scores[outcome.winner] if outcome.winner else None,
             untuned=self._untuned,

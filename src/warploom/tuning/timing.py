@@ -36,7 +36,7 @@ class Timing:
     spread: float
 
 
-def race(
+def benchmark(
     contenders: Mapping[Name, Sequence[Call]],
     *,
     rounds: int = ROUNDS,
@@ -66,7 +66,7 @@ def prepare(
     span_us: float = SPAN_US,
     clock: Clock | None = None,
 ) -> Lap:
-    """One contender's half of `race`, for callers that go on without a contender that fails."""
+    """The lap that `benchmark` makes of one contender, for callers that outlive its failure."""
     clock = clock or graph_clock
     for index in range(max(warmup, 1)):
         calls[index % len(calls)]()
@@ -130,7 +130,7 @@ def graph_clock(calls: Sequence[Call], count: int, spacing: Spacing = "chained")
     release_spare_memory()  # the allocator cannot free old graphs' pools during a capture
     graph = torch.cuda.CUDAGraph()
     torch.cuda.synchronize()
-    # `torch.cuda.graph` would also empty the allocator, which takes longer than most races.
+    # `torch.cuda.graph` would also empty the allocator, which takes longer than most benchmarks.
     with torch.cuda.stream(stream), _no_collection():
         calls[0]()  # libraries make their workspace on a stream's first call
         graph.capture_begin(capture_error_mode="thread_local")

@@ -13,7 +13,7 @@ from warploom.tuning import regrid
 from warploom.tuning.budget import prioritise
 from warploom.tuning.folder import Folder
 from warploom.tuning.library import Library
-from warploom.tuning.local import Runner
+from warploom.tuning.local import Executor
 from warploom.tuning.results import Method, Result, Task
 from warploom.tuning.search import stamp
 
@@ -46,7 +46,7 @@ def tasks_of(entries: Sequence[workloads.Entry], method: Method) -> list[Task]:
 
 
 def split_finished(
-    tasks: Sequence[Task], folder: Folder, runner: Runner, library: Library
+    tasks: Sequence[Task], folder: Folder, executor: Executor, library: Library
 ) -> tuple[list[Result], list[Task]]:
     """The earlier results that still stand, given today's counts and names, and the other tasks."""
     finished, unfinished = [], []
@@ -54,10 +54,10 @@ def split_finished(
     for task in tasks:
         standing = [
             old
-            for seat in runner.seats
-            if (old := folder.results.get((Card.of(seat.gpu), task.problem))) and old.winner
-            if old.measured > seat.measures
-            or (old.measured == seat.measures and old.stamp == stamp(task, library))
+            for worker in executor.workers
+            if (old := folder.results.get((Card.of(worker.gpu), task.problem))) and old.winner
+            if old.measured > worker.measures
+            or (old.measured == worker.measures and old.stamp == stamp(task, library))
         ]
         if not standing:
             unfinished.append(task)
@@ -71,12 +71,12 @@ def split_finished(
 def bench(
     tasks: Sequence[Task],
     folder: Folder,
-    runner: Runner,
+    executor: Executor,
     library: Library,
     budget_s: float | None = None,
 ) -> Iterator[Result]:
     """Searches each problem, and yields its result once that is on disk."""
-    for result in runner.run(prioritise(tasks, library, runner.seats, budget_s), budget_s):
+    for result in executor.run(prioritise(tasks, library, executor.workers, budget_s), budget_s):
         folder.save(result)
         yield result
 
@@ -92,20 +92,24 @@ def create_logic(folder: Folder) -> list[Path]:
 
 
 def update_grid(
-    folder: Folder, runner: Runner, library: Library, method: Method, budget_s: float | None = None
+    folder: Folder,
+    executor: Executor,
+    library: Library,
+    method: Method,
+    budget_s: float | None = None,
 ) -> int:
     """Offers each measured winner to its grid point. Returns how many points changed."""
     changed = 0
-    for gpu in dict.fromkeys(seat.gpu for seat in runner.seats if seat.measures):
+    for gpu in dict.fromkeys(worker.gpu for worker in executor.workers if worker.measures):
         card = Card.of(gpu)
         lookup = dispatch.Lookup([folder.path], library)
         own = [result for result in folder.results.values() if result.card == card]
         own.sort(key=lambda result: -result.count * (result.score.time_us if result.score else 0))
-        races, points = regrid.challenges(
+        tasks, points = regrid.challenges(
             own, lookup, gpu, dataclasses.replace(method, vendor=False)
         )
         if budget_s is None or budget_s > 0:
-            points += regrid.victories(r for r in runner.run(races, budget_s) if r.card == card)
+            points += regrid.victories(r for r in executor.run(tasks, budget_s) if r.card == card)
         if points:
             folder.merge(GRID_FOLDER, card, points)
         changed += len(points)

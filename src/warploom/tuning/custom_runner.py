@@ -1,4 +1,4 @@
-"""A user's kernels and arguments as plain data, and their arena in the child that owns the GPU."""
+"""A user's kernels and arguments as plain data, and their runner in the child that owns the GPU."""
 
 import dataclasses
 import functools
@@ -18,9 +18,9 @@ from warploom.library import Config, Gpu
 from warploom.library.reference import Array
 from warploom.lower.launch import Launch, Parameter, bind
 from warploom.tuning import timing
-from warploom.tuning.arena import MOST_SETS, SPAN_US
 from warploom.tuning.library import Library
 from warploom.tuning.results import Method
+from warploom.tuning.runner import MOST_SETS, SPAN_US
 
 _ALIGNMENT_BYTES = 256
 # Sums in another order differ by more than float32's last place.
@@ -75,7 +75,7 @@ class Snapshot:
 
 
 @dataclass(frozen=True, slots=True)
-class Call:
+class KernelCall:
     """The arguments of a kernel, and what it should leave in those that it writes."""
 
     arguments: tuple[Any, ...]
@@ -86,7 +86,7 @@ class Call:
     @staticmethod
     def of(
         arguments: Sequence[Any], expected: Mapping[str, Any], tolerance: float | None
-    ) -> "Call":
+    ) -> "KernelCall":
         if not isinstance(expected, Mapping):
             raise Error('expected names each array that the kernel writes, as in {"c": a @ b}.')
         arrays = {
@@ -95,7 +95,7 @@ class Call:
             if not isinstance(value, numbers.Number | np.generic)
         }
         device = runtime.locate(arrays.values()).device if arrays else None
-        return Call(
+        return KernelCall(
             tuple(Snapshot.of(arrays[i]) if i in arrays else v for i, v in enumerate(arguments)),
             {name: Snapshot.of(runtime.describe(v, name)) for name, v in expected.items()},
             tolerance,
@@ -117,10 +117,10 @@ class Call:
 
 
 @dataclass(slots=True)
-class Work:
+class CustomProblem:
     """What stands for the problem: the call, and the parts of each candidate's `Kernel`."""
 
-    call: Call
+    call: KernelCall
     kernels: dict[Config, tuple[Any, ...]] = field(default_factory=dict)
 
     def add(self, kernels: Mapping[Config, runtime.Kernel]) -> None:
@@ -131,12 +131,12 @@ class Work:
 
 
 class KernelLibrary(Library):
-    def open(self, problem: Any, gpu: Gpu, method: Method, estimate_us: float) -> "KernelArena":
-        return KernelArena(problem, gpu)
+    def open(self, problem: Any, gpu: Gpu, method: Method, estimate_us: float) -> "KernelRunner":
+        return KernelRunner(problem, gpu)
 
 
-class KernelArena:
-    def __init__(self, work: Work, gpu: Gpu, device: str = "cuda") -> None:
+class KernelRunner:
+    def __init__(self, work: CustomProblem, gpu: Gpu, device: str = "cuda") -> None:
         import torch
 
         def upload(snapshot: Snapshot) -> Array:
@@ -168,10 +168,11 @@ class KernelArena:
         )
         return next(filter(None, faults), None)
 
-    def lap(self, config: Config) -> timing.Lap:
+    def lap(self, config: Config, spacing: timing.Spacing) -> timing.Lap:
         kernel = self._kernel(config)
         calls = [functools.partial(kernel, *arguments) for arguments in self._sets]
-        return timing.prepare(calls, span_us=SPAN_US)
+        clock = functools.partial(timing.graph_clock, spacing=spacing)
+        return timing.prepare(calls, span_us=SPAN_US, clock=clock)
 
     def vendors(self) -> Mapping[str, timing.Lap]:
         return {}

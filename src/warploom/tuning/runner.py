@@ -12,9 +12,9 @@ from warploom.errors import Error
 from warploom.library import Config, Gpu, Problem
 from warploom.library.reference import reference
 from warploom.tuning import timing
+from warploom.tuning.baselines import find_baselines
 from warploom.tuning.health import measure_health
 from warploom.tuning.operands import rotating_operands
-from warploom.tuning.peers import find_peers
 from warploom.tuning.results import Limits, Method
 
 # Each lap starts with a cleared L2, so this many sets stay cold even if they would fit in it.
@@ -22,18 +22,18 @@ MOST_SETS = 64
 SPAN_US = 1000.0
 
 
-class Arena(Protocol):
+class Runner(Protocol):
     """Where one problem's candidates are checked and timed."""
 
     def check(self, config: Config, lap: timing.Lap | None) -> str | None:
         """What is wrong with the output of one call, or of `lap` if it is given."""
 
-    def lap(self, config: Config) -> timing.Lap: ...
+    def lap(self, config: Config, spacing: timing.Spacing) -> timing.Lap: ...
 
     def vendors(self) -> Mapping[str, timing.Lap]: ...
 
 
-class ProblemArena:
+class ProblemRunner:
     def __init__(self, problem: Problem, gpu: Gpu, method: Method, estimate_us: float) -> None:
         self._problem, self._gpu = problem, gpu
         self._warmup = method.cold_iterations or 1
@@ -51,13 +51,14 @@ class ProblemArena:
         run = lap or functools.partial(calls.run, self._problem, config, first, self._gpu)
         return self._reference.check(run, first).fault
 
-    def lap(self, config: Config) -> timing.Lap:
+    def lap(self, config: Config, spacing: timing.Spacing = "chained") -> timing.Lap:
         run = functools.partial(calls.run, self._problem, config)
         runs = [functools.partial(run, operands, self._gpu) for operands in self._sets]
-        return timing.prepare(runs, warmup=self._warmup, iterations=self._iterations)
+        clock = functools.partial(timing.graph_clock, spacing=spacing)
+        return timing.prepare(runs, warmup=self._warmup, iterations=self._iterations, clock=clock)
 
     def vendors(self) -> Mapping[str, timing.Lap]:
-        return find_peers(
+        return find_baselines(
             self._problem,
             self._sets,
             quick=True,

@@ -11,11 +11,11 @@ from warploom.library.reference import reference
 from warploom.operators.conv.problem import Conv2d
 from warploom.operators.dot.problem import Dot
 from warploom.operators.matmul import cublaslt
-from warploom.operators.matmul.baselines import baselines
+from warploom.operators.matmul.baselines import baselines as matmul_baselines
 from warploom.operators.matmul.problem import Matmul
-from warploom.tuning import peers
+from warploom.tuning import baselines
+from warploom.tuning.baselines import find_baselines
 from warploom.tuning.operands import rotating_operands
-from warploom.tuning.peers import find_peers
 
 torch = pytest.importorskip("torch")
 
@@ -51,7 +51,7 @@ OTHERS = [
 
 @pytest.mark.parametrize("problem", PRODUCTS + OTHERS, ids=str)
 def test_pytorchs_call_computes_the_problem(problem):
-    found = find_peers(problem, rotating_operands(problem, "cpu"), iterations=1)
+    found = find_baselines(problem, rotating_operands(problem, "cpu"), iterations=1)
 
     assert found.notes == []
     assert list(found.laps) == ["vecdot" if isinstance(problem, Dot) else "torch"]
@@ -59,7 +59,7 @@ def test_pytorchs_call_computes_the_problem(problem):
 
 def test_bmm_stands_beside_vecdot_and_an_fp8_dot_has_no_peer():
     half, eighth = (
-        find_peers(problem, rotating_operands(problem, "cpu"), iterations=1)
+        find_baselines(problem, rotating_operands(problem, "cpu"), iterations=1)
         for problem in (Dot(4, 64), Dot(4, 64, e4m3, e4m3))
     )
 
@@ -76,7 +76,7 @@ def test_a_peer_that_fails_or_disagrees_is_a_note(monkeypatch):
         "warploom.operators.dot.baselines._bmm_dot", lambda operands: operands["a"] @ operands["b"]
     )
 
-    found = find_peers(problem, rotating_operands(problem, "cpu"), iterations=1)
+    found = find_baselines(problem, rotating_operands(problem, "cpu"), iterations=1)
 
     assert found.laps == found.beside == {}
     assert found.notes[0].startswith("vecdot is left out: its relative error is")
@@ -168,19 +168,21 @@ def test_cublaslt_is_given_the_transposed_problem(problem, monkeypatch):
     monkeypatch.setattr(cublaslt, "_context", lambda device: (None, torch.empty(1)))
     monkeypatch.setattr(cublaslt, "_current_stream", lambda: 0)
     sets = rotating_operands(problem, "cpu", cover_bytes=2 * problem.bytes_moved)
-    baseline = baselines(problem, on_gpu=True)["cublaslt"]
+    baseline = matmul_baselines(problem, on_gpu=True)["cublaslt"]
     arranged = [baseline.arrange(operands) for operands in sets]
 
-    best = peers._run_of(problem, baseline, arranged, quick=True)
+    best = baselines._run_of(problem, baseline, arranged, quick=True)
 
     for operands, given in zip(sets, arranged, strict=True):
-        assert peers._checked(problem, best, given, reference(problem, operands)) < 5e-3
+        assert baselines._checked(problem, best, given, reference(problem, operands)) < 5e-3
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("problem", [*PRODUCTS, BLOCK_SCALED, *OTHERS], ids=str)
 def test_every_vendor_call_computes_the_problem_on_the_gpu(problem):
-    found = find_peers(problem, rotating_operands(problem, most_sets=2), quick=True, iterations=2)
+    found = find_baselines(
+        problem, rotating_operands(problem, most_sets=2), quick=True, iterations=2
+    )
 
     assert found.notes == []
     assert not isinstance(problem, Matmul) or list(found.laps) == ["torch", "cublaslt"]

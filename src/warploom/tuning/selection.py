@@ -1,8 +1,10 @@
-"""From compiled candidates to a winner: heats, a final, and a last race that gives the figures.
+"""From compiled candidates to a winner: screening, a final, and a last benchmark for the figures.
 
-Times are only ever compared within one interleaved race. The leader runs in every heat, and each
-race's times are scaled to agree with those already known, so a clock that drifts between races
-favours nobody.
+Candidates are compared with a small kernel after every other call, so the winner is good both in a
+chain of our kernels and among other people's. The last benchmark is of chained calls.
+
+Times are only compared within one interleaved benchmark. The leader runs in every screening, and
+each one's times are scaled to agree with those already known, so a drifting clock favours nobody.
 """
 
 import functools
@@ -13,36 +15,44 @@ from dataclasses import dataclass, field
 from warploom.errors import Error
 from warploom.library import Config
 from warploom.tuning import timing
-from warploom.tuning.child import Lost
+from warploom.tuning.child import ChildDied
+from warploom.tuning.gpu_process import (
+    Contender,
+    GpuProcess,
+    NoCard,
+    Setup,
+    SetupFailed,
+    WrongOutput,
+)
 from warploom.tuning.results import Score
-from warploom.tuning.stopwatch import Contender, NoCard, Stopwatch, Subject, Unfit, Wrong
 
-HEAT_SIZE = 16
-HEAT_ROUNDS = 3
-HEAT_MARGIN = 1.3  # a candidate that is slower than this in its first lap gets no other
+SCREEN_SIZE = 16
+SCREEN_ROUNDS = 3
+SCREEN_MARGIN = 1.3  # a candidate that is slower than this in its first lap gets no other
 FINALISTS = 6
 FINAL_MARGIN = 1.08
 FINAL_ROUNDS = 18  # at the power cap, laps differ by a tenth
 LAST_ROUNDS = 7
+CHAINED_MARGIN = 1.02  # whatever it gains apart, a winner loses no more than this when chained
 
 
 @dataclass(frozen=True, slots=True)
 class Outcome:
-    """`scores` has the winner, the baseline and the vendors, from a race that chose nothing."""
+    """`scores` has the chained times of the winner, the untuned choice and the vendors."""
 
     winner: Config | None = None
     scores: dict[Contender, Score] = field(default_factory=dict)
 
 
 class _Dropped(Exception):
-    """A contender failed in the middle of a race."""
+    """A contender failed in the middle of a benchmark."""
 
 
-class Contest:
-    """One problem's candidates. `Unfit` and `NoCard` pass through; other failures are recorded."""
+class Selection:
+    """One problem's candidates. Failures are recorded, but for `SetupFailed` and `NoCard`."""
 
-    def __init__(self, stopwatch: Stopwatch, subject: Subject) -> None:
-        self._stopwatch, self._subject = stopwatch, subject
+    def __init__(self, gpu_process: GpuProcess, setup: Setup) -> None:
+        self._gpu_process, self._setup = gpu_process, setup
         self.times: dict[Config, float] = {}
         self.faults: dict[Contender, str] = {}
         self.crashed: set[Config] = set()
@@ -52,76 +62,77 @@ class Contest:
     def ranking(self) -> list[Config]:
         return sorted(self.times, key=self.times.__getitem__)
 
-    def heat(self, configs: Sequence[Config]) -> None:
+    def screen(self, configs: Sequence[Config]) -> None:
         """Checks each candidate, and times those that are right."""
         if not configs:
             return
-        with self._stopwatch.turn():
+        with self._gpu_process.turn():
             entrants = [config for config in configs if self._passes(config, replayed=False)]
             if not entrants:
                 return
             leader = self.ranking[:1]
-            first = self._race([*leader, *entrants], 1)
-            limit_us = HEAT_MARGIN * min((one.time_us for one in first.values()), default=0)
+            first = self._benchmark([*leader, *entrants], 1)
+            limit_us = SCREEN_MARGIN * min((one.time_us for one in first.values()), default=0)
             near = [name for name, one in first.items() if one.time_us <= limit_us]
-            self._record(self._race([*leader, *near], HEAT_ROUNDS))
+            self._record(self._benchmark([*leader, *near], SCREEN_ROUNDS))
             self.times = self._scaled(first) | self.times
 
-    def finish(self, eligible: Collection[Config], baseline: Config | None) -> Outcome:
+    def finish(self, eligible: Collection[Config], untuned: Config | None) -> Outcome:
         """The fastest of the eligible candidates whose timed graph gives the right answer."""
-        with self._stopwatch.turn():
-            return self._finish(eligible, baseline)
+        with self._gpu_process.turn():
+            return self._finish(eligible, untuned)
 
-    def _finish(self, eligible: Collection[Config], baseline: Config | None) -> Outcome:
+    def _finish(self, eligible: Collection[Config], untuned: Config | None) -> Outcome:
         while ranking := [config for config in self.ranking if config in eligible]:
             near = [c for c in ranking if self.times[c] <= FINAL_MARGIN * self.times[ranking[0]]]
             finalists = near[:FINALISTS]
             if len(finalists) > 1:
-                self._record(self._race(finalists, FINAL_ROUNDS))
+                self._record(self._benchmark(finalists, FINAL_ROUNDS))
             winner = next((config for config in self.ranking if config in finalists), None)
             if winner is None:
                 continue
-            # The least of several noisy times is biased low, so the figures come from a new race.
-            ours = [config for config in (winner, baseline) if config and config in self.times]
-            self._stopwatch.keep(self._subject, [*ours])
-            scores = self._race([*ours, *self._vendors()], LAST_ROUNDS)
-            if baseline in eligible and baseline in scores and winner in scores:
-                winner = min(ours, key=lambda config: scores[config].time_us)
+            # The least of several noisy times is biased low, so the figures are measured afresh.
+            ours = [config for config in (winner, untuned) if config and config in self.times]
+            self._gpu_process.keep(self._setup, [*ours])
+            scores = self._benchmark([*ours, *self._vendors()], LAST_ROUNDS, "chained")
+            if untuned in eligible and untuned in scores and winner in scores:
+                is_worse = scores[winner].time_us > CHAINED_MARGIN * scores[untuned].time_us
+                winner = untuned if is_worse else winner
             if winner in scores and self._passes(winner, replayed=True):
                 return Outcome(winner, scores)
         return Outcome()
 
     def _vendors(self) -> list[str]:
-        if not self._subject.method.vendor or "vendor" in self.faults:
+        if not self._setup.method.vendor or "vendor" in self.faults:
             return []
         names: list[str] = []
-        self.attempt("vendor", lambda: names.extend(self._stopwatch.vendors(self._subject)))
+        self.attempt("vendor", lambda: names.extend(self._gpu_process.vendors(self._setup)))
         return names
 
     def _passes(self, config: Config, replayed: bool) -> bool:
-        return self.attempt(config, lambda: self._stopwatch.check(self._subject, config, replayed))
+        return self.attempt(config, lambda: self._gpu_process.check(self._setup, config, replayed))
 
-    def _race(self, contenders: Iterable[Contender], rounds: int) -> dict[Contender, Score]:
+    def _benchmark(
+        self, contenders: Iterable[Contender], rounds: int, spacing: timing.Spacing = "mixed"
+    ) -> dict[Contender, Score]:
         """Starts afresh whenever a contender fails, since the process may be a new one."""
         while True:
             field = [name for name in dict.fromkeys(contenders) if name not in self.faults]
-            self._stopwatch.keep(self._subject, field)
-            laps = {name: functools.partial(self._lap, name) for name in field}
+            self._gpu_process.keep(self._setup, field)
+            laps = {name: functools.partial(self._lap, name, spacing) for name in field}
             try:
+                # Capture every graph first: that leaves the card idle, and its clock too high.
                 for lap in laps.values():
-                    lap(
-                        timed=False
-                    )  # captures the graph, which leaves the card idle and its clock high
+                    lap(timed=False)
                 timings = timing.interleave(laps, rounds)
             except _Dropped:
                 continue
             return {name: Score(one.median_us, one.spread) for name, one in timings.items()}
 
-    def _lap(self, contender: Contender, timed: bool = True) -> float:
+    def _lap(self, contender: Contender, spacing: timing.Spacing, timed: bool = True) -> float:
         times: list[float] = []
-        if not self.attempt(
-            contender, lambda: times.append(self._stopwatch.lap(self._subject, contender, timed))
-        ):
+        lap = functools.partial(self._gpu_process.lap, self._setup, contender, spacing, timed)
+        if not self.attempt(contender, lambda: times.append(lap())):
             raise _Dropped
         return times[0]
 
@@ -129,15 +140,15 @@ class Contest:
         """Whether `action` succeeded. If not, the contender is out, and its fault is recorded."""
         try:
             action()
-        except (NoCard, Unfit):
+        except (NoCard, SetupFailed):
             raise
         except Error as error:
             self.faults[contender] = str(error)
             if isinstance(contender, Config):
                 self.times.pop(contender, None)
-                if isinstance(error, Lost):
+                if isinstance(error, ChildDied):
                     self.crashed.add(contender)
-                elif isinstance(error, Wrong):
+                elif isinstance(error, WrongOutput):
                     self.wrong.append(contender)
             return False
         return True
@@ -146,7 +157,7 @@ class Contest:
         self.times |= self._scaled(scores)
 
     def _scaled(self, scores: dict[Contender, Score]) -> dict[Config, float]:
-        """A race's times, on the scale of those already known."""
+        """A benchmark's times, on the scale of those already known."""
         times = {
             name: one.time_us
             for name, one in scores.items()

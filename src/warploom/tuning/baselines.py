@@ -1,6 +1,6 @@
 """What a user would run without Warploom: PyTorch, cuBLASLt, cuDNN and `torch.compile`.
 
-Each peer gets the same operands, types and accumulation mode, and is checked before it is timed.
+Each gets the same operands, types and accumulation mode, and is checked before it is timed.
 One that fails or disagrees leaves a note, and the others go on.
 """
 
@@ -21,16 +21,20 @@ _FINALISTS = 3
 
 
 @dataclass(frozen=True, slots=True)
-class Peers:
-    """The fastest of `laps` is the peer. Those `beside` it are reported, and never compete."""
+class Baselines:
+    """The fastest of `laps` is the peer. Those `beside` it are reported, and never compete.
+
+    Both are chained. `apart` has the same baselines with a kernel between calls, if that was asked.
+    """
 
     laps: dict[str, Lap] = field(default_factory=dict)
     beside: dict[str, Lap] = field(default_factory=dict)
+    apart: dict[str, Lap] = field(default_factory=dict)
     errors: dict[str, float] = field(default_factory=dict)  # relative to the reference, by norm
     notes: list[str] = field(default_factory=list)
 
 
-def find_peers(
+def find_baselines(
     problem: Problem,
     sets: Sequence[Operands],
     quick: bool = False,
@@ -39,42 +43,41 @@ def find_peers(
     warmup: int = 1,
     iterations: int | None = None,
     span_us: float = SPAN_US,
-) -> Peers:
-    """The problem's peers on these PyTorch operands, ready for `timing.interleave`.
+    apart: bool = False,
+) -> Baselines:
+    """The problem's baselines on these PyTorch operands, ready for `timing.interleave`.
 
     `expected` is the reference for the first set. `quick` leaves out `torch.compile`, which takes
     seconds, and all but the first few of a library's algorithms.
     """
-    peers = Peers()
+    baselines = Baselines()
     example = next(iter(sets[0].values()))
     try:
         if not problem.flops:
             raise Error("an empty problem has no baseline")
-        baselines = operator_of(problem).part("baselines")(problem, example.is_cuda)
+        declared = operator_of(problem).part("baselines")(problem, example.is_cuda)
     except Error as error:
-        return Peers(notes=[str(error)])
-    expected, clock = expected or reference(problem, sets[0]), clock_for(example)
+        return Baselines(notes=[str(error)])
+    expected = expected or reference(problem, sets[0])
+    lap_of = partial(prepare, warmup=warmup, iterations=iterations, span_us=span_us)
     with _vendor_settings():
-        for name, baseline in baselines.items():
+        for name, baseline in declared.items():
             if baseline.compiled and (quick or not example.is_cuda):
                 continue
             try:
                 arranged = [baseline.arrange(operands) for operands in sets]
-                peer = _run_of(problem, baseline, arranged, quick)
-                peers.errors[name] = _checked(problem, peer, arranged[0], expected)
-                lap = prepare(
-                    _calls(peer, arranged),
-                    warmup=warmup,
-                    iterations=iterations,
-                    span_us=span_us,
-                    clock=clock,
-                )
+                run = _run_of(problem, baseline, arranged, quick)
+                baselines.errors[name] = _checked(problem, run, arranged[0], expected)
+                lap = lap_of(_calls(run, arranged), clock=clock_for(example))
+                if apart:
+                    clock = clock_for(example, "apart")
+                    baselines.apart[name] = lap_of(_calls(run, arranged), clock=clock)
             except Exception as failure:  # PyTorch and its compilers raise many kinds
                 cause = str(failure).strip().partition("\n")[0] or type(failure).__name__
-                peers.notes.append(f"{name} is left out: {cause}")
+                baselines.notes.append(f"{name} is left out: {cause}")
             else:
-                (peers.laps if baseline.competes else peers.beside)[name] = lap
-    return peers
+                (baselines.laps if baseline.competes else baselines.beside)[name] = lap
+    return baselines
 
 
 def _run_of(problem: Problem, baseline: Baseline, sets: Sequence[Operands], quick: bool) -> Run:
