@@ -33,7 +33,8 @@ _CREDIBLE = 0.8
 
 def time_us(subjects: Sequence[Subject], device: int) -> float:
     """The median time of these launches, one after another."""
-    launches = [subject.load(device) for subject in subjects if subject.load]
+    with driver.on_device(device):
+        launches = [subject.load(device) for subject in subjects if subject.load]
     assert len(launches) == len(subjects)
     blocks, places = _lay_out(subjects)
     set_bytes = sum(block.span_bytes for block in blocks.values())
