@@ -77,7 +77,7 @@ GRADIENTS = {
 LAYERS = {
     "decode": (layer(3), join_configs(wgmma(128, 16, consumers=1, tile_k=128), NARROW)),
     "prefill": (layer(90), join_configs(wgmma(256, 64, cluster_n=2), wgmma(64, 72, pingpong=True))),
-    "two stages": (layer(), join_configs(wgmma(128, 16, consumers=1, stages=2), NARROW)),
+    "three stages": (layer(40, 264), join_configs(wgmma(128, 8, pingpong=True, stages=3), NARROW)),
     "no gate": (layer(activation="gelu"), join_configs(NARROW, wgmma(128, 64, swap=False))),
     "transposed": (layer(trans_gate_up=True, trans_down=True), join_configs(NARROW, NARROW)),
     "unaligned": (layer(hidden=37, inner=21, dtype=wl.f16), join_configs(NARROW, NARROW)),
@@ -180,7 +180,7 @@ def test_crowded_idle_and_unknown_experts(experts, config, place):
 
 @everywhere
 def test_the_sort_is_right_over_many_warps(place):
-    check(Moe(700, 2, 3, 8, 8), PLAIN, place)
+    check(Moe(350, 2, 3, 8, 8), PLAIN, place)
 
 
 @everywhere

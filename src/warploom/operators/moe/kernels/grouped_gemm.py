@@ -27,6 +27,7 @@ from warploom.operators.moe.kernels.groups import (
 )
 from warploom.operators.moe.kernels.product import GroupedProduct
 from warploom.operators.moe.kernels.ragged import (
+    GATHERING_WARPS,
     GatheredRows,
     GatherProducer,
     GroupedStores,
@@ -79,8 +80,10 @@ def launch_of(product: GroupedProduct, s: Settings, gpu: Gpu) -> GroupedLaunch:
         s.tile_m, s.tile_n, s.tile_k or 128 // a.dtype.size_bytes, s.stages, s.consumers,
         s.pingpong, s.swap, s.cluster_m, s.cluster_n,
     )  # fmt: skip
-    if a.gathered and (not s.swap or s.cluster_m > 1 or tiling.tile_k * a.dtype.size_bytes > 512):
-        raise Error("gathered rows need swap, cluster_m=1, and steps of at most 512 bytes.")
+    if a.gathered and (not s.swap or s.cluster_m > 1 or s.stages < GATHERING_WARPS):
+        raise Error(f"gathered rows need swap, cluster_m=1, and {GATHERING_WARPS} stages or more.")
+    if a.gathered and tiling.tile_k * a.dtype.size_bytes not in (64, 128, 256, 512):
+        raise Error("a step of gathered rows is 64, 128, 256 or 512 bytes deep.")
     if accumulation == "scaled" and epilogue.gated and outputs % (s.tile_n // 2):
         raise Error("a tile of values must lie within one block of B's scales.")
     modes = {

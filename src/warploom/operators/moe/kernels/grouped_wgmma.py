@@ -5,7 +5,7 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from statistics import NormalDist
+from statistics import NormalDist, fmean
 
 from warploom.errors import Error
 from warploom.ir.dtypes import DType, f32
@@ -14,13 +14,15 @@ from warploom.library.plan import Plan
 from warploom.library.roofline import launch_us, memory_us, slowest
 from warploom.library.settings import POLICIES, as_config, read_settings
 from warploom.operators.matmul.kernels.wgmma.launches import resident_clusters
-from warploom.operators.moe.kernels.grouped_gemm import Settings, launch_of, plan_of
+from warploom.operators.moe.kernels.grouped_gemm import GroupedLaunch, Settings, launch_of, plan_of
 from warploom.operators.moe.kernels.product import GroupedProduct
 from warploom.operators.moe.kernels.ragged import widths_for
 from warploom.operators.moe.problem import busy_groups
 from warploom.tile.spec import BLOCK_SHARED_BYTES, HALF_SHARED_BYTES, ROWS, GemmSpec
 
 _MOST_STAGES = 10
+_MEMORY_LATENCY_US = 1.1  # of a load, while memory is busy
+_L2_BYTES_PER_US = 75e3  # to one SM
 _QUANTILES = [NormalDist().inv_cdf((n + 0.5) / 16) for n in range(16)]
 
 
@@ -42,25 +44,32 @@ def estimate(product: GroupedProduct, config: Config, gpu: Gpu) -> float:
     spec, t = launch.spec, launch.spec.tiling
     height, blocks = spec.outputs[spec.a_side], s.cluster_n if s.swap else s.cluster_m
 
-    row_tiles = busy_us = 0.0
-    for rows in (sizes := _group_sizes(groups, m)):
-        count = math.ceil(rows / (height * blocks))
-        width = t.tile_n
-        if s.swap and spec.accumulation == "running":
-            width = next(w for w in widths_for(t.tile_n) if w * count * blocks >= rows)
-        main = launch.steps * step_us(spec, width, gpu)
-        ending = 0.7 + t.tile_m * width * (10 + product.epilogue.instructions / 2) / 300e3
-        row_tiles += count
-        busy_us += count * (
-            max(main, ending) + 0.1 if s.pingpong or s.per_sm > 1 else main + ending
-        )
-    tiles = row_tiles / len(sizes) * busy_groups(groups, m) * launch.columns
+    sizes = _group_sizes(groups, m)
+    counts = [math.ceil(rows / (height * blocks)) for rows in sizes]
+    tiles = fmean(counts) * busy_groups(groups, m) * launch.columns
     resident = resident_clusters(t.cluster, gpu)
+    together = s.per_sm if tiles > resident else 1
+    each = [
+        _tile_us(launch, math.ceil(rows / (count * blocks)), together, gpu)
+        for rows, count in zip(sizes, counts, strict=True)
+    ]
     rounds = math.ceil(tiles / resident) if tiles < 4 * resident else tiles / resident + 0.5
-    # An SM draws at most about one and a half times its share of memory's bandwidth.
-    filled = min(1.0, 1.5 * tiles / resident / rounds)
-    streaming = memory_us(product.bytes_moved, gpu, efficiency=0.97 * filled)
-    return launch_us(rounds * busy_us / row_tiles, streaming, sharpness=5) + 1
+    run_bytes = t.tile_k * spec.b.dtype.size_bytes  # memory likes long runs of a row
+    streaming = memory_us(product.bytes_moved, gpu, efficiency=1.03 - 2 / run_bytes)
+    return launch_us(rounds * fmean(each, counts), streaming, sharpness=6) + 1
+
+
+def _tile_us(launch: GroupedLaunch, rows: int, together: int, gpu: Gpu) -> float:
+    """With so many blocks `together` on an SM."""
+    spec, t = launch.spec, launch.spec.tiling
+    width = t.tile_n
+    if t.swap and spec.accumulation == "running":
+        width = next(width for width in widths_for(t.tile_n) if width >= rows)
+    # One stage is being read, and the others wait for memory.
+    waiting = _MEMORY_LATENCY_US / ((t.stages - 1) * together)
+    main = launch.steps * slowest(step_us(spec, width, gpu), waiting, sharpness=6)
+    ending = 0.5 + t.tile_m * width * (1 + spec.output.epilogue.instructions / 40) / 16e3
+    return max(main, ending) + 0.1 * ending if t.pingpong or together > 1 else main + ending
 
 
 def plan(product: GroupedProduct, config: Config, gpu: Gpu) -> Plan:
@@ -84,8 +93,8 @@ def step_us(spec: GemmSpec, width: int, gpu: Gpu) -> float:
     cycles *= 1 if spec.accumulation == "running" else 1 + 0.8 / t.team
     multiplying = cycles / (gpu.flops_per_us / gpu.sms / 4096)
     pairs = zip(spec.stage_bytes, spec.sharers, strict=True)
-    fetching = sum(size / sharers for size, sharers in pairs) / 90e3
-    return slowest(multiplying, fetching, 0.1, sharpness=3)
+    fetching = sum(size / sharers for size, sharers in pairs) / _L2_BYTES_PER_US
+    return slowest(multiplying, fetching, sharpness=5)
 
 
 def _group_sizes(groups: int, rows: int) -> list[int]:
@@ -108,7 +117,7 @@ def _tilings(product: GroupedProduct) -> Iterator[Settings]:
     widths = [width for width in (16, 32, 64, 96, 128, 160, 256) if width < max(4 * largest, 17)]
     for width in widths[-4:]:
         if width <= 32:
-            for height, depth in itertools.product((64, 128), (128, 256)):
+            for height, depth in (64, 256), (64, 512), (128, 128), (128, 256):
                 depth //= product.operands["a"].dtype.size_bytes
                 yield Settings(height, width, depth, consumers=1)
             continue

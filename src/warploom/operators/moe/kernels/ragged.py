@@ -21,8 +21,7 @@ from warploom.tile.spec import ROWS, Chunk, GemmSpec
 from warploom.tile.stores import Stores
 from warploom.tile.vectors import VECTOR_BYTES
 
-_GATHERING_THREADS = 96
-_GATHER_BARRIER = 6
+GATHERING_WARPS = 3
 
 
 class GatheredRows(NamedTuple):
@@ -49,57 +48,59 @@ class GatheredRows(NamedTuple):
 
 
 class GatherProducer(Producer):
-    """TMA cannot gather, so three warps use cp.async. A is the right operand, and not multicast."""
+    """TMA cannot gather, so warps use cp.async. A is the right operand, and is not multicast.
+
+    The warps take whole steps in turn: the proxy fence waits for all of a thread's copies, so one
+    warp cannot have two steps in flight. The ring has at least a stage for each warp.
+    """
 
     def __init__(self, spec: GemmSpec, rows: GatheredRows) -> None:
         super().__init__(spec, 1)
         self.rows, self.length = rows, rows.vectors.shape[1]
-        self.threads_per_line = spec.tiling.tile_k // self.length
-        self.lines_per_pass = _GATHERING_THREADS // self.threads_per_line
-        self.passes = lang.ceil_div(spec.tiling.tile_n, self.lines_per_pass)
 
     def run(self, ring: isa.Ring, scheduler: TileScheduler, warp: int) -> None:
-        # A step is announced `lag` steps after its copies start. The consumers hold two stages.
-        lag = max(0, min(ring.stages - 2, max(1, ring.stages // 2 - 1)))
         with lang.when(isa.warp_index() >= warp):
-            thread = lang.let(isa.thread_index() % _GATHERING_THREADS, "thread")
-            filling, announcing = ring.cursor(), ring.cursor()
+            cursor, next_step = ring.cursor(), lang.alloc(i32)
+            next_step[()] = isa.warp_index() - warp
+            cursor.advance(next_step[()])
             isa.wait_for_previous_kernel()
             for tile in scheduler.tiles():
-                starts = self._row_starts(tile, thread)
-                for step in lang.loops(step=tile.steps + lag):
-                    with lang.when(step < tile.steps):
-                        filling.wait_until_empty()
-                        self._copy(filling.stage, starts, step, thread)
-                        filling.advance()
-                    isa.cp_async_commit()
-                    with lang.when(step >= lag):
-                        isa.cp_async_wait(lag)
-                        isa.fence_proxy_async()
-                        isa.barrier_sync(_GATHER_BARRIER, _GATHERING_THREADS)
-                        with lang.when(thread == 0):
-                            isa.mbarrier_arrive(ring.full[announcing.stage])
-                        announcing.advance()
+                starts = self._row_starts(tile)
+                turns = lang.ceil_div(lang.maximum(tile.steps - next_step[()], 0), GATHERING_WARPS)
+                for _ in lang.loops(turn=lang.let(turns, "turns")):
+                    cursor.wait_until_empty()
+                    self._copy(cursor.stage, starts, next_step[()])
+                    with lang.when(isa.lane_index() == 0):
+                        isa.mbarrier_arrive(ring.full[cursor.stage])
+                    cursor.advance(GATHERING_WARPS)
+                    next_step[()] += GATHERING_WARPS
+                next_step[()] -= tile.steps
             isa.let_next_kernel_start()
 
-    def _row_starts(self, tile: Any, thread: Value) -> Array:
-        """Those of this thread's lines. Lines past the tile's end repeat its last."""
-        starts = lang.alloc(i32, self.passes)
-        for n in lang.loops("unroll", n=self.passes):
-            row = tile.start + n * self.lines_per_pass + thread // self.threads_per_line
-            starts[n] = self.rows.sources[lang.minimum(row, tile.end - 1)] * self.rows.pitch
+    def _row_starts(self, tile: Any) -> Array:
+        """Lane `i` holds those of lines `i`, `i + 32`, ... Past the end they repeat the last."""
+        starts = lang.alloc(i32, lang.ceil_div(self.spec.tiling.tile_n, 32))
+        for n in lang.loops("unroll", n=starts.shape[0]):
+            row = lang.minimum(tile.start + 32 * n + isa.lane_index(), tile.end - 1)
+            starts[n] = self.rows.sources[row] * self.rows.pitch
         return starts
 
-    def _copy(self, stage: Any, starts: Array, step: Value, thread: Value) -> None:
-        first_line, place = divmod(thread, self.threads_per_line)
-        wanted = step * self.threads_per_line + place
+    def _copy(self, stage: Any, starts: Array, step: Value) -> None:
+        """Afterwards wgmma may read the stage."""
+        t = self.spec.tiling
+        lanes_per_line = t.tile_k // self.length
+        line, place = divmod(isa.lane_index(), lanes_per_line)
+        wanted = step * lanes_per_line + place
         exists = lang.let(wanted < self.rows.length)
         offset, depth = lang.let(lang.select(exists, wanted, 0)), place * self.length
-        for n in range(self.passes):
-            line = n * self.lines_per_pass + first_line
-            with lang.when(line < self.spec.tiling.tile_n):
-                slot = self.stages[stage, 0, line, depth : depth + self.length]
-                isa.cp_async(slot, self.rows.vectors[starts[n] + offset], exists, inside=True)
+        for first in range(0, t.tile_n, 32 // lanes_per_line):
+            start = isa.shuffle(starts[first // 32], first % 32 + line)
+            slot = self.stages[stage, 0, first + line, depth : depth + self.length]
+            isa.cp_async(slot, self.rows.vectors[start + offset], exists, inside=True)
+        isa.cp_async_commit()
+        isa.cp_async_wait()
+        isa.fence_proxy_async()
+        isa.sync_warp()
 
 
 class NarrowingMainLoop(MainLoop):

@@ -6,7 +6,7 @@ An *assignment* is one token's choice of one expert, numbered `token * top + cho
 import math
 import operator
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple
 
 from warploom import isa, lang
@@ -37,9 +37,12 @@ class Routing(NamedTuple):
 
 def sort_by_expert(experts: Strided, routing: Routing, gpu: Gpu) -> Step:
     """`experts` is [token, choice]."""
-    count = math.prod(experts.shape)
-    kernel = _Sort(4 if count <= 1024 else 32, has_dependent_launch(gpu))
-    return step(kernel, experts=experts, top=Divisor.of(max(experts.shape[1], 1)), routing=routing)
+    (tokens, top), (token_stride, stride) = experts.shape, experts.strides
+    if tokens == 1 or token_stride == top * stride:  # then finding a choice takes no division
+        experts = replace(experts, shape=(tokens * top,), strides=(stride,))
+    kernel = _Sort(4 if tokens * top <= 1024 else 32, has_dependent_launch(gpu))
+    choices = contiguous_if(stride == 1, experts)
+    return step(kernel, experts=choices, top=Divisor.of(top), routing=routing)
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,7 +65,7 @@ class _Sort:
 
         earlier, equal = lang.alloc(i32), lang.alloc(i32)
         earlier[()] = equal[()] = 0
-        for _, _, expert in self._assignments(experts, top):
+        for _, expert in self._assignments(experts, top):
             earlier[()] += lang.cast((expert >= 0) & (expert < own), i32)
             equal[()] += lang.cast(expert == own, i32)
         by_warp = lang.alloc(i32, 2, self.warps, space="shared")
@@ -77,26 +80,24 @@ class _Sort:
         with lang.when(isa.thread_index() == 32 * self.warps - 1):
             routing.offsets[own] = place[()] + totals[1]
         with lang.when(totals[1] > 0):
-            for number, token, expert in self._assignments(experts, top):
+            for number, expert in self._assignments(experts, top):
                 matches = isa.ballot(expert == own)
                 with lang.when(expert == own):
                     lower_lanes = (lang.cast(1, u32) << lane) - 1
                     at = lang.let(place[()] + isa.popcount(matches & lower_lanes))
-                    routing.assignments[at], routing.tokens[at] = number, token
+                    routing.assignments[at], routing.tokens[at] = number, top.divmod(number)[0]
                 place[()] += isa.popcount(matches)
 
-    def _assignments(self, experts: Array, top: Divisor) -> Iterator[tuple[Value, Value, Value]]:
-        """A traced loop over this warp's, 32 at a time: the number, the token and the expert."""
-        count = experts.shape[0] * experts.shape[1]
+    def _assignments(self, experts: Array, top: Divisor) -> Iterator[tuple[Value, Value]]:
+        """A traced loop over this warp's, 32 at a time: the number and the expert."""
+        count = math.prod(experts.shape)
         turns = lang.ceil_div(count, 32 * _IN_FLIGHT * self.warps)
         for turn in lang.loops(turn=turns):
-            first = (isa.warp_index() * turns + turn) * _IN_FLIGHT * 32 + isa.lane_index()
+            first = lang.let((isa.warp_index() * turns + turn) * _IN_FLIGHT * 32 + isa.lane_index())
             loaded = []
-            for n in range(_IN_FLIGHT):
-                number = lang.let(first + 32 * n)
-                token, choice = top.divmod(number)
-                expert = lang.let(lang.select(number < count, experts[token, choice], -1))
-                loaded.append((number, token, expert))
+            for number in (first + 32 * n for n in range(_IN_FLIGHT)):
+                place = top.divmod(number) if experts.ndim == 2 else number
+                loaded.append((number, lang.let(lang.select(number < count, experts[place], -1))))
             yield from loaded
 
 
