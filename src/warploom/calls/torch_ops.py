@@ -222,7 +222,7 @@ class _Tracked(torch.autograd.Function):
         ctx.save_for_backward(*[kept.pop(name) for name in ctx.saved_names])
         ctx.options = kept
         ctx.set_materialize_grads(False)
-        return result
+        return tuple(result) if isinstance(result, list) else result  # autograd ignores a list
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if importlib.util.find_spec("torch") is None:
     raise ImportError("warploom.torch needs PyTorch: pip install 'warploom[torch]'.")
 
+from warploom.operators.attention.torch_op import attention
 from warploom.operators.conv.torch_op import conv2d
 from warploom.operators.dot.torch_op import dot
 from warploom.operators.matmul.torch_op import linear, matmul
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 __all__ = [
     "InductorPass",
     "accelerate",
+    "attention",
     "compile",
     "conv2d",
     "coverage",

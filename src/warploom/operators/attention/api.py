@@ -57,14 +57,19 @@ def attention(
     `k` and `v` may have fewer heads, and `v` another width. With `causal`, the last query sees
     the last key. A query that sees no key gives zeros. docs/attention.md has every option.
     """
-    factors = [
-        _default_scale(q) if scale is None else _positive("scale", scale),
-        1.0 if softcap is None else _positive("softcap", softcap),
-    ]
     indices = cache_seqlens, page_table, cu_seqlens_q, cu_seqlens_k
     sides = tuple(window) if isinstance(window, list) else window
     options = causal, sides, softcap is not None, return_lse
-    return perform(ATTENTION, (q, k, v, mask, sinks, *indices, out, None), factors, options)
+    arrays = q, k, v, mask, sinks, *indices, out, None
+    return perform(ATTENTION, arrays, factors(q, scale, softcap), options)
+
+
+def factors(q: Any, scale: float | None, softcap: float | None) -> list[float]:
+    """The numbers of a call, checked."""
+    return [
+        _default_scale(q) if scale is None else _positive("scale", scale),
+        1.0 if softcap is None else _positive("softcap", softcap),
+    ]
 
 
 def public_call(problem: Attention, operands: Operands, **options: Any) -> Callable[[], Any]:

@@ -20,17 +20,7 @@ def by_backend(
     problem: Attention, on_gpu: bool, run: Callable[[Operands], object]
 ) -> dict[str, Baseline]:
     """`run` under each of SDPA's kernels that may serve the problem."""
-    lacking = {
-        "a window": problem.window not in ((None, None), (None, 0)),
-        "a softcap": problem.softcap,
-        "sinks": problem.sinks,
-        "packed sequences": problem.packed_queries,
-        "a causal mask that is not square": _is_causal(problem) and problem.queries != problem.keys,
-        "a causal mask beside another": _is_causal(problem) and problem.mask is not None,
-    }
-    for what, is_wanted in lacking.items():
-        if is_wanted:
-            raise Error(f"SDPA does not take {what}")
+    require_sdpa(problem)
     backends = {"torch": SDPBackend.MATH}
     if on_gpu:
         backends = {"cudnn": SDPBackend.CUDNN_ATTENTION}
@@ -44,14 +34,28 @@ def by_backend(
     return {name: Baseline(partial(under, b), arrange=arrange) for name, b in backends.items()}
 
 
+def require_sdpa(problem: Attention) -> None:
+    lacking = {
+        "a window": problem.window not in ((None, None), (None, 0)),
+        "a softcap": problem.softcap,
+        "sinks": problem.sinks,
+        "packed sequences": problem.packed_queries,
+        "a causal mask that is not square": is_causal(problem) and problem.queries != problem.keys,
+        "a causal mask beside another": is_causal(problem) and problem.mask is not None,
+    }
+    for what, is_wanted in lacking.items():
+        if is_wanted:
+            raise Error(f"SDPA does not take {what}")
+
+
 def sdpa(problem: Attention, operands: Operands) -> Array:
     q, k, v = (operands[name] for name in "qkv")
     return scaled_dot_product_attention(
-        q, k, v, operands.get("mask"), is_causal=_is_causal(problem), enable_gqa=problem.group > 1
+        q, k, v, operands.get("mask"), is_causal=is_causal(problem), enable_gqa=problem.group > 1
     )
 
 
-def _is_causal(problem: Attention) -> bool:
+def is_causal(problem: Attention) -> bool:
     """One query is the last, and sees every key."""
     return problem.window[1] == 0 and problem.queries > 1
 

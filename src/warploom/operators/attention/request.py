@@ -22,16 +22,19 @@ def request(
     given = {name: window(name, array) for name, array in arrays.items()}
     problem = problem_of(given, causal, sides, has_softcap, return_lse)
     q = given["q"]
-    # The result's axes lie in memory as those of `q` do.
-    order = (*sorted(range(len(q.shape) - 1), key=lambda axis: -abs(q.strides[axis])), -1)
-    fresh = dense("o", q.dtype, (*q.shape[:-1], problem.v_width), order)
-    results = {"o": output(arrays.get("o"), None, fresh)}
+    results = {"o": output(arrays.get("o"), None, laid_like("o", q, problem.v_width))}
     if results["o"].dtype != q.dtype:
         raise Error(f"`out` must be {q.dtype.long_name}, as `q` is.")
     if return_lse:
         results["lse"] = Strided.packed("lse", f32, *q.shape[:-1])
     operands = as_operands(problem, given | results)
     return Request(problem, operands, results, check=functools.partial(check_indices, problem))
+
+
+def laid_like(name: str, like: Strided, width: int) -> Strided:
+    """A result with rows of that width, whose other axes lie in memory as those of `like` do."""
+    order = (*sorted(range(len(like.shape) - 1), key=lambda axis: -abs(like.strides[axis])), -1)
+    return dense(name, like.dtype, (*like.shape[:-1], width), order)
 
 
 def problem_of(
@@ -62,7 +65,7 @@ def problem_of(
     mask, whole = given.get("mask"), (batch, *q.shape[1:3], keys)
     if mask and broadcast_shape(mask.shape, whole) != whole:
         raise Error(f"`mask` has shape {mask.shape}, which does not broadcast to {whole}.")
-    left, right = _checked_window(sides)
+    left, right = checked_window(sides)
     return Attention(
         batch,
         heads=q.shape[1],
@@ -146,7 +149,7 @@ def _check_heads(given: Mapping[str, Strided], q: Strided, k: Strided, v: Stride
             )
 
 
-def _checked_window(sides: Any) -> tuple[int | None, int | None]:
+def checked_window(sides: Any) -> tuple[int | None, int | None]:
     if sides is None:
         return None, None
     is_pair = isinstance(sides, tuple) and len(sides) == 2

@@ -97,14 +97,19 @@ class KeyStream:
     def _clear_tail(self, tile: Array, real_rows: Value, full: Array) -> None:
         isa.mbarrier_wait(self.landed, self.tail_parity[()])
         self.tail_parity[()] ^= 1
-        zeros = lang.alloc(tile.dtype, 8)
-        zeros[...] = 0
-        pieces = self.width // 8
-        for turn in lang.loops(turn=lang.ceil_div((self.rows - real_rows) * pieces, 32)):
-            row, piece = divmod(turn * 32 + isa.lane_index(), pieces)
-            with lang.when(real_rows + row < self.rows):
-                isa.copy(tile[real_rows + row, piece * 8 : piece * 8 + 8], zeros)
+        clear_rows(tile, real_rows)
         isa.fence_proxy_async()
         isa.sync_warp()
         with lang.when(isa.elect()):
             isa.mbarrier_arrive(full)
+
+
+def clear_rows(tile: Array, first: Value) -> None:
+    """One warp zeroes a shared tile from row `first` on."""
+    zeros = lang.alloc(tile.dtype, 8)
+    zeros[...] = 0
+    rows, pieces = tile.shape[0], tile.shape[1] // 8
+    for turn in lang.loops(turn=lang.ceil_div((rows - first) * pieces, 32)):
+        row, piece = divmod(turn * 32 + isa.lane_index(), pieces)
+        with lang.when(first + row < rows):
+            isa.copy(tile[first + row, piece * 8 : piece * 8 + 8], zeros)

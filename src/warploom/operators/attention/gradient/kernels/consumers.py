@@ -1,0 +1,274 @@
+"""The two consumer warpgroups of the backward kernel, and the five products of a step.
+
+    scores = K Q.T    dP = V dO.T    dV += P dO    dK += dS Q    dQ = dS.T K
+
+Tiles are keys by queries, so P and dS go from registers into the products of dV and dK. dS also
+goes to shared memory, where each consumer finds half of dQ from it. That product comes last, so
+that one consumer may run ahead of the other, and multiply while the other finds its weights.
+"""
+
+from typing import Any, NamedTuple
+
+from warploom import isa, lang
+from warploom.ir.dtypes import DType, f32
+from warploom.isa.copying import copy
+from warploom.isa.ring import Cursor
+from warploom.lang import Array
+from warploom.operators.attention.gradient.kernels.loads import TileStream
+from warploom.operators.attention.gradient.kernels.query_sums import THREADS, QuerySums
+from warploom.operators.attention.gradient.kernels.spec import ROWS, Spec
+from warploom.operators.attention.gradient.kernels.weights import DELTA, Weights
+from warploom.operators.attention.gradient.kernels.work import KeyTile, QueryTile, WorkQueue
+
+WARPS = THREADS // 32
+
+
+class Gradients(NamedTuple):
+    """A kernel parameter. `dk` and `dv` have a head for each team."""
+
+    dq: Any
+    dk: Any
+    dv: Any
+
+
+class _Consumers:
+    """What both ways of sharing a step have in common."""
+
+    def __init__(
+        self,
+        spec: Spec,
+        keys: TileStream,
+        queries: TileStream,
+        query_sums: QuerySums,
+        weights: Weights,
+        gradients: Gradients,
+    ) -> None:
+        self.spec, self.keys, self.queries = spec, keys, queries
+        self.query_sums, self.weights, self.gradients = query_sums, weights, gradients
+        self.dtype, self.scale = gradients.dq.dtype, weights.scoring.scale
+        shape = spec.exchange_stages, spec.tile_keys, spec.tile_queries
+        self.exchange = lang.alloc(self.dtype, *shape, space="shared", name="exchange")
+        writing_warps = 4 * spec.tile_keys // ROWS
+        self.exchange_ring = isa.Ring(spec.exchange_stages, releases=2, producers=writing_warps)
+
+    def init(self) -> None:
+        self.exchange_ring.init()
+
+    def open(self, index: Any) -> None:
+        """Each role runs this first. `index` numbers its warpgroup."""
+        self.index = index
+        self.key_cursor, self.query_cursor = self.keys.ring.cursor(), self.queries.ring.cursor()
+        self.exchange_cursor = self.exchange_ring.cursor()
+        self.query_sums.open()
+
+    def take_keys(self, top: Any) -> tuple[Array, Array]:
+        """64 keys of the next tile, and their values."""
+        self.key_cursor.wait()
+        k, v = (stages[self.key_cursor.stage, top : top + ROWS] for stages in self.keys.tiles)
+        return k[:, 0 : self.spec.width], v
+
+    def take_queries(self) -> list[Array]:
+        """The next step's Q, dO and statistics."""
+        self.query_cursor.wait()
+        return [stages[self.query_cursor.stage] for stages in self.queries.tiles]
+
+    def publish(self, ds: Array, top: Any) -> None:
+        cursor = self.exchange_cursor
+        cursor.wait_until_empty()
+        copy(self.exchange[cursor.stage, top : top + ROWS], ds)
+        isa.fence_proxy_async()
+        _arrive_as_warp(cursor.ring.full[cursor.stage])
+
+    def last_products(self, tile: KeyTile, step: QueryTile, *product: Array) -> None:
+        """`product` is the last that reads the step's queries. dQ goes before or after it."""
+        width = self.spec.part_width
+        row, column = (
+            (self.index * ROWS, 0) if self.spec.splits_queries else (0, self.index * width)
+        )
+        dq = _fragment(f32, width, "dq")
+
+        def start_dq() -> None:
+            ds = self.exchange[self.exchange_cursor.stage, :, row : row + ROWS]
+            keys = self.keys.tiles[0][self.key_cursor.stage, :, column : column + width]
+            self.exchange_cursor.wait()
+            _start(dq, ds.T, keys, accumulate=False)
+
+        def deliver_dq() -> None:
+            with lang.when(isa.thread_index() % 128 == 0):
+                self.exchange_ring.release(self.exchange_cursor.stage)
+            self.exchange_cursor.advance()
+            first = tile.query_start + step.row + row
+            rows = self.gradients.dq[tile.batch, step.head, : tile.query_start + tile.queries]
+            place = rows[first : first + ROWS, column : column + width]
+            self.query_sums.deliver(dq, step, place, self.scale)
+
+        if self.spec.late_keys and (self.spec.splits_keys or self.index == 1):
+            start_dq()
+            _start(*product)
+            isa.wgmma_wait(1)
+            deliver_dq()
+            isa.wgmma_wait(0)
+            _release(self.query_cursor)
+        else:
+            _start(*product)
+            start_dq()
+            isa.wgmma_wait(1)
+            _release(self.query_cursor)
+            isa.wgmma_wait(0)
+            deliver_dq()
+
+    def store(self, array: Array, tile: KeyTile, top: Any, sums: Array) -> None:
+        first = tile.key_start + tile.number * self.spec.tile_keys + top
+        rows = array[tile.batch, tile.team, : tile.key_start + tile.keys]
+        copy(rows[first : first + ROWS, 0 : sums.shape[1]], sums)
+
+
+class SplitKeys(_Consumers):
+    """Each consumer keeps dK and dV of 64 keys."""
+
+    def run(self, work: WorkQueue) -> None:
+        spec = self.spec
+        with isa.role("consumer", range(WARPS), spec.registers):
+            self.open(isa.warp_index() // 4)
+            self.top = self.index * ROWS
+            for tile in work.take():
+                dk, dv = _zeros(spec.width, "dk"), _zeros(spec.value_width, "dv")
+                k, v = self.take_keys(self.top)
+                v = _in_registers(v) if spec.holds >= 1 else v
+                k = _in_registers(k) if spec.holds >= 2 else k
+                for step in work.steps(tile):
+                    self.step(tile, step, k, v, dk, dv)
+                _release(self.key_cursor)
+                self.store(self.gradients.dv, tile, self.top, dv)
+                self.store(self.gradients.dk, tile, self.top, dk * self.scale)
+
+    def step(
+        self, tile: KeyTile, step: QueryTile, k: Array, v: Array, dk: Array, dv: Array
+    ) -> None:
+        spec, columns = self.spec, self.spec.tile_queries
+        scores, dp = _fragment(f32, columns, "scores"), _fragment(f32, columns, "dp")
+        p, ds = _fragment(self.dtype, columns, "p"), _fragment(self.dtype, columns, "ds")
+        q, do, statistics = self.take_queries()
+        if spec.takes_turns:
+            with lang.when(self.index == 1):
+                isa.barrier_sync(1, THREADS)
+        _start(scores, k, q.T, accumulate=False)
+        _start(dp, v, do.T, accumulate=False)
+        isa.wgmma_wait(1)
+        if spec.takes_turns:
+            with lang.when(self.index == 0):
+                isa.barrier_arrive(1, THREADS)
+        key = tile.number * spec.tile_keys + self.top
+        self.weights.find(p, scores, statistics, tile, step, key)
+        if spec.early_values:
+            _start(dv, p, do)
+        elif spec.pinned:
+            isa.schedule_barrier()
+        isa.wgmma_wait(int(spec.early_values))
+        ds[...] = scores * (dp - statistics[DELTA])
+        if not spec.early_values:
+            _start(dv, p, do)
+        self.publish(ds, self.top)
+        self.last_products(tile, step, dk, ds, q)
+
+
+class SplitProducts(_Consumers):
+    """For wide heads, whose dK and dV of 64 keys fill the registers of a warpgroup each.
+
+    The first consumer finds P and keeps dV. It passes P on, and the second finds dS and keeps dK.
+    """
+
+    def __init__(self, spec: Spec, *others: Any) -> None:
+        super().__init__(spec, *others)
+        self.slopes = lang.alloc(f32, spec.tile_queries // 8, 128, 4, space="shared", name="slopes")
+        self.slope_ring = isa.Ring(1, releases=4, producers=4)
+
+    def init(self) -> None:
+        super().init()
+        self.slope_ring.init()
+
+    def run(self, work: WorkQueue) -> None:
+        spec, gradients = self.spec, self.gradients
+        roles = [
+            ("values", spec.value_width, self.value_step, gradients.dv, 1.0),
+            ("keys", spec.width, self.key_step, gradients.dk, self.scale),
+        ]
+        for index, (name, width, take_step, output, factor) in enumerate(roles):
+            with isa.role(name, range(4 * index, 4 * index + 4), spec.registers):
+                self.open(index)
+                self.slope_cursor = self.slope_ring.cursor()
+                for tile in work.take():
+                    sums, own = _zeros(width, "sums"), self.take_keys(0)[index]
+                    for step in work.steps(tile):
+                        take_step(tile, step, own, sums)
+                    _release(self.key_cursor)
+                    self.store(output, tile, 0, sums * factor)
+
+    def value_step(self, tile: KeyTile, step: QueryTile, k: Array, dv: Array) -> None:
+        columns = self.spec.tile_queries
+        scores, p = _fragment(f32, columns, "scores"), _fragment(self.dtype, columns, "p")
+        q, do, statistics = self.take_queries()
+        _start(scores, k, q.T, accumulate=False)
+        isa.wgmma_wait(0)
+        self.weights.find(p, scores, statistics, tile, step, tile.number * ROWS)
+        self.slope_cursor.wait_until_empty()
+        for own, place in self.slope_vectors(scores):
+            isa.copy(place, own)
+        _arrive_as_warp(self.slope_ring.full[0])
+        self.slope_cursor.advance()
+        self.last_products(tile, step, dv, p, do)
+
+    def key_step(self, tile: KeyTile, step: QueryTile, v: Array, dk: Array) -> None:
+        columns = self.spec.tile_queries
+        dp, slopes = _fragment(f32, columns, "dp"), _fragment(f32, columns, "slopes")
+        ds = _fragment(self.dtype, columns, "ds")
+        q, do, statistics = self.take_queries()
+        _start(dp, v, do.T, accumulate=False)
+        self.slope_cursor.wait()
+        for own, place in self.slope_vectors(slopes):
+            isa.copy(own, place)
+        _release(self.slope_cursor)
+        isa.wgmma_wait(0)
+        ds[...] = slopes * (dp - statistics[DELTA])
+        self.publish(ds, 0)
+        self.last_products(tile, step, dk, ds, q)
+
+    def slope_vectors(self, fragment: Array) -> list[tuple[Array, Array]]:
+        """Both warpgroups hold a tile alike, so each thread hands its registers to its twin."""
+        count, thread = self.slopes.shape[0], isa.thread_index() % 128
+        registers = lang.alloc(f32, count, 4, over=fragment)
+        return [(registers[n], self.slopes[n, thread]) for n in range(count)]
+
+
+def _fragment(dtype: DType, columns: int, name: str) -> Array:
+    return lang.alloc(dtype, ROWS, columns, space="fragment", name=name)
+
+
+def _zeros(columns: int, name: str) -> Array:
+    sums = _fragment(f32, columns, name)
+    sums[...] = 0.0
+    return sums
+
+
+def _in_registers(tile: Array) -> Array:
+    held = _fragment(tile.dtype, tile.shape[1], "held")
+    copy(held, tile)
+    return held
+
+
+def _start(sums: Array, a: Array, b: Array, accumulate: bool = True) -> None:
+    """One product, as a group of its own."""
+    isa.wgmma_fence()
+    isa.wgmma(sums, a, b, accumulate=accumulate)
+    isa.wgmma_commit()
+
+
+def _arrive_as_warp(barrier: Array) -> None:
+    isa.sync_warp()
+    with lang.when(isa.elect()):
+        isa.mbarrier_arrive(barrier)
+
+
+def _release(cursor: Cursor) -> None:
+    _arrive_as_warp(cursor.ring.empty[cursor.stage])
+    cursor.advance()
