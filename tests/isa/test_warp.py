@@ -185,3 +185,23 @@ def test_a_warp_reduces_a_shared_vector(conforms, dtype):
     every = np.append(x, dtype.numpy.type(112))
     wanted = np.array([every.sum(dtype=x.dtype), every.max(), every.min()], x.dtype)
     conforms(reduce, x, gives=[wanted], target="sm_80")
+
+
+def test_one_products_sums_become_the_next_ones_second_factor(conforms):
+    @wl.kernel
+    def chained(a, b, out):
+        isa.launch(1, threads=32)
+        left = wl.alloc(wl.bf16, 16, 16, space="fragment")
+        right, moved = (wl.alloc(wl.bf16, 16, 8, space="fragment") for _ in range(2))
+        sums = wl.alloc(wl.f32, 16, 8, space="fragment")
+        left[...], right[...], sums[...] = a, b, 0.0
+        isa.mma(sums, left, right)
+        rounded = wl.cast(sums, wl.bf16)
+        for row in 0, 8:
+            isa.movmatrix(moved[row : row + 8], rounded[row : row + 8])
+        isa.mma(sums, left, moved)
+        out[...] = sums
+
+    a, b = integers(wl.bf16, 16, 16), integers(wl.bf16, 16, 8)
+    once = product(a, b)
+    conforms(chained, a, b, gives=[once + product(a, once)], target="sm_80")

@@ -57,7 +57,7 @@ from warploom.isa.tma import (
     tma_prefetch,
     tma_store,
 )
-from warploom.isa.warp import ldmatrix, mma, stmatrix
+from warploom.isa.warp import ldmatrix, mma, movmatrix, stmatrix
 from warploom.isa.warpgroup import wgmma, wgmma_commit, wgmma_fence, wgmma_wait
 from warploom.isa.wmma import wmma_fill, wmma_load_a, wmma_load_b, wmma_mma, wmma_store
 from warploom.lang import elements, launch, role
@@ -70,10 +70,10 @@ __all__ = [
     "fast_exp2", "fast_log2", "fast_reciprocal", "fast_rsqrt", "fast_sin", "fast_sqrt", "fast_tanh",
     "fence_mbarrier_init", "fence_proxy_async", "flag_set", "flag_wait", "grid_size",
     "grouped_tile", "instruction", "lane_index", "launch", "ldmatrix", "let_next_kernel_start",
-    "lop3", "mbarrier", "mbarrier_arrive", "mbarrier_init", "mbarrier_wait", "mma", "operand",
-    "popcount", "prefetch", "prefetch_tensor_maps", "prmt", "role", "schedule_barrier", "shuffle",
-    "shuffle_xor", "stmatrix", "store_async", "sync_threads", "sync_warp", "thread_index",
-    "tma_load", "tma_load_im2col", "tma_prefetch", "tma_store", "wait_for_previous_kernel",
-    "warp_index", "warp_reduce", "wgmma", "wgmma_commit", "wgmma_fence", "wgmma_wait", "wmma_fill",
-    "wmma_load_a", "wmma_load_b", "wmma_mma", "wmma_store",
+    "lop3", "mbarrier", "mbarrier_arrive", "mbarrier_init", "mbarrier_wait", "mma", "movmatrix",
+    "operand", "popcount", "prefetch", "prefetch_tensor_maps", "prmt", "role", "schedule_barrier",
+    "shuffle", "shuffle_xor", "stmatrix", "store_async", "sync_threads", "sync_warp",
+    "thread_index", "tma_load", "tma_load_im2col", "tma_prefetch", "tma_store",
+    "wait_for_previous_kernel", "warp_index", "warp_reduce", "wgmma", "wgmma_commit", "wgmma_fence",
+    "wgmma_wait", "wmma_fill", "wmma_load_a", "wmma_load_b", "wmma_mma", "wmma_store",
 ]  # fmt: skip

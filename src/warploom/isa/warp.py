@@ -12,7 +12,7 @@ from warploom.errors import Error
 from warploom.ir.dtypes import bf16, f16, f32
 from warploom.ir.instr import AssemblyOperand
 from warploom.isa import encoding, fragments
-from warploom.isa.declare import Instruction, Selection, copy_semantics, require_views, semantics
+from warploom.isa.declare import Instruction, Selection, copy_semantics, require_views, spelled, semantics
 
 _LINE_BYTES = 16  # ldmatrix and stmatrix move matrices of 8 such lines
 
@@ -151,6 +151,30 @@ def _stmatrix(dtype: ir.DType, held: ir.DType, shape: tuple[int, ...]) -> ir.Ins
     return ir.Instr(
         "isa.stmatrix", ports, encode, copy_semantics(ports), unit="warp",
         needs=ir.Needs("sm_90", (7, 8)),
+    )  # fmt: skip
+
+
+@Instruction
+def movmatrix(dst: Any, src: Any) -> Selection:
+    """A warp copies 8x8 elements of 16 bits, from the layout of mma's sums to that of its `b`."""
+    require_views("movmatrix", dst=dst, src=src)
+    if src.dtype.size_bytes != 2:
+        raise Error(f"movmatrix moves 16-bit elements, not {src.dtype}.")
+    return _movmatrix(src.dtype), (dst, src)
+
+
+@functools.cache
+def _movmatrix(dtype: ir.DType) -> ir.Instr:
+    spread, paired = [(8, 4, "thread")], [(4, 1, "thread"), (2, 1, "register")]
+    tiles = {"dst": ir.Layout([paired, spread]), "src": ir.Layout([spread, paired])}
+    ports = (
+        ir.Port("dst", dtype, ("fragment",), (8, 8), False, True),
+        ir.Port("src", dtype, ("fragment",), (8, 8)),
+    )
+    encode = spelled("movmatrix.sync.aligned.m8n8.trans.b16 $dst, $src;", ports, tiles)
+    return ir.Instr(
+        "isa.movmatrix", ports, encode, copy_semantics(ports), unit="warp",
+        needs=ir.Needs("sm_80", (7, 8)),
     )  # fmt: skip
 
 

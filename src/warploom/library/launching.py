@@ -55,6 +55,7 @@ class Sized:
     packed: bool = False
     constant: bool = False
     aligned: bool = False
+    strides: tuple[int, ...] | None = None  # to compile in, in place of `axis`
 
 
 # An int is an i32, and a float or a Scalar is an f32. An `ir.Const` has a type of its own.
@@ -117,8 +118,8 @@ def _declared(name: str, argument: Any) -> tuple[lang.Tensor | ir.DType, Strided
             return _tensor(name, argument, None), argument
         case Contiguous(array, axis):
             return _tensor(name, array, axis % len(array.shape)), array
-        case Sized(array, sizes, axis, packed, constant, aligned):
-            strides = None if packed else _tensor(name, array, axis).strides
+        case Sized(array, sizes, axis, packed, constant, aligned, fixed):
+            strides = None if packed else fixed or _tensor(name, array, axis).strides
             return lang.Tensor(array.dtype, sizes, strides, constant, aligned=aligned), array
         case ir.Const(value):
             return argument.dtype, value
