@@ -1,5 +1,5 @@
 """The kernel families of attention."""
 
-from warploom.operators.attention.kernels import prefill
+from warploom.operators.attention.kernels import decode, prefill
 
-FAMILIES = {prefill.FAMILY: prefill}
+FAMILIES = {prefill.FAMILY: prefill, decode.FAMILY: decode}

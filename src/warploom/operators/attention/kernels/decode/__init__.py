@@ -1,0 +1,131 @@
+"""The family for a few queries on a long cache: its configurations, estimates and plan."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from warploom.errors import Error, TargetError
+from warploom.ir.dtypes import f32, i32
+from warploom.library import Config, Gpu, Plan, Scalar, Strided
+from warploom.library.launching import Sized, step
+from warploom.library.request import expanded
+from warploom.library.settings import POLICIES, as_config, read_settings
+from warploom.operators.attention.kernels.decode import cost
+from warploom.operators.attention.kernels.decode.balanced import (
+    Balanced,
+    Merge,
+    Workspace,
+)
+from warploom.operators.attention.kernels.decode.cache import Cache, Flattened
+from warploom.operators.attention.kernels.decode.clustered import Clustered
+from warploom.operators.attention.kernels.decode.mainloop import Scores
+from warploom.operators.attention.kernels.decode.partials import Results
+from warploom.operators.attention.kernels.decode.settings import (
+    VECTOR,
+    Settings,
+    Shape,
+    runs_of,
+    sections_of,
+    setup_tiles,
+    shared_bytes,
+)
+from warploom.operators.attention.kernels.operands import Staging
+from warploom.operators.attention.kernels.sequences import Window
+from warploom.operators.attention.problem import Attention
+
+FAMILY = "decode"
+_SPLITS = (1, 2, 4, 8, 16)
+_MOST_ROWS = 256  # that share a head of keys; beyond that the tensor cores set the pace
+
+
+def candidates(problem: Attention, gpu: Gpu, split_k: int) -> list[Config]:
+    found = []
+    for warps, stages in (2, 2), (4, 2), (4, 3), (8, 2), (8, 3):
+        base = Settings(warps=warps, stages=stages)
+        found += [replace(base, splits=splits, prefetch=2) for splits in _SPLITS]
+        found += [replace(base, blocks_per_sm=count) for count in (1, 2, 3) if warps * count >= 4]
+    return [as_config(FAMILY, settings) for settings in found]
+
+
+def variants(problem: Attention, config: Config, gpu: Gpu) -> list[Config]:
+    s = _settings(config)
+    changes = [replace(s, prefetch=count) for count in (0, 4)]
+    changes += [replace(s, tile_keys=48 - s.tile_keys), replace(s, policy="evict_first")]
+    return [as_config(FAMILY, changed) for changed in changes]
+
+
+def estimate(problem: Attention, config: Config, gpu: Gpu) -> float:
+    s = _settings(config)
+    _require_fit(problem, s, gpu)
+    cost.require_even_work(problem, s, gpu)
+    return cost.estimate_us(problem, s, gpu)
+
+
+def plan(problem: Attention, config: Config, operands: Mapping[str, Strided], gpu: Gpu) -> Plan:
+    s, shape, staging = _settings(config), Shape.of(problem), Staging(operands)
+
+    q, k, v = (staging.for_tma(name).array for name in "qkv")
+    table = operands["page_table"] if shape.page_size else None
+    pages, lengths = operands["k"].shape[0], operands.get("cache_seqlens")
+    cache = Cache(Flattened.of("k", k), Flattened.of("v", v), problem.keys, pages, lengths, table)
+    softcap = Scalar("softcap") if problem.softcap else None
+    scores = Scores(Scalar("scale"), softcap, _whole_mask(problem, operands), Window.of(problem))
+    results = Results(*map(operands.get, ("o", "lse", "sinks")))
+    queries = Sized(q, ("batch", "heads", "queries", problem.width), axis=3)
+    common = {"q": queries, "cache": cache, "scores": scores, "results": results}
+
+    sections = sections_of(problem)
+    if not s.blocks_per_sm:
+        early = {
+            "early_lengths": lengths and Sized(lengths, ("batch",), constant=True),
+            "early_table": table and Sized(table, ("batch", "entries"), constant=True),
+        }
+        return staging.plan([step(Clustered(shape, s), **common, **early, sections=sections)], gpu)
+
+    def scratch(name: str, like: Strided, *sizes: str | int) -> Sized:
+        known = {"runs": runs_of(problem, s, gpu), "sections": sections}
+        extents = [known[size] if isinstance(size, str) else size for size in sizes]
+        return Sized(staging.scratch(name, like, *extents), sizes, packed=True)
+
+    floats, parts = Strided.packed("", f32), ("runs", 2, "sections", shape.vectors)
+    workspace = Workspace(
+        scratch("cuts", Strided.packed("", i32), "runs", 2),
+        scratch("statistics", floats, *parts, 2),
+        scratch("sums", floats, *parts, VECTOR),
+    )
+    attend = step(Balanced(shape, s), **common, workspace=workspace)
+    return staging.plan([attend, step(Merge(shape), results=results, workspace=workspace)], gpu)
+
+
+def _whole_mask(problem: Attention, operands: Mapping[str, Strided]) -> Strided | None:
+    whole = problem.batch, problem.heads, problem.queries, problem.keys
+    return expanded(operands["mask"], whole) if problem.mask else None
+
+
+def _settings(config: Config) -> Settings:
+    return read_settings(
+        Settings,
+        config,
+        splits=range(1, 17),
+        blocks_per_sm=range(9),
+        warps=(2, 4, 8, 16),
+        tile_keys=(16, 32),
+        stages=range(1, 9),
+        prefetch=range(0, 17, 2),
+        policy=POLICIES,
+    )
+
+
+def _require_fit(problem: Attention, s: Settings, gpu: Gpu) -> None:
+    if gpu.capability != (9, 0):
+        raise TargetError(f"attention needs Hopper's wgmma, and the {gpu.name} is {gpu.target}.")
+    if problem.packed_queries:
+        raise Error("it takes no packed queries.")
+    if (rows := problem.group * problem.queries) > _MOST_ROWS:
+        raise Error(f"{rows} rows share each head of keys, and it takes {_MOST_ROWS}.")
+    needed = shared_bytes(Shape.of(problem), s) * max(s.blocks_per_sm, 1)
+    if needed > gpu.shared_bytes:
+        raise Error(f"its stages take {needed} bytes of shared memory, of {gpu.shared_bytes}.")
+    if s.blocks_per_sm and (s.splits > 1 or s.prefetch):
+        raise Error("balanced runs have no cluster, and no place to prefetch from.")
+    if problem.batch * (problem.keys // s.tile_keys + 2 * setup_tiles(s)) >= 2**30:
+        raise Error("it counts the tiles of all sequences in 30 bits.")

@@ -1,0 +1,204 @@
+"""One warp's loads of keys and values, from a contiguous or a paged cache.
+
+They are `cp.async`s, which take a page of any size, and give zeros for the keys past a sequence's
+end and for a page that does not exist. So nothing that is left in a cache reaches a product.
+"""
+
+import math
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from warploom import isa, lang
+from warploom.errors import Error
+from warploom.ir.dtypes import i32
+from warploom.isa.atomics import atomic_load
+from warploom.lang import Array, Value
+from warploom.library import Strided
+from warploom.library.launching import Sized
+from warploom.operators.attention.kernels.decode.settings import STRIP, Settings, Shape, round_up
+from warploom.operators.attention.kernels.sequences import clamp
+
+_PIECE = 8  # elements in one copy of 16 bytes
+_ROWS_AT_ONCE = 4  # a warp's copies cover a strip of four keys
+_MOST_ROWS = 2**31 - 1
+
+
+class Flattened(NamedTuple):
+    """A kernel parameter: `k` or `v`, as overlapping rows, one wherever a key could start.
+
+    A key is then found by 32-bit arithmetic, and checked against one bound. The steps count rows.
+    """
+
+    rows: Any
+    page_step: Any
+    head_step: Any
+    token_step: Any
+
+    @staticmethod
+    def of(name: str, array: Strided) -> "Flattened":
+        *sizes, width = array.shape
+        strides = [stride * (size > 1) for size, stride in zip(sizes, array.strides, strict=False)]
+        last = sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
+        unit = _PIECE if last // _PIECE < _MOST_ROWS else math.gcd(*strides, 256)
+        if last // unit >= _MOST_ROWS:
+            raise Error(
+                f"`{name}` spans {2 * last >> 30} GiB, and its strides must then be multiples of "
+                f"more than {2 * unit} bytes."
+            )
+        rows = replace(array, shape=(last // unit + 1, width), strides=(unit, 1))
+        declared = Sized(rows, (f"{name}_count", width), strides=(unit, 1))
+        return Flattened(declared, *(stride // unit for stride in strides))
+
+    def row(self, page: Value, head: Value, token: Value) -> Value:
+        return page * self.page_step + head * self.head_step + token * self.token_step
+
+
+class Cache(NamedTuple):
+    """A kernel parameter. `room` is how many keys a sequence can have."""
+
+    k: Flattened
+    v: Flattened
+    room: Any
+    pages: Any
+    lengths: Any
+    page_table: Any
+
+
+class CacheReader:
+    """Finds the keys of a sequence.
+
+    With `bypass_l1`, indices are read from L2. A kernel that reads them before its wait for the
+    previous one needs that, or it could later find those stale values in L1.
+    """
+
+    def __init__(self, cache: Cache, shape: Shape, bypass_l1: bool) -> None:
+        self.cache, self.page_size, self.bypass_l1 = cache, shape.page_size, bypass_l1
+
+    def length(self, sequence: Value) -> Value:
+        lengths, room = self.cache.lengths, self.cache.room
+        if lengths is None:
+            return room
+        return lang.let(clamp(self._index(lengths[sequence, ...]), 0, room), "keys")
+
+    def page(self, sequence: Value, key: Value) -> Value:
+        """The page that has a key, or -1 if the table names none. Unpaged, a sequence is a page."""
+        if self.page_size is None:
+            return sequence
+        table = self.cache.page_table
+        named = self._index(
+            table[sequence, lang.minimum(key // self.page_size, table.shape[1] - 1), ...]
+        )
+        return lang.select((named >= 0) & (named < self.cache.pages), lang.cast(named, i32), -1)
+
+    def token(self, key: Value) -> Value:
+        """A key's place in its page."""
+        return key if self.page_size is None else key % self.page_size
+
+    def _index(self, element: Array) -> Value:
+        return atomic_load(element, order="relaxed") if self.bypass_l1 else element[()]
+
+    def prefetch(self, page: Value, head: Value, key: Value, keys: Value) -> None:
+        """Asks L2 for one key and its value."""
+        with lang.when((key < keys) & (page >= 0)):
+            for array in self.cache.k, self.cache.v:
+                row = array.rows[lang.let(array.row(page, head, self.token(key)))]
+                for column in range(0, row.shape[0], STRIP):
+                    isa.prefetch(row[column : column + _PIECE])
+
+
+class Stages:
+    """Each warp's ring of tiles in shared memory."""
+
+    def __init__(self, dtype: Any, shape: Shape, s: Settings) -> None:
+        tiles = s.warps, s.stages, s.tile_keys
+        self.keys = lang.alloc(dtype, *tiles, round_up(shape.width, STRIP), space="shared")
+        self.values = lang.alloc(dtype, *tiles, round_up(shape.value_width, STRIP), space="shared")
+        self.policy = isa.cache_policy(s.policy) if s.policy else None
+
+
+class Walk(NamedTuple):
+    """A warp takes the tiles `first`, `first + stride`, ... before `end`, of one sequence."""
+
+    sequence: Value
+    keys: Value
+    first: Value
+    end: Value
+    stride: int
+
+    @property
+    def steps(self) -> Value:
+        return lang.ceil_div(self.end - self.first, self.stride)
+
+    def tile(self, step: Any) -> Value:
+        return self.first + step * self.stride
+
+
+class TileLoader:
+    """Loads the tiles of one walk.
+
+    Where a tile lies in one page, the lanes look up the pages of 32 steps at once, so that few
+    loads wait for a look-up. Smaller pages are looked up key by key.
+    """
+
+    def __init__(self, reader: CacheReader, stages: Stages, head: Value, walk: Walk) -> None:
+        self.reader, self.stages, self.head, self.walk = reader, stages, head, walk
+        self.tile_keys = stages.keys.shape[2]
+        self.pages = None
+        if reader.page_size and reader.page_size % self.tile_keys == 0:
+            self.pages = lang.alloc(i32)
+            self._look_up(0)
+
+    def _look_up(self, step: Any) -> None:
+        assert self.pages is not None
+        key = self.walk.tile(step + isa.lane_index()) * self.tile_keys
+        self.pages[()] = self.reader.page(self.walk.sequence, key)
+
+    def prefetch(self, steps: int) -> None:
+        """Asks L2 for the tiles of the first steps, a key for each lane."""
+        walk, wanted = self.walk, []
+        for turn in range(steps * self.tile_keys // 32):
+            step, row = divmod(turn * 32 + isa.lane_index(), self.tile_keys)
+            key = walk.tile(step) * self.tile_keys + row
+            if self.pages is None:
+                wanted.append((self.reader.page(walk.sequence, key), key))
+            else:
+                wanted.append((isa.shuffle(self.pages[()], step), key))
+        for page, key in wanted:
+            self.reader.prefetch(page, self.head, key, walk.keys)
+
+    def differs_from(self, other: "TileLoader") -> Value:
+        """Whether, anywhere in this warp, the two have read another length or other pages."""
+        differs = self.walk.keys != other.walk.keys
+        if self.pages is not None and other.pages is not None:
+            differs |= self.pages[()] != other.pages[()]
+        return isa.ballot(differs) != 0
+
+    def fill(self) -> None:
+        """Starts a step in every stage."""
+        for stage in lang.loops(stage=self.stages.keys.shape[1]):
+            self.start(stage, stage)
+
+    def start(self, step: Value, stage: Value) -> None:
+        """Starts the loads of one step, as one group. Past the last step, the group is empty."""
+        with lang.when(self.walk.tile(step) < self.walk.end):
+            page = None
+            if self.pages is not None:
+                with lang.when((step > 0) & (step % 32 == 0)):
+                    self._look_up(step)
+                page = isa.shuffle(self.pages[()], step % 32)
+            for first_row in range(0, self.tile_keys, _ROWS_AT_ONCE):
+                row = first_row + isa.lane_index() // 8
+                self._copy_row(stage, row, self.walk.tile(step) * self.tile_keys + row, page)
+        isa.cp_async_commit()
+
+    def _copy_row(self, stage: Value, row: Value, key: Value, page: Value | None) -> None:
+        cache, stages = self.reader.cache, self.stages
+        page = lang.let(self.reader.page(self.walk.sequence, key) if page is None else page)
+        exists = lang.let((key < self.walk.keys) & (page >= 0))
+        for ring, array in (stages.keys, cache.k), (stages.values, cache.v):
+            number = lang.select(exists, array.row(page, self.head, self.reader.token(key)), -1)
+            source = array.rows[lang.let(number)]
+            for strip in range(0, ring.shape[3], STRIP):
+                first = strip + isa.lane_index() % 8 * _PIECE
+                into = ring[isa.warp_index(), stage, row, first : first + _PIECE]
+                isa.cp_async(into, source[first : first + _PIECE], policy=stages.policy)

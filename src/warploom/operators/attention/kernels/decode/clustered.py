@@ -1,0 +1,111 @@
+"""Decoding in one launch: a cluster shares each sequence, and merges through shared memory."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from warploom import isa, lang
+from warploom.ir.dtypes import f32
+from warploom.lang import Array, Value
+from warploom.operators.attention.kernels.decode.cache import Cache, CacheReader, TileLoader, Walk
+from warploom.operators.attention.kernels.decode.mainloop import MainLoop, Scores
+from warploom.operators.attention.kernels.decode.partials import (
+    Partial,
+    Results,
+    Rows,
+    merged,
+    shared_among_threads,
+)
+from warploom.operators.attention.kernels.decode.settings import VECTOR, Settings, Shape
+from warploom.tile.pipeline import wait_and_launch_dependents
+
+
+@dataclass(frozen=True)
+class Clustered:
+    """The warps of a cluster take a sequence's tiles in turn, so its length sets their work."""
+
+    name: ClassVar[str] = "attention_decode"
+    shape: Shape
+    s: Settings
+
+    def __call__(
+        self,
+        q: Array,
+        cache: Cache,
+        scores: Scores,
+        results: Results,
+        sections: Value,
+        early_lengths: Array | None = None,
+        early_table: Array | None = None,
+    ) -> None:
+        """The `early` arrays are the cache's own, declared so that they can be read at once."""
+        s, threads = self.s, self.s.warps * 32
+        blocks = q.shape[0] * sections * s.splits
+        isa.launch(blocks, threads=threads, cluster=s.splits, dependent=True)
+        sequence, section = map(lang.let, divmod(isa.block_index() // s.splits, sections))
+        rows = Rows(self.shape, section, q.shape[2])
+        loop = MainLoop(q, scores, rows, s)
+        exchange = _Exchange(self.shape, s) if s.splits > 1 else None
+
+        def loader_of(source: Cache) -> TileLoader:
+            reader = CacheReader(source, self.shape, bypass_l1=True)
+            keys = reader.length(sequence)
+            first, end = scores.tiles(keys, rows.queries, s.tile_keys)
+            own = isa.block_index() % s.splits * s.warps + isa.warp_index()
+            walk = Walk(sequence, keys, lang.let(first + own), lang.let(end), s.splits * s.warps)
+            return TileLoader(reader, loop.stages, rows.kv_head, walk)
+
+        # The length and the pages are first read while the kernel before may still change them.
+        # That guess starts the first loads with no delay. It is checked while they are in flight.
+        loader = guess = loader_of(cache._replace(lengths=early_lengths, page_table=early_table))
+        guess.prefetch(s.prefetch)
+        wait_and_launch_dependents(True)
+        loop.load_queries(sequence)
+        guess.fill()
+        if early_lengths is not None or early_table is not None:
+            loader = loader_of(cache)
+            with lang.when(loader.differs_from(guess)):
+                isa.cp_async_wait(0)
+                loader.fill()
+        loop.run(loader)
+
+        if exchange is None:
+            for vector in shared_among_threads(self.shape.vectors, threads):
+                results.store(rows, sequence, vector, loop.result(vector))
+        else:
+            exchange.send(loop)
+            exchange.receive(results, rows, sequence)
+
+
+class _Exchange:
+    """Each block of a cluster finishes an equal share of the result, which all send to it."""
+
+    def __init__(self, shape: Shape, s: Settings) -> None:
+        self.vectors, self.blocks, self.threads = shape.vectors, s.splits, s.warps * 32
+        self.share = lang.ceil_div(shape.vectors, s.splits)
+        self.statistics = lang.alloc(f32, s.splits, self.share, 2, space="shared")
+        self.sums = lang.alloc(f32, s.splits, self.share, VECTOR, space="shared")
+        self.arrived = lang.alloc(isa.mbarrier, space="shared")
+        self.first = isa.cluster_rank() * self.share
+        with lang.when(isa.thread_index() == 0):
+            count = lang.maximum(lang.minimum(self.vectors - self.first, self.share), 0)
+            isa.mbarrier_init(self.arrived, 1)
+            isa.mbarrier_arrive(self.arrived, expect_bytes=s.splits * count * 4 * (2 + VECTOR))
+            isa.fence_mbarrier_init()
+        isa.cluster_arrive(relaxed=True)
+
+    def send(self, loop: MainLoop) -> None:
+        isa.cluster_wait()
+        for vector in shared_among_threads(self.vectors, self.threads):
+            owner, place = divmod(vector, self.share)
+            parts = loop.result(vector).in_registers()
+            for inbox, part in zip((self.statistics, self.sums), parts, strict=True):
+                into = inbox[isa.cluster_rank(), place].at(owner)
+                isa.store_async(into, part, self.arrived.at(owner))
+
+    def receive(self, results: Results, rows: Rows, sequence: Value) -> None:
+        isa.mbarrier_wait(self.arrived, 0, scope="cluster")
+        for place in shared_among_threads(self.share, self.threads):
+            with lang.when(self.first + place < self.vectors):
+                statistics, sums = self.statistics[:, place], self.sums[:, place]
+                parts = [Partial.load(statistics[n], sums[n]) for n in range(self.blocks)]
+                results.store(rows, sequence, self.first + place, merged(parts))

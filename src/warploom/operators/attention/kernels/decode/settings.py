@@ -1,0 +1,85 @@
+"""What is compiled into the decoding kernels, and the sizes that follow from it."""
+
+from dataclasses import dataclass
+
+from warploom.lang import ceil_div
+from warploom.library import Gpu
+from warploom.operators.attention.problem import Attention
+
+MMA_ROWS = 8  # the narrow side of mma.sync, which the rows take
+STRIP = 64  # elements in 128 bytes, which eight lanes load together
+VECTOR = 4  # columns of one row that a thread merges and stores
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    """The keys are split in one of two ways.
+
+    With `blocks_per_sm` of 0, each sequence is divided among a cluster of `splits` blocks, in one
+    launch. Otherwise the tiles of all sequences are divided evenly among that many blocks an SM,
+    and a second launch merges the sequences that were cut.
+    """
+
+    splits: int = 1
+    blocks_per_sm: int = 0
+    warps: int = 4  # each has its own tiles of keys, and its own ring of stages
+    tile_keys: int = 16
+    stages: int = 3
+    prefetch: int = 0  # tiles that each warp asks of L2 while the kernel before still runs
+    policy: str = ""  # of L2, for keys and values
+
+
+@dataclass(frozen=True, slots=True)
+class Shape:
+    """A block has `rows` pairs of a query and a head, out of those that share a head of keys."""
+
+    rows: int
+    group: int
+    width: int
+    value_width: int
+    page_size: int | None
+
+    @staticmethod
+    def of(problem: Attention) -> "Shape":
+        """The sums of wide heads leave registers for fewer rows."""
+        most = 32 if max(problem.width, problem.v_width) <= 128 else 16
+        rows = min(most, 1 << max(problem.group * problem.queries - 1, 0).bit_length())
+        page_size = problem.page_size if problem.keys else None
+        return Shape(rows, problem.group, problem.width, problem.v_width, page_size)
+
+    @property
+    def mma_rows(self) -> int:
+        return round_up(self.rows, MMA_ROWS)
+
+    @property
+    def vectors(self) -> int:
+        """How many pieces the block's result is cut into."""
+        return self.rows * self.value_width // VECTOR
+
+
+def sections_of(problem: Attention) -> int:
+    """Each head of keys has a section for each tile of its rows, and a block serves one section."""
+    return problem.kv_heads * ceil_div(problem.group * problem.queries, Shape.of(problem).rows)
+
+
+def runs_of(problem: Attention, s: Settings, gpu: Gpu) -> int:
+    """How many equal runs the tiles of all sequences are cut into."""
+    return max(1, gpu.sms * s.blocks_per_sm // max(sections_of(problem), 1))
+
+
+def setup_tiles(s: Settings) -> int:
+    """What starting a sequence costs a block, counted in tiles. So an empty one has a run too."""
+    return s.warps
+
+
+def round_up(size: int, multiple: int) -> int:
+    return ceil_div(size, multiple) * multiple
+
+
+def shared_bytes(shape: Shape, s: Settings) -> int:
+    width, value_width = round_up(shape.width, STRIP), round_up(shape.value_width, STRIP)
+    stages = 2 * s.warps * s.stages * s.tile_keys
+    warp_sums = 4 * s.warps * shape.rows * (round_up(shape.value_width, 16) + 4)
+    inbox = 24 * round_up(shape.vectors, s.splits) if s.splits > 1 else 0
+    rest = 2 * shape.mma_rows * width + 8 * s.warps * shape.rows + inbox + 1024
+    return max(stages * width, warp_sums) + stages * value_width + rest
