@@ -126,7 +126,7 @@ def shippable(problems: Iterable[Problem], most_flops: float = MOST_FLOPS) -> li
 def _shape(problem: Problem) -> tuple[object, ...]:
     if isinstance(problem, Conv2d):
         return problem.batch, problem.size, problem.in_channels, problem.out_channels
-    return problem.m, getattr(problem, "n", None), problem.k
+    return tuple(getattr(problem, name) for name in problem.sizes if name != "batch")
 
 
 def measure(folder: Path, options: list[str]) -> int:

@@ -33,6 +33,8 @@ TARGETS = {
     "attention": (1.10, 1.00),
     "attention-training": (1.03, 0.92),
     "attention-decode": (1.20, 0.98),
+    "experts": (1.15, 1.02),
+    "expert-layer": (1.35, 1.10),
     "four-bit-decode": (2.8, 2.2),
     "four-bit-batch": (1.7, 1.3),
     "four-bit-prefill": (0.92, 0.85),
