@@ -261,6 +261,18 @@ def test_a_result_keeps_the_value_that_it_had_at_its_line(conforms):
     conforms(ordered, x, gives=[(x + 1) * x * 3])
 
 
+def test_a_long_chain_of_results_that_are_read_twice_stays_small(conforms):
+    @wl.kernel
+    def doubled(y):
+        isa.launch(1, threads=32)
+        value = wl.indices(y)
+        for _ in range(24):
+            value = value + value
+        y[...] = value
+
+    conforms(doubled, gives=[np.arange(64, dtype=np.int32) << 24])
+
+
 def test_memory_is_updated_in_place_by_tiles_that_many_threads_hold():
     @wl.kernel
     def bump(x):

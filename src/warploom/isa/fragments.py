@@ -7,6 +7,12 @@ from warploom.errors import Error
 from warploom.ir.dtypes import bf16, f16, f32
 
 DEPTH_BYTES = 32  # of K, in one hardware instruction
+# How the tensor cores hold a row: four neighbouring lanes, with two elements each.
+QUAD = (ir.Digit(4, 1, "thread"), ir.Digit(2, 1, "register"))
+
+
+def has_quads(layout: ir.Layout) -> bool:
+    return any(dim[-2:] == QUAD for dim in layout.dims)
 
 
 def accumulator_layout(columns: int, rows: int = 64) -> ir.Layout:

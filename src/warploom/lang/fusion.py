@@ -10,6 +10,8 @@ from warploom import ir
 from warploom.ir import pseudo, walk
 from warploom.lang.builder import Builder
 
+_MOST_FUSED = 100  # operations: a result that is read twice doubles at each substitution
+
 
 def fuse_tile_loops(body: ir.Block, builder: Builder) -> ir.Block:
     return _Fusion(body, builder).block(body) if builder.temporaries else body
@@ -50,6 +52,9 @@ class _Fusion:
         if buffer.name not in self.temporaries or self.other_uses[buffer.name] != 2:
             return None
         if buffer.layout:
+            return None
+        size = sum(1 for _ in walk.subexprs(_store_of(stmt).value))
+        if size > _MOST_FUSED:
             return None
         if not loads:  # a function of indices alone, which has the same value everywhere
             return [_written_out(stmt, later) for later in rest]

@@ -4,11 +4,13 @@ Instructions dictate layouts, and two that disagree are an error. A fragment tha
 touches takes its layout from those that it is computed with. All else is row-major.
 """
 
+import contextlib
 import dataclasses
 
 from warploom import ir
 from warploom.errors import Error
-from warploom.ir import walk
+from warploom.ir import pseudo, walk
+from warploom.isa.fragments import has_quads, swizzled
 from warploom.lower.tiles.inference import infer_layouts
 
 
@@ -17,6 +19,7 @@ def assign_layouts(proc: ir.Proc) -> ir.Proc:
     allocs = [stmt for stmt in stmts if isinstance(stmt, ir.Alloc)]
     layouts = {a.buffer.name: a.buffer.layout for a in allocs if a.buffer.layout} | _dictated(stmts)
     layouts = infer_layouts(proc, layouts)
+    layouts = _swizzled_for_copies(stmts, layouts) | layouts
 
     buffers: dict[str, ir.Buffer] = {}
     for alloc in allocs:
@@ -62,6 +65,17 @@ def _dictated(stmts: list[ir.Stmt]) -> dict[str, ir.Layout]:
                     + "\n\n".join(ir.located(f"{c.callee.name}: {w}", c.source) for c, w in uses)
                 )
     return {name: layout for name, (layout, _) in first.items()}
+
+
+def _swizzled_for_copies(stmts: list[ir.Stmt], known: dict[str, ir.Layout]) -> dict[str, ir.Layout]:
+    """A copy to or from the tensor cores' fragments touches 8 rows of a shared tile at once."""
+    found = {}
+    for copy in (stmt for stmt in stmts if pseudo.effect(stmt) == pseudo.COPY):
+        views = {view.buffer.space: view for view in walk.views(copy)}
+        if "shared" in views and has_quads(known[views["fragment"].buffer.name]):
+            with contextlib.suppress(Error):  # its rows are not whole 16 bytes
+                found[views["shared"].buffer.name] = swizzled(views["shared"])
+    return found
 
 
 def _default(buffer: ir.Buffer) -> ir.Layout:

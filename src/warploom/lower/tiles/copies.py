@@ -19,6 +19,7 @@ from warploom.errors import Error
 from warploom.ir.dtypes import boolean, u8, u32
 from warploom.isa import encoding
 from warploom.isa.encoding import layout_of
+from warploom.isa.fragments import QUAD, has_quads
 from warploom.isa.targets import Target
 from warploom.lang.constructs import call
 from warploom.lower.fragments import thread_digit
@@ -26,9 +27,6 @@ from warploom.lower.tiles import digits
 from warploom.lower.tiles.blocked import VECTOR_BYTES
 from warploom.lower.tiles.moves import move
 from warploom.lower.tiles.reach import Reach, edges_of
-
-# How the tensor cores hold a row: four neighbouring lanes, with two elements each.
-_QUAD = (ir.Digit(4, 1, "thread"), ir.Digit(2, 1, "register"))
 
 
 class Copy:
@@ -159,13 +157,12 @@ class Copy:
         dim, memory = self.layout.dims[axis], self.memory
         if self.loads or memory.buffer.space != "global" or self.size_bytes != 2:
             return False
-        is_quad = len(dim) > 2 and dim[-2:] == _QUAD and dim[-3].axis == "register"
+        is_quad = len(dim) > 2 and dim[-2:] == QUAD and dim[-3].axis == "register"
         return is_quad and dim[-3].extent % 4 == 0 and self.is_contiguous(axis, 8)
 
     def as_matrices(self, tile: ir.View) -> bool:
         """Moves the tile with ldmatrix or stmatrix, if they can."""
-        has_quads = any(dim[-2:] == _QUAD for dim in self.layout.dims)
-        if not has_quads or self.memory.buffer.space != "shared" or self.bounds:
+        if not has_quads(self.layout) or self.memory.buffer.space != "shared" or self.bounds:
             return False
         calls = []
         with contextlib.suppress(Error):

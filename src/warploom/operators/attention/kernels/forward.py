@@ -16,13 +16,14 @@ from warploom.isa.ring import Cursor
 from warploom.lang import Array, Value
 from warploom.operators.attention.kernels.loads import KeyStream
 from warploom.operators.attention.kernels.sequences import Sequences, Window
-from warploom.operators.attention.kernels.softmax import OnlineSoftmax, Scoring
+from warploom.operators.attention.kernels.softmax import OnlineSoftmax, Scoring, hide_outside
 from warploom.operators.attention.kernels.work import Order, Scheduler, Work
 from warploom.tile.pipeline import initialize_barriers, producer_tail
 
 ROWS = 64  # of one consumer
 # The producer may be two tiles ahead, and a tile is stored during the first step of the next.
 _WORK_SLOTS = 4
+_REGISTERS = {1: (None, None), 2: (40, 232), 3: (32, 160)}  # a producer's and a consumer's
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,7 +84,7 @@ class Forward:
         initialize_barriers(self.cluster, queries.ring, keys, values)
         isa.wait_for_previous_kernel()
         scheduler = Scheduler(order, sequences, window, tile_rows, self.tile_keys, self.cluster)
-        producer_registers, consumer_registers = self._registers(sequences)
+        producer_registers, consumer_registers = _REGISTERS[self.consumers]
 
         with isa.role("producer", range(warps, warps + 4), producer_registers):
             with lang.when(isa.warp_index() == warps), lang.when(isa.elect()):
@@ -94,13 +95,6 @@ class Forward:
 
         with isa.role("consumer", range(warps), consumer_registers):
             _Consumer(self, queries, keys, values, window, scoring, sinks, o, lse).run()
-
-    def _registers(self, sequences: Sequences) -> tuple[int | None, int | None]:
-        """A producer's and a consumer's. Looking up pages and offsets takes more."""
-        if self.consumers == 2:
-            looks_up = self.clears_tail or sequences.cu_seqlens_q is not None
-            return (40, 232) if looks_up else (24, 240)
-        return (32, 160) if self.consumers == 3 else (None, None)
 
     def _produce(self, stream: KeyStream, scheduler: Scheduler) -> None:
         stream.open()
@@ -253,7 +247,6 @@ class _Consumer:
         if self.held is not None:
             with lang.when(self.steps_left[()] > 0):
                 copy(self.held, self.own_queries())
-                self.queries.release(self.query_cursor)
 
     def own_queries(self) -> Array:
         return self.queries.stages[self.query_cursor.stage, self.top : self.top + ROWS]
@@ -271,9 +264,9 @@ class _Consumer:
         isa.wgmma_wait(pending)
         self.keys.release(self.key_cursor.stage, isa.thread_index() % 128)
         self.key_cursor.advance()
-        if self.held is None:
-            with lang.when(self.steps_left[()] == 1):
-                self.queries.release(self.query_cursor)
+        # Held queries are sure to have left their stage only once a product has used them.
+        with lang.when(self.steps_left[()] == 1 if self.held is None else self.is_first[()]):
+            self.queries.release(self.query_cursor)
 
     def start_sums(self) -> None:
         self.value_cursor.wait()
@@ -317,12 +310,9 @@ class _Consumer:
 
     def hide_edges(self, key: Value) -> None:
         work = self.queries.work(self.tile[()])
-        row, column = lang.indices(self.scores)
-        place = work.place + self.top + row
-        is_seen = column < self.window.end_key(place, work.keys) - key
-        if self.window.left is not None:
-            is_seen = is_seen & (column >= self.window.first_key(place) - key)
-        self.scores[...] = lang.where(is_seen, self.scores, float("-inf"))
+        place = work.place + self.top + lang.indices(self.scores)[0]
+        first = None if self.window.left is None else self.window.first_key(place) - key
+        hide_outside(self.scores, first, self.window.end_key(place, work.keys) - key)
 
     def finish_rows(self) -> None:
         self.inverse[...], lse = self.softmax.finish()

@@ -53,6 +53,17 @@ class Scoring(NamedTuple):
                 part[...] = lang.where(given, part, -math.inf)
 
 
+def hide_outside(scores: Array, first: Any, end: Any) -> None:
+    """Hides a row's columns before `first`, if there is one, and from `end`."""
+    column = lang.indices(scores)[1]
+    # With the part that depends on the lane moved across, each test is against a constant.
+    fixed, by_lane = column // 8 * 8 + column % 2, column % 8 // 2 * 2
+    is_seen = fixed < end - by_lane
+    if first is not None:
+        is_seen = is_seen & (fixed >= first - by_lane)
+    scores[...] = lang.where(is_seen, scores, -math.inf)
+
+
 class OnlineSoftmax:
     """The peak and the total weight of each row so far. With `lazy`, the peak has some slack.
 
