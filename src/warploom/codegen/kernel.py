@@ -11,6 +11,7 @@ from warploom.codegen.expressions import Expressions
 from warploom.codegen.helpers import AsmOperand, Helpers
 from warploom.codegen.hoisting import hoist_divisions
 from warploom.codegen.predication import predicate_calls
+from warploom.codegen.refills import fenced_statements
 from warploom.codegen.spelling import TYPEDEFS, Identifiers, c_type, quoted
 from warploom.errors import TargetError
 from warploom.ir import walk
@@ -45,7 +46,7 @@ class _Printer:
         self.maps = {m: self.names.fresh(f"{m.buffer.name}_map") for m in tensor_maps(self.proc)}
         self.registers = dict.fromkeys(range(32), launch_registers(self.grid))  # by warp
         self.asynchronous = _wgmma_fragments(self.proc)
-        self.raw_reads = raw_reads(self.proc)
+        self.raw_reads, self.fenced = raw_reads(self.proc), fenced_statements(self.proc)
         self.lines: list[Line] = []
 
     def module(self) -> str:
@@ -97,6 +98,8 @@ class _Printer:
                 self.lines.append((depth, text, stmt.source))
 
             self.exprs.raw = self.raw_reads.get(id(stmt), ())
+            if id(stmt) in self.fenced:
+                say('asm volatile("fence.proxy.async.shared::cta;" ::: "memory");')
             if not isinstance(stmt, ir.Role):
                 busy = set()
             match stmt:
