@@ -32,6 +32,9 @@ def twin_of(quantized, plain):
     for name, layer in plain.named_modules():
         if hasattr(ours := quantized.get_submodule(name), "packed"):
             layer.weight.data = ours.packed.dequantize(torch.float32)
+        elif hasattr(ours, "gate_up"):
+            layer.gate_up_proj.data = ours.gate_up.dequantize(torch.float32)
+            layer.down_proj.data = ours.down.dequantize(torch.float32)
     return plain
 
 
@@ -163,6 +166,52 @@ def test_transformers_and_compressed_tensors_load_what_is_saved(options, tmp_pat
 
     assert list(report.left) == ["lm_head"]
     assert close(loaded(ids).logits, twin_of(model, tiny_llama())(ids).logits)
+
+
+def tiny_experts(seed=0):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.Qwen3MoeConfig(
+        vocab_size=50, hidden_size=64, moe_intermediate_size=32, num_hidden_layers=1, head_dim=32,
+        num_attention_heads=2, num_key_value_heads=2, num_experts=4, num_experts_per_tok=2,
+        initializer_range=0.1,
+    )  # fmt: skip
+    torch.manual_seed(seed)
+    return transformers.Qwen3MoeForCausalLM(config).bfloat16()
+
+
+@everywhere
+@pytest.mark.parametrize("way", ["eager", "compiled", "float32"])
+def test_experts_are_the_dequantised_ones(way, place):
+    device, name = "cuda" if place == "gpu" else "cpu", "model.layers.0.mlp.experts"
+    model = tiny_experts().to(device)
+    assert name in wt.quantize(model, group_size=32, ignore=["*attn*", "lm_head"]).taken
+    ours, theirs = (
+        m.get_submodule(name) for m in (model, twin_of(model, tiny_experts().to(device)))
+    )
+    theirs.config._experts_implementation = "eager"
+    x, weights = torch.randn(6, 64).bfloat16().to(device), torch.rand(6, 2).to(device)
+    experts = torch.arange(12, device=device).view(6, 2) % 4
+
+    run = wt.compile(ours) if way == "compiled" else ours
+    found = run(x.float() if way == "float32" else x, experts, weights)
+
+    assert close(found, theirs(x.float(), experts, weights))
+
+
+def test_experts_are_saved_one_layer_each_and_load_again(tmp_path):
+    pytest.importorskip("compressed_tensors")
+    model, other, ids = tiny_experts(), tiny_experts(seed=1), torch.tensor([[1, 2, 3]])
+    for each in model, other:
+        wt.quantize(each, group_size=32)
+    saved = model.state_dict()
+
+    other.load_state_dict(saved)
+    model.save_pretrained(tmp_path)
+
+    assert saved["model.layers.0.mlp.experts.3.up_proj.weight_packed"].shape == (32, 8)
+    assert all(torch.equal(x, other.get_buffer(name)) for name, x in model.named_buffers())
+    wanted = twin_of(model, tiny_experts())(ids).logits
+    assert close(type(model).from_pretrained(tmp_path)(ids).logits, wanted, 0.05)
 
 
 def test_what_is_left_has_a_reason():

@@ -3,5 +3,6 @@
 from warploom.operators import matmul  # isort: skip  # first, as the default of a CSV row
 from warploom.operators import attention, conv, dot, moe, norm, quantized
 from warploom.operators.attention import gradient  # noqa: F401
+from warploom.operators.quantized import experts  # noqa: F401
 
 __all__ = ["attention", "conv", "dot", "matmul", "moe", "norm", "quantized"]

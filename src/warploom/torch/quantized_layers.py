@@ -12,6 +12,7 @@ from torch.fx.experimental.symbolic_shapes import guard_or_true
 from warploom.calls import torch_checks
 from warploom.errors import Error
 from warploom.operators.quantized import torch_op
+from warploom.operators.quantized.experts.torch_op import MOE
 from warploom.operators.quantized.torch_storage import PackedWeight, Plain
 
 _HALVES = (torch.bfloat16, torch.float16)
@@ -78,6 +79,37 @@ class QuantizedLinear(QuantizedModule, nn.Linear):
 
     def stored_parts(self) -> Iterator[tuple[PackedWeight, list[list[Part]]]]:
         yield self.packed, [[("", 0, self.out_features)]]
+
+
+class QuantizedExperts(QuantizedModule):
+    """Stands for a SwiGLU experts module of transformers, and is saved as a layer for each."""
+
+    gate_up: PackedWeight
+    down: PackedWeight
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        x, up, down = hidden_states, self.gate_up, self.down
+        # transformers marks another card's expert with the number of experts.
+        experts = top_k_index if x.is_cuda else top_k_index.where(top_k_index < up.shape[0], -1)
+        if suits(x, up, uses=2 * top_k_index.shape[-1]):
+            arrays, shapes = (*up.arguments[:3], *down.arguments[:3]), (up.shape, down.shape)
+            return MOE(x, *arrays, experts, top_k_weights, *map(list, shapes)).to(x.dtype)
+        stacks, total = (up.dequantize(x.dtype), down.dequantize(x.dtype)), torch.zeros_like(x)
+        for expert, (first, second) in enumerate(zip(*stacks, strict=True)):
+            tokens, choices = torch.where(experts == expert)
+            gate, value = F.linear(x[tokens], first).chunk(2, -1)
+            results = F.linear(F.silu(gate) * value, second) * top_k_weights[tokens, choices, None]
+            total = total.index_add(0, tokens, results.to(x.dtype))
+        return total
+
+    def stored_parts(self) -> Iterator[tuple[PackedWeight, list[list[Part]]]]:
+        count, hidden, inner = self.down.shape
+        halves = ("gate_proj", 0, inner), ("up_proj", inner, 2 * inner)
+        for weight, parts in (self.gate_up, halves), (self.down, (("down_proj", 0, hidden),)):
+            yield (
+                weight,
+                [[(f"{e}.{n}.", start, stop) for n, start, stop in parts] for e in range(count)],
+            )
 
 
 def suits(x: Tensor, weight: PackedWeight, uses: int = 1) -> bool:

@@ -16,7 +16,7 @@ from warploom.operators.quantized.torch_storage import KERNEL_TYPES, PackedWeigh
 from warploom.operators.quantized.weight import QuantizedWeight, checked_group_size
 from warploom.torch.accelerating import Report
 from warploom.torch.layers import WarploomLinear
-from warploom.torch.quantized_layers import QuantizedLinear, QuantizedModule
+from warploom.torch.quantized_layers import QuantizedExperts, QuantizedLinear, QuantizedModule
 
 _ANY_DEPTH = 1 << 16  # a K that every group size divides
 
@@ -40,21 +40,27 @@ def quantize(
         raise Error(f"quantize takes a torch.nn.Module, not {a_type(model)}.")
     check_choice("format", format, ("int4", "mxfp4"))
     checked_group_size(format, group_size, zero_points, _ANY_DEPTH)
-    layers = {name: each for name, each in model.named_modules() if isinstance(each, nn.Linear)}
+    layers = {
+        name: each
+        for name, each in model.named_modules()
+        if isinstance(each, nn.Linear | QuantizedExperts) or _is_experts(each)
+    }
     if weights is not None:
         return _install(model, layers, weights)
     owners = Counter(id(x) for each in model.modules() for x in each.parameters(recurse=False))
     report = Report()
     for name, layer in layers.items():
         why = _why_ignored(model, name, layer, ignore) or _why_not(layer, owners)
+        floats = [] if why else _weights_of(layer)
         try:
-            size = 0 if why else _group_size(layer.weight, format, group_size, zero_points)
+            sizes = [_group_size(each, format, group_size, zero_points) for each in floats]
         except Error as error:
             why = str(error)
         if why:
             report.left[name] = why
             continue
-        _swap(layer, PackedWeight.rounded(layer.weight, format, size, zero_points))
+        pairs = zip(floats, sizes, strict=True)
+        _swap(layer, *(PackedWeight.rounded(x, format, size, zero_points) for x, size in pairs))
         report.taken.append(name)
     _describe_in_config(model)
     return report
@@ -81,9 +87,25 @@ def _install(
     )
 
 
-def _swap(layer: Any, packed: PackedWeight) -> None:
-    del layer.weight
-    layer.__class__, layer.packed = QuantizedLinear, packed
+def _is_experts(module: nn.Module) -> bool:
+    """transformers keeps a layer's experts as stacks, in a module that says how they lie."""
+    return hasattr(module, "is_concatenated") and hasattr(module, "down_proj")
+
+
+def _weights_of(layer: Any) -> list[Tensor]:
+    """Each as [N, K], or [E, N, K]."""
+    if isinstance(layer, nn.Linear):
+        return [layer.weight]
+    return [x.mT if layer.is_transposed else x for x in (layer.gate_up_proj, layer.down_proj)]
+
+
+def _swap(layer: Any, *packed: PackedWeight) -> None:
+    if isinstance(layer, nn.Linear):
+        del layer.weight
+        layer.__class__, (layer.packed,) = QuantizedLinear, packed
+    else:
+        del layer.gate_up_proj, layer.down_proj
+        layer.__class__, (layer.gate_up, layer.down) = QuantizedExperts, packed
 
 
 def _group_size(weight: Tensor, format: Format, group_size: int | None, zero_points: bool) -> int:
@@ -108,11 +130,21 @@ def _why_ignored(
 def _why_not(layer: nn.Module, owners: Counter[int]) -> str | None:
     if isinstance(layer, QuantizedModule):
         return "it is quantised already"
-    if type(layer) not in (nn.Linear, WarploomLinear):
-        return f"its class, {type(layer).__name__}, may compute something else"
     if "forward" in vars(layer):
         return "its forward method has been replaced"
+    if _is_experts(layer):
+        return _why_not_experts(layer, owners)
+    if type(layer) not in (nn.Linear, WarploomLinear):
+        return f"its class, {type(layer).__name__}, may compute something else"
     return _why_not_weight(layer.weight, owners)
+
+
+def _why_not_experts(layer: Any, owners: Counter[int]) -> str | None:
+    has_usual_gate = layer.has_gate and layer._apply_gate.__name__ == "_default_apply_gate"
+    is_silu = type(getattr(layer, "act_fn", None)).__name__ in ("SiLU", "SiLUActivation")
+    if not (has_usual_gate and is_silu and layer.is_concatenated) or layer.has_bias:
+        return "its experts are not plain SwiGLU ones with no bias"
+    return _why_not_weight(layer.gate_up_proj, owners) or _why_not_weight(layer.down_proj, owners)
 
 
 def _why_not_weight(weight: Tensor, owners: Counter[int]) -> str | None:

@@ -12,6 +12,8 @@ from warploom.library.reference import Operands
 from warploom.library.request import Signature, optional
 from warploom.operators.moe.problem import GroupedGradient, GroupedMatmul, Moe
 from warploom.operators.moe.request import gradient_request, layer_request, product_request
+from warploom.operators.quantized.experts import api as quantized
+from warploom.operators.quantized.weight import QuantizedWeight
 
 _WIDE = (f32, f16, bf16)
 
@@ -85,7 +87,10 @@ def moe(
 
     `x` is [T, H], `gate_up` [E, 2I, H] and `down` [E, H, I]. `experts` and `weights` are [T, top].
     An expert number of -1 adds nothing. If the activation has no gate, `gate_up` is [E, I, H].
+    Both weights may be a `QuantizedWeight`.
     """
+    if QuantizedWeight in (type(gate_up), type(down)):
+        return quantized.moe(x, gate_up, down, experts, weights, activation, out)
     return perform(MOE, (x, gate_up, down, experts, weights, out), [], (activation,))
 
 

@@ -56,7 +56,8 @@ def gradient_request(arrays: Arrays) -> Request:
     return Request(problem, operands, {"d": d}, check=partial(_check_offsets, m))
 
 
-def layer_request(arrays: Arrays, activation: str) -> Request:
+def layer_sizes(arrays: Arrays, activation: str) -> dict[str, int]:
+    """T, E, top, H and I."""
     width = "2I" if activation == "swiglu" else "I"
     sizes = match_sizes(
         arrays, x="T H", down="E H I", gate_up=f"E {width} H", experts="T top", weights="T top"
@@ -66,6 +67,11 @@ def layer_request(arrays: Arrays, activation: str) -> Request:
             f"`gate_up` has shape {arrays['gate_up'].shape}. With swiglu it has twice as many rows "
             f"as `down` has columns, which is {sizes['I']}: the gates, and then the values."
         )
+    return sizes
+
+
+def layer_request(arrays: Arrays, activation: str) -> Request:
+    sizes = layer_sizes(arrays, activation)
     dtype = _one_type(arrays, "x", "gate_up", "down", "d")
     operands = {name: window(name, array) for name, array in arrays.items() if name != "d"}
     fresh = Strided.packed("d", dtype, sizes["T"], sizes["H"])

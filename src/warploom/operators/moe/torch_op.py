@@ -9,6 +9,7 @@ from warploom.operators.matmul import gradients
 from warploom.operators.matmul.torch_op import spelled, usual_output
 from warploom.operators.moe import api
 from warploom.operators.moe.gradients import of_layer, of_stack
+from warploom.operators.quantized.weight import QuantizedWeight
 
 
 def grouped_matmul(a: Tensor, b: Tensor, offsets: Tensor, **options: Any) -> Tensor:
@@ -29,6 +30,10 @@ def moe(
     activation: str = "swiglu",
 ) -> Tensor:
     """`wl.moe`, but for `out`."""
+    if QuantizedWeight in (type(gate_up), type(down)):
+        from warploom.operators.quantized.experts import torch_op  # which imports this module
+
+        return torch_op.moe(x, gate_up, down, experts, weights, activation)
     return MOE(x, gate_up, down, experts, weights, activation)
 
 

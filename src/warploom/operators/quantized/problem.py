@@ -145,19 +145,23 @@ class QuantizedLinear(Problem):
         }
 
     def words(self) -> Sequence[object]:
-        implied = self._implied()
         return [
             f"{self.m}x{self.n}x{self.k}",
             self.dtype,
             self.out != self.dtype and f"out={self.out}",
-            self.format,
-            self.format == "int4" and f"group={self.group_size}",
-            self.scale_dtype != implied["scale_dtype"] and f"scales={self.scale_dtype}",
-            self.zero_points and "zero_points",
+            *self.weight_words(),
             self.act_order and "act_order",
             {self.scale_a, self.scale_b} != {"none"} and f"scale={self.scale_a},{self.scale_b}",
             *epilogue_words(self),
             self.unaligned and "unaligned",
+        ]
+
+    def weight_words(self) -> list[object]:
+        return [
+            self.format,
+            self.format == "int4" and f"group={self.group_size}",
+            self.scale_dtype != self._implied()["scale_dtype"] and f"scales={self.scale_dtype}",
+            self.zero_points and "zero_points",
         ]
 
     def cells(self) -> dict[str, Any]:

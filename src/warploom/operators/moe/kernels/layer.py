@@ -39,8 +39,7 @@ class LayerFamily:
     def estimate(self, problem: Moe, config: Config, gpu: Gpu) -> float:
         parts = zip(_products(problem, problem.operands()), split_config(config), strict=True)
         products = sum(self.kernel.estimate(product, own, gpu) for product, own in parts)
-        results_bytes = (problem.rows + problem.tokens) * problem.hidden * problem.dtype.size_bytes
-        return products + 2 * LAUNCH_US + memory_us(results_bytes, gpu)
+        return products + routing_us(problem, gpu)
 
     def plan(self, problem: Moe, config: Config, operands: Operands, gpu: Gpu) -> Plan:
         parts = zip(_products(problem, operands), split_config(config), strict=True)
@@ -53,6 +52,12 @@ class LayerFamily:
             with contextlib.suppress(Error):
                 times[config] = self.kernel.estimate(product, config, gpu)
         return sorted(times, key=times.__getitem__)[: 1 + _RIVALS]
+
+
+def routing_us(problem: Moe, gpu: Gpu) -> float:
+    """The sort before the products, and the sum after them."""
+    results_bytes = (problem.rows + problem.tokens) * problem.hidden * problem.dtype.size_bytes
+    return 2 * LAUNCH_US + memory_us(results_bytes, gpu)
 
 
 def join_configs(up: Config, down: Config) -> Config:

@@ -10,9 +10,10 @@ from warploom.library.launching import Sized, has_dependent_launch, step
 from warploom.library.settings import POLICIES, as_config, read_settings
 from warploom.operators.quantized.kernels import arguments
 from warploom.operators.quantized.kernels.mma_kernel import TILE_ROWS, VECTOR, MmaKernel, MmaShape
-from warploom.operators.quantized.packing import BLOCK_K, ROW_WORDS, Encoding, Packed
+from warploom.operators.quantized.packing import BLOCK_K, ROW_WORDS, Packed
 from warploom.operators.quantized.problem import QuantizedLinear
 
+MOST_GRID_ROWS = 65535
 _SM_REGISTERS = 65536
 # Rows, warps and stages.
 SHAPES = (
@@ -30,6 +31,7 @@ class Settings:
     warps: int = 4
     stages: int = 1
     prefetch: int = 32
+    ahead: int = 0
     early: bool = True
     policy: str = ""
 
@@ -56,7 +58,9 @@ def estimate(problem: QuantizedLinear, config: Config, gpu: Gpu) -> float:
     return roofline.launch_us(time_us, memory_us) + arguments.copy_us(problem, gpu)
 
 
-def launch_us(shape: MmaShape, blocks: int, depth_blocks: int, tokens: float, gpu: Gpu) -> float:
+def launch_us(
+    shape: MmaShape, blocks: int, depth_blocks: int, tokens: float, gpu: Gpu, start_us: float = 0.0
+) -> float:
     """The busiest SM's time, were memory infinitely wide. Each block has so many `tokens`."""
     s, own = shape, math.ceil(blocks / gpu.sms)
     resident = min(_SM_REGISTERS // (32 * s.warps * _registers(s)), gpu.shared_bytes // _shared(s))
@@ -67,7 +71,7 @@ def launch_us(shape: MmaShape, blocks: int, depth_blocks: int, tokens: float, gp
     step_us = max(
         roofline.ROUND_TRIP_US / s.stages, 2.5 * step_instructions / roofline.CYCLES_PER_US
     )
-    waits_us = math.ceil(own / max(resident, 1)) * (steps * step_us + 0.3)
+    waits_us = math.ceil(own / max(resident, 1)) * (steps * step_us + 0.3 + start_us)
     return roofline.slowest(issue_us, loaded_bytes / 40 / roofline.CYCLES_PER_US, waits_us)
 
 
@@ -104,19 +108,23 @@ def weight_argument(weight: Packed) -> Packed:
     constant = weight.codes.constant
     codes = Sized(weight.codes, ("experts", "blocks", "rows", ROW_WORDS), None, True, constant)
     tables = (
-        x and Sized(x, ("experts", "groups", "rows"), None, True, constant) for x in weight[1:]
+        x and Sized(x, ("experts", "scale_groups", "rows"), None, True, constant)
+        for x in weight[1:]
     )
     return Packed(codes, *tables)
 
 
-def checked_shape(encoding: Encoding, s: Settings, tokens: int, gated: bool, gpu: Gpu) -> MmaShape:
+def checked_shape(
+    problem: QuantizedLinear, s: Settings, tokens: int, gpu: Gpu, reserved_bytes: int = 0
+) -> MmaShape:
     """Raises `Error` if the settings cannot serve."""
-    shape = MmaShape(encoding, s.rows, tokens, s.warps, s.stages, gated, s.policy)
+    gated = problem.activation == "swiglu"
+    shape = MmaShape(problem.encoding, s.rows, tokens, s.warps, s.stages, gated, s.policy, s.ahead)
     if gated and s.rows % (2 * TILE_ROWS):
         raise Error(f"a gate and a value each take rows in {TILE_ROWS}s.")
     if _registers(shape) > min(232, _SM_REGISTERS // (32 * s.warps)):
         raise Error("so many warps with so many loads in flight would spill registers.")
-    if _shared(shape) > gpu.shared_bytes:
+    if _shared(shape) + reserved_bytes > gpu.shared_bytes:
         raise Error("the warps' stages of tokens do not fit in shared memory.")
     return shape
 
@@ -124,13 +132,15 @@ def checked_shape(encoding: Encoding, s: Settings, tokens: int, gated: bool, gpu
 def settings_of(config: Config) -> Settings:
     return read_settings(
         Settings, config, rows=range(16, 65, 16), warps=(1, 2, 4, 8, 16), stages=range(1, 5),
-        prefetch=range(1 << 16), policy=POLICIES,
+        prefetch=range(1 << 16), ahead=range(17), policy=POLICIES,
     )  # fmt: skip
 
 
 def _shape(problem: QuantizedLinear, s: Settings, gpu: Gpu) -> MmaShape:
     tokens = next((count for count in (2, 8, 16) if problem.m <= count), 32)
-    return checked_shape(problem.encoding, s, tokens, problem.activation == "swiglu", gpu)
+    if problem.m > MOST_GRID_ROWS * tokens:
+        raise Error(f"the mma family takes at most {MOST_GRID_ROWS * tokens:,} tokens.")
+    return checked_shape(problem, s, tokens, gpu)
 
 
 def _registers(s: MmaShape) -> int:

@@ -29,6 +29,7 @@ class MmaShape:
     """A block multiplies `rows` of the weight by `most_tokens`, in `warps` warps.
 
     Each warp has `stages` blocks of K on their way. With `gated`, half of the rows are values.
+    At each step a warp also asks L2 for the block that it will load `ahead` steps later.
     """
 
     encoding: Encoding
@@ -38,6 +39,7 @@ class MmaShape:
     stages: int
     gated: bool = False
     policy: str = ""
+    ahead: int = 0
 
     @property
     def tokens(self) -> int:
@@ -71,6 +73,9 @@ class BlockProduct:
             [self._row(TILE_ROWS * tile + 8 * h + isa.lane_index() // 4) for h in range(2)]
             for tile in range(self.tiles)
         ]
+        lane = isa.lane_index()
+        self.lane_rows = [self._row((top + lane) % s.rows) for top in range(0, s.rows, 32)]
+        self.table_row = self._row(lane // 8 * TILE_ROWS % s.rows)
 
     def clear_unloaded_tokens(self) -> None:
         """The mmas read 8 tokens, even where fewer are ever loaded."""
@@ -116,8 +121,8 @@ class BlockProduct:
         isa.cp_async_wait(0)
 
     def token_slots(self) -> list[Any]:
-        """The block's tokens that this lane loads. For each, `multiply` needs its row of `x`, and
-        whether it exists."""
+        """The block's tokens that this lane loads. For each, `multiply` needs a row of `x`, and
+        whether the token exists."""
         return [2 * lap + isa.lane_index() // 16 for lap in range(self.shape.most_tokens // 2)]
 
     def share(self) -> None:
@@ -184,12 +189,25 @@ class BlockProduct:
                 if weight.zeros:
                     self.zeros[stage, tile, h, group] = weight.zeros[block * groups + group, row]
 
+    def _prefetch_block(self, block: Value) -> None:
+        """A warp's loads share a few scoreboards, so more of them would not hide more latency."""
+        s, weight, lane = self.shape, self.weight, isa.lane_index()
+        with lang.when(block < self.blocks):
+            for row in self.lane_rows:
+                isa.prefetch(weight.codes[block, row, 0:1])
+            group = block * s.encoding.block_groups + lane % s.encoding.block_groups
+            for array in filter(None, (weight.scales, weight.zeros)):
+                isa.prefetch(array[group, self.table_row : self.table_row + 1])
+
     def _load_tokens(self, stage: int, block: Value) -> None:
         within, staged = isa.lane_index() % 16 * VECTOR, self.staged[isa.warp_index(), stage]
-        vector = block * (BLOCK_K // VECTOR) + isa.lane_index() % 16
+        wanted = lang.let(block * (BLOCK_K // VECTOR) + isa.lane_index() % 16)
+        in_row = lang.let(wanted < self.x.shape[1])
+        vector = lang.let(lang.select(in_row, wanted, 0), "vector")
         with lang.when(block < self.blocks):
             for slot, (row, exists) in zip(self.token_slots(), self.sources, strict=True):
-                isa.cp_async(staged[slot, within : within + VECTOR], self.x[row, vector], exists)
+                target, source = staged[slot, within : within + VECTOR], self.x[row, vector]
+                isa.cp_async(target, source, exists & in_row, inside=True)
         isa.cp_async_commit()
 
     def _step(self, stage: int, later: Value) -> None:
@@ -201,6 +219,8 @@ class BlockProduct:
         isa.ldmatrix(tokens, self.staged[isa.warp_index(), stage].T)
         isa.sync_warp()
         self._load_tokens(stage, later)
+        if s.ahead:
+            self._prefetch_block(lang.let(later + s.ahead * s.warps, "distant"))
         for tile in range(self.tiles):
             for group in range(s.encoding.block_groups):
                 self._add_group(stage, tile, group, tokens)
@@ -265,7 +285,8 @@ class MmaKernel:
                 isa.let_next_kernel_start()
         if not self.constant:
             product.load_first_weights()
-        product.multiply([(first_token + slot, None) for slot in product.token_slots()])
+        tokens = [first_token + slot for slot in product.token_slots()]
+        product.multiply([(lang.let(lang.minimum(row, m - 1)), row < m) for row in tokens])
         if self.dependent and not self.early:
             isa.let_next_kernel_start()
         product.share()

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from warploom.errors import Error
@@ -21,7 +21,7 @@ from warploom.operators.quantized.kernels.wgmma_kernel import (
 from warploom.operators.quantized.packing import BLOCK_K, ROW_MULTIPLE, Packed
 from warploom.operators.quantized.problem import QuantizedLinear
 from warploom.tile.scheduler import TileGrid
-from warploom.tile.spec import HALF_SHARED_BYTES, MAX_CLUSTER, ROWS, Operand, Output, Tiling
+from warploom.tile.spec import MAX_CLUSTER, ROWS, Operand, Output, Tiling
 
 _MOST_STAGES = 8
 _WIDTHS = (8, 16, 32, 48, 64, 96, 128, 160, 192, 256)
@@ -45,8 +45,8 @@ class Settings:
     split_k: int = 1
     per_sm: int = 1
     group: int = 8
-    prefetch: int = 8
-    lead: int = 256
+    prefetch: int = 4
+    lead: int = 2
     direct: bool = False
     policy: str = ""
 
@@ -73,7 +73,9 @@ def candidates(problem: QuantizedLinear, gpu: Gpu, split_k: int) -> list[Config]
     found, operands = [], problem.operands()
     for s in _tilings(problem, gpu):
         for split in [split_k] if split_k else _splits(problem, s, gpu):
-            found += _with_stages(problem, replace(s, split_k=split), operands, gpu)
+            found += with_stages(
+                replace(s, split_k=split), lambda each: _launch(problem, each, operands, gpu).spec
+            )
     return [as_config("wgmma", s) for s in found]
 
 
@@ -142,7 +144,7 @@ def weight_argument(weight: Packed, halves: int) -> Packed:
         codes.base, codes.dtype, experts, blocks, rows // ROW_MULTIPLE, STRIP_WORDS
     )
     strips = replace(strips, offset=codes.offset).cut(2, halves).permuted(0, 2, 1, 3, 4)
-    sizes = "experts", "halves", "groups", "rows"
+    sizes = "experts", "halves", "scale_groups", "rows"
     tables = (
         x and Sized(x.cut(2, halves).permuted(0, 2, 1, 3), sizes, 3, constant=codes.constant)
         for x in weight[1:]
@@ -161,28 +163,43 @@ def settings_of(config: Config) -> Settings:
     )  # fmt: skip
 
 
-def _launch(
-    problem: QuantizedLinear, s: Settings, operands: Mapping[str, Strided], gpu: Gpu
-) -> _Launch:
+def checked_spec(
+    problem: QuantizedLinear,
+    s: Settings,
+    output: Output,
+    gpu: Gpu,
+    constant: bool,
+    gathered: bool = False,
+    reserved_bytes: int = 0,
+) -> QuantizedSpec:
     """Raises `Error` if the settings cannot serve."""
     if gpu.capability != (9, 0):
         raise Error(f"wgmma needs Hopper, and the {gpu.name} is {gpu.target}.")
     if problem.activation == "swiglu" and problem.out_columns % ROW_MULTIPLE:
         raise Error(f"TMA needs the gate's rows to be a multiple of {ROW_MULTIPLE}.")
-    steps = math.ceil(problem.k / s.tile_k)
-    if s.split_k > steps:
+    if s.split_k > (steps := math.ceil(problem.k / s.tile_k)):
         raise Error(f"{steps} steps of K cannot be split {s.split_k} ways.")
     tiling = Tiling(
         s.tile_m, s.tile_n, s.tile_k, s.stages, s.consumers, swap=True, cluster_m=s.cluster_m,
         cluster_k=s.split_k,
     )  # fmt: skip
-    weight = Operand(problem.dtype, constant=operands["codes"].constant, policy=s.policy)
+    tokens = Operand(problem.dtype, gathered=gathered)
+    weight = Operand(problem.dtype, constant=constant, policy=s.policy)
     spec = _spec(
-        tiling, Operand(problem.dtype), weight, "running", _output(problem, operands, s.direct),
-        encoding=problem.encoding, unpack_k=s.unpack_k,
+        tiling, tokens, weight, "running", output, reserved_bytes, encoding=problem.encoding,
+        unpack_k=s.unpack_k,
     )  # fmt: skip
     if s.per_sm > spec.blocks_per_sm:
         raise Error("two blocks of this size do not fit on one SM.")
+    return spec
+
+
+def _launch(
+    problem: QuantizedLinear, s: Settings, operands: Mapping[str, Strided], gpu: Gpu
+) -> _Launch:
+    output = _output(problem, operands, s.direct)
+    spec = checked_spec(problem, s, output, gpu, operands["codes"].constant)
+    tiling, steps = spec.tiling, math.ceil(problem.k / s.tile_k)
     rows = math.ceil(problem.out_columns / (spec.outputs[0] * s.cluster_m))
     grid = max(rows, 1), max(math.ceil(problem.m / s.tile_n), 1)
     if max(math.prod(grid) * tiling.cluster, s.group * grid[1]) >= 2**31 - 2**16:
@@ -214,9 +231,8 @@ def _tilings(problem: QuantizedLinear, gpu: Gpu) -> Iterator[Settings]:
         if not min(covering, 64) <= width <= covering:
             continue
         for rows, consumers in (64, 1), (128, 1), (128, 2), (192, 3), (256, 2):
-            held = rows // consumers // ROWS * (width // 2 + 40)
-            s = Settings(rows, width, consumers=consumers, unpack_k=64 if held <= 168 else 32)
-            yield replace(s, direct=width <= 16)
+            s = settings_for(rows, width, consumers)
+            yield s
             if width >= 128 and rows >= 128:
                 yield replace(s, cluster_m=2)
 
@@ -228,19 +244,24 @@ def _splits(problem: QuantizedLinear, s: Settings, gpu: Gpu) -> list[int]:
     ]
 
 
-def _with_stages(
-    problem: QuantizedLinear, s: Settings, operands: Mapping[str, Strided], gpu: Gpu
-) -> list[Settings]:
+def settings_for(rows: int, tokens: int, consumers: int) -> Settings:
+    """A tile, unpacked as deeply at a time as the registers allow."""
+    held = rows // consumers // ROWS * (tokens // 2 + 40)
+    unpack_k = 64 if held <= (104 if consumers == 3 else 168) else 32
+    return Settings(rows, tokens, consumers=consumers, unpack_k=unpack_k, direct=tokens <= 16)
+
+
+def with_stages(s: Settings, spec_of: Callable[[Settings], QuantizedSpec]) -> list[Settings]:
     """With as many stages as fit beside a second block, or else as many as fit at all."""
     for shares_sm in True, False:
         for stages in range(_MOST_STAGES, 3 if shares_sm else 1, -1):
             fitted = replace(s, stages=stages)
             try:
-                spec = _launch(problem, fitted, operands, gpu).spec
+                spec = spec_of(fitted)
             except Error:
                 continue
             if not shares_sm:
                 return [fitted]
-            if spec.blocks_per_sm == 2 and spec.shared_bytes <= HALF_SHARED_BYTES:
+            if spec.blocks_per_sm == 2:
                 return [fitted, replace(fitted, per_sm=2)]
     return []

@@ -86,11 +86,14 @@ class QuantizedSpec(GemmSpec):
     def registers(self) -> tuple[int, int] | None:
         if self.tiling.consumers == 3:
             return 56, 152
-        return (40, 232) if self.tiling.consumers == 2 and self.held_registers > 104 else None
+        if self.tiling.consumers == 2 and self.held_registers > 104:
+            return (56, 224) if self.a.gathered else (40, 232)
+        return None
 
     @property
     def blocks_per_sm(self) -> int:
-        few_registers = self.held_registers <= {1: 104, 2: 56, 3: 0}[self.tiling.consumers]
+        limits = {1: 88} if self.a.gathered else {1: 104, 2: 56}  # by the number of consumers
+        few_registers = self.held_registers <= limits.get(self.tiling.consumers, 0)
         return 2 if few_registers and self.shared_bytes <= HALF_SHARED_BYTES else 1
 
 
@@ -152,6 +155,8 @@ class UnpackingLoop(MainLoop):
             for _ in range(2)
         ]
         deferred = DeferredRelease(self.release)
+        if beside_first:  # inside the loop, its branch can make ptxas serialise the wgmmas
+            beside_first()
         for step in lang.loops(step=tile.steps):
             cursor.wait()
             for turn, k in enumerate(range(0, t.tile_k, spec.unpack_k)):
@@ -166,9 +171,6 @@ class UnpackingLoop(MainLoop):
                     sums = accumulator[block * ROWS : (block + 1) * ROWS]
                     isa.wgmma(sums, left, right, accumulate=True if turn else step > 0)
                 isa.wgmma_commit()
-                if beside_first and turn == 0:
-                    with lang.when(step == 0):
-                        beside_first()
                 isa.wgmma_wait(1)
                 if turn == 0:
                     isa.sync_warp()  # one lane releases what all of them have read
