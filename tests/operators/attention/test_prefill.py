@@ -17,7 +17,7 @@ SMALL = {"consumers": 2, "tile_keys": 64, "takes_turns": True, "holds_queries": 
     [
         {},
         {"consumers": 1, "takes_turns": False, "stages": 1, "query_stages": 1},
-        {"consumers": 3, "tile_keys": 48, "query_stages": 2, "lazy": False},
+        {"consumers": 3, "tile_keys": 48, "query_stages": 2, "lazy": False, "tma_stores": True},
         {"holds_queries": True, "query_stages": 1, "takes_turns": False, "pinned": False},
         {"holds_queries": True, "query_stages": 2, "cluster": 2, "section_mib": 0},
     ],

@@ -21,6 +21,7 @@ from warploom.operators.attention.kernels.work import Order, Scheduler, Work
 from warploom.tile.pipeline import initialize_barriers, producer_tail
 
 ROWS = 64  # of one consumer
+_WARP_ROWS = 16
 # The producer may be two tiles ahead, and a tile is stored during the first step of the next.
 _WORK_SLOTS = 4
 _REGISTERS = {1: (None, None), 2: (40, 232), 3: (32, 160)}  # a producer's and a consumer's
@@ -43,6 +44,7 @@ class Forward:
     lazy: bool
     pinned: bool
     cluster: int
+    tma_stores: bool
     page_box_rows: int
     clears_tail: bool
 
@@ -174,6 +176,10 @@ class _Consumer:
         self.sums = fragment(f32, "sums", kernel.value_width)
         self.inverse = fragment(f32, "inverse")
         self.held = fragment(o.dtype, "held", kernel.width) if kernel.holds_queries else None
+        self.outgoing = None
+        if kernel.tma_stores:
+            shape = 4 * kernel.consumers, _WARP_ROWS, kernel.value_width
+            self.outgoing = lang.alloc(o.dtype, *shape, space="shared", name="outgoing")
         self.softmax = OnlineSoftmax(ROWS, scoring, kernel.lazy)
 
         self.tile = lang.alloc(i32)  # how many the block has had before this one
@@ -202,6 +208,8 @@ class _Consumer:
             self.finish_rows()
             self.finish_sums()
             self.store()
+            if self.outgoing is not None:
+                isa.bulk_wait(0, read=True)
 
     def step(self) -> None:
         """Scores for this step's keys, and sums for the last step's, perhaps of another tile."""
@@ -320,8 +328,21 @@ class _Consumer:
             copy(self.finished_rows(self.lse), lse)
 
     def store(self) -> None:
-        rows = self.finished_rows(self.o)[:, 0 : self.kernel.value_width]
-        copy(rows, self.sums * self.inverse[:, None])
+        width, result = self.kernel.value_width, self.sums * self.inverse[:, None]
+        if self.outgoing is None:
+            return copy(self.finished_rows(self.o)[:, 0:width], result)
+        work, warp = self.queries.work(self.tile[()] - 1), isa.warp_index()
+        own, row = warp % 4 * _WARP_ROWS, work.row + warp * _WARP_ROWS
+        with lang.when(isa.elect()):
+            isa.bulk_wait(0, read=True)
+        isa.sync_warp()
+        isa.stmatrix(self.outgoing[warp], result[own : own + _WARP_ROWS])
+        isa.fence_proxy_async()
+        isa.sync_warp()
+        with lang.when(isa.elect()):
+            rows = self.o[work.batch, work.head, row : row + _WARP_ROWS, 0:width]
+            isa.tma_store(rows, self.outgoing[warp])
+            isa.bulk_commit()
 
     def finished_rows(self, array: Array) -> Array:
         """This warpgroup's rows of the tile before the current one."""

@@ -23,11 +23,7 @@ class Staging:
     def for_tma(self, name: str) -> Contiguous:
         """An empty array becomes one of zeros, as a tensor map must describe some memory."""
         given = self.operands[name]
-        steps = [
-            step for step, size in zip(given.strides[:-1], given.shape, strict=False) if size > 1
-        ]
-        is_aligned = given.vector_bytes() == TMA_ALIGNMENT_BYTES
-        if is_aligned and 0 not in given.shape and all(step > 0 for step in steps):
+        if suits_tma(given):
             return Contiguous(given)
         copy = self.scratch(f"{name} copy", given, *(max(size, 1) for size in given.shape))
         self.copies.append(Copy(given, copy))
@@ -39,6 +35,12 @@ class Staging:
 
     def plan(self, steps: Sequence[Step], gpu: Gpu) -> Plan:
         return Plan((*repack_all(self.copies, gpu), *steps), self.scratch_bytes)
+
+
+def suits_tma(array: Strided) -> bool:
+    outer = zip(array.strides[:-1], array.shape, strict=False)
+    goes_forward = all(step > 0 for step, size in outer if size > 1)
+    return goes_forward and array.vector_bytes() == TMA_ALIGNMENT_BYTES and 0 not in array.shape
 
 
 def with_vectors(array: Strided) -> Strided | Contiguous:

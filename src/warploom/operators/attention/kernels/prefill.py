@@ -15,6 +15,7 @@ from warploom.operators.attention.kernels.operands import (
     Staging,
     output_rows,
     scoring_of,
+    suits_tma,
     tile_width,
 )
 from warploom.operators.attention.kernels.sequences import Sequences, Window
@@ -38,6 +39,7 @@ class Settings:
     lazy: bool = True  # a row's peak moves only when a score passes it by far
     pinned: bool = True  # the exponentials stay ahead of the wait for the sums
     cluster: int = 1  # blocks that share each load of keys and values
+    tma_stores: bool = False  # the output leaves through shared memory, where TMA can write it
     section_mib: int = 16  # of keys and values that the tiles in flight read
 
 
@@ -101,6 +103,7 @@ def plan(problem: Attention, config: Config, operands: Mapping[str, Strided], gp
         s.lazy,
         s.pinned,
         s.cluster,
+        s.tma_stores and not problem.packed_queries and suits_tma(operands["o"]),
         _page_box_rows(problem, s),
         clears_tail=problem.has_ragged_keys,
     )
@@ -164,7 +167,8 @@ def _tile_widths(problem: Attention, s: Settings) -> tuple[int, int]:
 def _shared_bytes(problem: Attention, s: Settings) -> int:
     width, value_width = _tile_widths(problem, s)
     queries = s.query_stages * s.consumers * ROWS * width
-    return 2 * (queries + s.stages * s.tile_keys * (width + value_width)) + _BARRIER_BYTES
+    outgoing = s.tma_stores * s.consumers * ROWS * value_width
+    return 2 * (queries + outgoing + s.stages * s.tile_keys * (width + value_width)) + _BARRIER_BYTES
 
 
 def _fragment_registers(problem: Attention, s: Settings) -> int:
