@@ -45,7 +45,7 @@ def torch():
 
 
 @pytest.mark.parametrize(
-    "page", ["operators", "experts", "tutorial", "kernels", "hopper-schedules"]
+    "page", ["operators", "attention", "experts", "tutorial", "kernels", "hopper-schedules"]
 )
 def test_the_pages_code_runs(page, run):
     assert "assert" in code_of(f"docs/{page}.md")
@@ -95,6 +95,14 @@ def test_the_tutorial_ends_on_the_example_in_at_most_100_lines():
     assert kernel.strip() in code_of("docs/tutorial.md")
     assert len(example.splitlines()) <= 100
     assert set(re.findall(r"\bisa\.(\w+)", kernel)) <= set(isa.__all__)
+
+
+def test_the_tutorial_shows_attention_in_at_most_70_lines_of_tiles():
+    example = (ROOT / "examples/attention.py").read_text()
+    kernel = example[example.index("@wl.kernel") : example.index("def reference")].strip()
+    assert kernel in code_of("docs/tutorial.md")
+    assert len(kernel.splitlines()) <= 70
+    assert not re.search("elements|shuffle", kernel)
 
 
 def test_the_reference_names_everything_public():

@@ -41,6 +41,10 @@ def test_hopper_gemm_checks_itself(run_without_torch):
     assert "exact product" in run_without_torch("hopper_gemm.py")
 
 
+def test_attention_checks_itself(run_without_torch):
+    assert "agrees with NumPy" in run_without_torch("attention.py")
+
+
 def test_l2_two_phase_shows_its_instructions(run_without_torch):
     printed = run_without_torch("l2_two_phase.py")
     for word in "L2::evict_last", "L2::evict_first", "L2::cache_hint", "applypriority":
@@ -49,7 +53,12 @@ def test_l2_two_phase_shows_its_instructions(run_without_torch):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("name", "wanted"), [("tma_load.py", TMA_LOAD_PRINTS), ("hopper_gemm.py", "the same bits")]
+    ("name", "wanted"),
+    [
+        ("tma_load.py", TMA_LOAD_PRINTS),
+        ("hopper_gemm.py", "the same bits"),
+        ("attention.py", "the GPU"),
+    ],
 )
 def test_examples_run_on_the_card(name, wanted):
     command = [sys.executable, EXAMPLES / name]
