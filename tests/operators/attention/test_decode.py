@@ -37,6 +37,14 @@ def test_ragged_sequences_in_a_dirty_cache(place, config, page_size):
 
 
 @everywhere
+@pytest.mark.parametrize("seed", range(3))
+def test_packed_sequences_with_more_queries_than_a_tile_take_more_laps(place, seed):
+    cache = {"lengths": True, "page_size": 16, "packed_queries": True}
+    problem = Attention(5, 6, 2, 9, 96, 16, causal=True, lse=True, **cache)
+    check_ragged(problem, BALANCED, place, seed)
+
+
+@everywhere
 def test_a_warp_looks_up_more_pages_than_it_has_lanes(place):
     problem = Attention(1, 1, 1, 1, 16 * 150, 8, page_size=16)
     check_ragged(problem, Config.of("decode", warps=2, stages=3), place)
@@ -92,6 +100,20 @@ def test_bad_indices_touch_nothing_else_and_harm_no_other_sequence(place, config
 
 
 @everywhere
+def test_offsets_that_are_out_of_range_touch_nothing_else(place):
+    problem = Attention(3, 2, 1, 4, 32, 8, lengths=True, packed_queries=True)
+    operands = problem.operands()
+    plan = families.plan(problem, BALANCED, operands, H100)
+    memory = filled(problem, operands, plan)
+    memory[operands["cu_seqlens_q"]][...] = -(2**31), 2, 2**31 - 1, 9
+
+    memory.run(plan.steps, place, **problem.numbers())
+
+    memory.assert_only_written(operands["o"])
+    assert np.isfinite(memory[operands["o"]].astype(np.float32)).all()
+
+
+@everywhere
 @pytest.mark.parametrize("name", ["cache_seqlens", "page_table"])
 def test_indices_that_change_before_the_wait_are_read_again(place, name):
     problem = Attention(2, 2, 1, 1, 160, 8, lengths=True, page_size=16)
@@ -139,7 +161,9 @@ def check_random(seed, place, most_keys):
     random = np.random.default_rng(seed)
     problem = random_problem(random, most_keys)
     queries = int(random.choice([1, 1, 2, 5, 9]))
-    problem = replace(problem, queries=queries, packed_queries=False, packed_keys=False)
+    problem = replace(
+        problem, queries=queries * (1 + 2 * problem.packed_queries), packed_keys=False
+    )
     configs = [c for c in families.candidates(problem, H100) if c.family == "decode"]
     config = configs[random.integers(len(configs))]
     configs = [config, *families.variants(problem, config, H100)]

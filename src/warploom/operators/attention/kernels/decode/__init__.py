@@ -11,6 +11,7 @@ from warploom.library.request import expanded
 from warploom.library.settings import POLICIES, as_config, read_settings
 from warploom.operators.attention.kernels.decode import cost
 from warploom.operators.attention.kernels.decode.balanced import (
+    CUT_FIELDS,
     Balanced,
     Merge,
     Workspace,
@@ -23,13 +24,15 @@ from warploom.operators.attention.kernels.decode.settings import (
     VECTOR,
     Settings,
     Shape,
+    laps_of,
     runs_of,
     sections_of,
     setup_tiles,
     shared_bytes,
+    tiles_of,
 )
 from warploom.operators.attention.kernels.operands import Staging
-from warploom.operators.attention.kernels.sequences import Window
+from warploom.operators.attention.kernels.sequences import Sequences, Window
 from warploom.operators.attention.problem import Attention
 
 FAMILY = "decode"
@@ -66,12 +69,17 @@ def plan(problem: Attention, config: Config, operands: Mapping[str, Strided], gp
     q, k, v = (staging.for_tma(name).array for name in "qkv")
     table = operands["page_table"] if shape.page_size else None
     pages, lengths = operands["k"].shape[0], operands.get("cache_seqlens")
-    cache = Cache(Flattened.of("k", k), Flattened.of("v", v), problem.keys, pages, lengths, table)
+    cache = Cache(Flattened.of("k", k), Flattened.of("v", v), pages, table)
     softcap = Scalar("softcap") if problem.softcap else None
     scores = Scores(Scalar("scale"), softcap, _whole_mask(problem, operands), Window.of(problem))
     results = Results(*map(operands.get, ("o", "lse", "sinks")))
     queries = Sized(q, ("batch", "heads", "queries", problem.width), axis=3)
-    common = {"q": queries, "cache": cache, "scores": scores, "results": results}
+    shared = {
+        "results": results,
+        "sequences": Sequences.of(problem, operands),
+        "tiles": tiles_of(problem),
+    }
+    common = {"q": queries, "cache": cache, "scores": scores, **shared}
 
     sections = sections_of(problem)
     if not s.blocks_per_sm:
@@ -79,7 +87,9 @@ def plan(problem: Attention, config: Config, operands: Mapping[str, Strided], gp
             "early_lengths": lengths and Sized(lengths, ("batch",), constant=True),
             "early_table": table and Sized(table, ("batch", "entries"), constant=True),
         }
-        return staging.plan([step(Clustered(shape, s), **common, **early, sections=sections)], gpu)
+        return staging.plan(
+            [step(Clustered(shape, s), **common, **early, kv_heads=problem.kv_heads)], gpu
+        )
 
     def scratch(name: str, like: Strided, *sizes: str | int) -> Sized:
         known = {"runs": runs_of(problem, s, gpu), "sections": sections}
@@ -88,12 +98,12 @@ def plan(problem: Attention, config: Config, operands: Mapping[str, Strided], gp
 
     floats, parts = Strided.packed("", f32), ("runs", 2, "sections", shape.vectors)
     workspace = Workspace(
-        scratch("cuts", Strided.packed("", i32), "runs", 2),
+        scratch("cuts", Strided.packed("", i32), "runs", len(CUT_FIELDS)),
         scratch("statistics", floats, *parts, 2),
         scratch("sums", floats, *parts, VECTOR),
     )
     attend = step(Balanced(shape, s), **common, workspace=workspace)
-    return staging.plan([attend, step(Merge(shape), results=results, workspace=workspace)], gpu)
+    return staging.plan([attend, step(Merge(shape), **shared, workspace=workspace)], gpu)
 
 
 def _whole_mask(problem: Attention, operands: Mapping[str, Strided]) -> Strided | None:
@@ -118,14 +128,18 @@ def _settings(config: Config) -> Settings:
 def _require_fit(problem: Attention, s: Settings, gpu: Gpu) -> None:
     if gpu.capability != (9, 0):
         raise TargetError(f"attention needs Hopper's wgmma, and the {gpu.name} is {gpu.target}.")
-    if problem.packed_queries:
-        raise Error("it takes no packed queries.")
-    if (rows := problem.group * problem.queries) > _MOST_ROWS:
+    if problem.packed_keys or not problem.batch:
+        raise Error("it reads a cache of at least one sequence, and no packed keys.")
+    if problem.packed_queries and not s.blocks_per_sm:
+        raise Error("packed queries need balanced runs.")
+    if (rows := problem.group * problem.mean_lengths[0]) > _MOST_ROWS:
         raise Error(f"{rows} rows share each head of keys, and it takes {_MOST_ROWS}.")
     needed = shared_bytes(Shape.of(problem), s) * max(s.blocks_per_sm, 1)
     if needed > gpu.shared_bytes:
         raise Error(f"its stages take {needed} bytes of shared memory, of {gpu.shared_bytes}.")
     if s.blocks_per_sm and (s.splits > 1 or s.prefetch):
         raise Error("balanced runs have no cluster, and no place to prefetch from.")
-    if problem.batch * (problem.keys // s.tile_keys + 2 * setup_tiles(s)) >= 2**30:
+    # Offsets that are out of order could give every other sequence all the queries.
+    laps = laps_of(problem, problem.queries)
+    if (problem.batch + 2) * laps * (problem.keys // s.tile_keys + 2 * setup_tiles(s)) >= 2**30:
         raise Error("it counts the tiles of all sequences in 30 bits.")

@@ -16,7 +16,6 @@ from warploom.lang import Array, Value
 from warploom.library import Strided
 from warploom.library.launching import Sized
 from warploom.operators.attention.kernels.decode.settings import STRIP, Settings, Shape, round_up
-from warploom.operators.attention.kernels.sequences import clamp
 
 _PIECE = 8  # elements in one copy of 16 bytes
 _ROWS_AT_ONCE = 4  # a warp's copies cover a strip of four keys
@@ -54,13 +53,11 @@ class Flattened(NamedTuple):
 
 
 class Cache(NamedTuple):
-    """A kernel parameter. `room` is how many keys a sequence can have."""
+    """A kernel parameter. `pages` is how many `k` and `v` have."""
 
     k: Flattened
     v: Flattened
-    room: Any
     pages: Any
-    lengths: Any
     page_table: Any
 
 
@@ -74,18 +71,12 @@ class CacheReader:
     def __init__(self, cache: Cache, shape: Shape, bypass_l1: bool) -> None:
         self.cache, self.page_size, self.bypass_l1 = cache, shape.page_size, bypass_l1
 
-    def length(self, sequence: Value) -> Value:
-        lengths, room = self.cache.lengths, self.cache.room
-        if lengths is None:
-            return room
-        return lang.let(clamp(self._index(lengths[sequence, ...]), 0, room), "keys")
-
     def page(self, sequence: Value, key: Value) -> Value:
         """The page that has a key, or -1 if the table names none. Unpaged, a sequence is a page."""
         if self.page_size is None:
             return sequence
         table = self.cache.page_table
-        named = self._index(
+        named = self.index(
             table[sequence, lang.minimum(key // self.page_size, table.shape[1] - 1), ...]
         )
         return lang.select((named >= 0) & (named < self.cache.pages), lang.cast(named, i32), -1)
@@ -94,7 +85,7 @@ class CacheReader:
         """A key's place in its page."""
         return key if self.page_size is None else key % self.page_size
 
-    def _index(self, element: Array) -> Value:
+    def index(self, element: Array) -> Value:
         return atomic_load(element, order="relaxed") if self.bypass_l1 else element[()]
 
     def prefetch(self, page: Value, head: Value, key: Value, keys: Value) -> None:

@@ -11,11 +11,12 @@ from warploom.operators.attention.kernels.decode.mainloop import MainLoop, Score
 from warploom.operators.attention.kernels.decode.partials import (
     Partial,
     Results,
-    Rows,
     merged,
     shared_among_threads,
 )
+from warploom.operators.attention.kernels.decode.rows import Rows
 from warploom.operators.attention.kernels.decode.settings import VECTOR, Settings, Shape
+from warploom.operators.attention.kernels.sequences import Sequences, Span, clamp
 from warploom.tile.pipeline import wait_and_launch_dependents
 
 
@@ -33,47 +34,52 @@ class Clustered:
         cache: Cache,
         scores: Scores,
         results: Results,
-        sections: Value,
+        sequences: Sequences,
+        kv_heads: Value,
+        tiles: Value,
         early_lengths: Array | None = None,
         early_table: Array | None = None,
     ) -> None:
-        """The `early` arrays are the cache's own, declared so that they can be read at once."""
+        """The `early` arrays are the lengths and pages again, declared as readable at once."""
         s, threads = self.s, self.s.warps * 32
+        sections = kv_heads * tiles
         blocks = q.shape[0] * sections * s.splits
         isa.launch(blocks, threads=threads, cluster=s.splits, dependent=True)
         sequence, section = map(lang.let, divmod(isa.block_index() // s.splits, sections))
-        rows = Rows(self.shape, section, q.shape[2])
-        loop = MainLoop(q, scores, rows, s)
+        rows = Rows(self.shape, section, tiles, sequence, Span(0, q.shape[2]))
+        loop = MainLoop(q, scores, self.shape, s)
         exchange = _Exchange(self.shape, s) if s.splits > 1 else None
 
-        def loader_of(source: Cache) -> TileLoader:
-            reader = CacheReader(source, self.shape, bypass_l1=True)
-            keys = reader.length(sequence)
-            first, end = scores.tiles(keys, rows.queries, s.tile_keys)
+        def loader_of(lengths: Array | None, table: Array | None) -> TileLoader:
+            reader = CacheReader(cache._replace(page_table=table), self.shape, bypass_l1=True)
+            keys = sequences.keys
+            if lengths is not None:
+                keys = lang.let(clamp(reader.index(lengths[sequence, ...]), 0, keys))
+            first, end = scores.tiles(keys, q.shape[2], s.tile_keys)
             own = isa.block_index() % s.splits * s.warps + isa.warp_index()
             walk = Walk(sequence, keys, lang.let(first + own), lang.let(end), s.splits * s.warps)
             return TileLoader(reader, loop.stages, rows.kv_head, walk)
 
         # The length and the pages are first read while the kernel before may still change them.
         # That guess starts the first loads with no delay. It is checked while they are in flight.
-        loader = guess = loader_of(cache._replace(lengths=early_lengths, page_table=early_table))
+        loader = guess = loader_of(early_lengths, early_table)
         guess.prefetch(s.prefetch)
         wait_and_launch_dependents(True)
-        loop.load_queries(sequence)
+        loop.load_queries(rows)
         guess.fill()
         if early_lengths is not None or early_table is not None:
-            loader = loader_of(cache)
+            loader = loader_of(sequences.cache_seqlens, cache.page_table)
             with lang.when(loader.differs_from(guess)):
                 isa.cp_async_wait(0)
                 loader.fill()
-        loop.run(loader)
+        loop.run(rows, loader)
 
         if exchange is None:
             for vector in shared_among_threads(self.shape.vectors, threads):
-                results.store(rows, sequence, vector, loop.result(vector))
+                results.store(rows, vector, loop.result(vector))
         else:
             exchange.send(loop)
-            exchange.receive(results, rows, sequence)
+            exchange.receive(results, rows)
 
 
 class _Exchange:
@@ -102,10 +108,10 @@ class _Exchange:
                 into = inbox[isa.cluster_rank(), place].at(owner)
                 isa.store_async(into, part, self.arrived.at(owner))
 
-    def receive(self, results: Results, rows: Rows, sequence: Value) -> None:
+    def receive(self, results: Results, rows: Rows) -> None:
         isa.mbarrier_wait(self.arrived, 0, scope="cluster")
         for place in shared_among_threads(self.share, self.threads):
             with lang.when(self.first + place < self.vectors):
                 statistics, sums = self.statistics[:, place], self.sums[:, place]
                 parts = [Partial.load(statistics[n], sums[n]) for n in range(self.blocks)]
-                results.store(rows, sequence, self.first + place, merged(parts))
+                results.store(rows, self.first + place, merged(parts))

@@ -69,7 +69,7 @@ def _block_us(problem: Attention, s: Settings, keys: float, sharing: int) -> flo
 
 def _keys_read(problem: Attention) -> int:
     left = problem.window[0]
-    return problem.keys if left is None else min(problem.keys, left + problem.queries)
+    return problem.keys if left is None else min(problem.keys, left + problem.mean_lengths[0])
 
 
 def _key_bytes(problem: Attention) -> int:

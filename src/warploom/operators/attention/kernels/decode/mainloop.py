@@ -16,17 +16,18 @@ from warploom.lang import Array, Value
 from warploom.operators.attention.kernels.decode.cache import Stages, TileLoader
 from warploom.operators.attention.kernels.decode.partials import (
     Partial,
-    Rows,
     finite_peak,
     merged,
     row_and_column,
     shared_among_threads,
     weight_of,
 )
+from warploom.operators.attention.kernels.decode.rows import Rows
 from warploom.operators.attention.kernels.decode.settings import (
     STRIP,
     VECTOR,
     Settings,
+    Shape,
     round_up,
 )
 from warploom.operators.attention.kernels.sequences import Window
@@ -49,9 +50,8 @@ class Scores(NamedTuple):
 
 
 class MainLoop:
-    def __init__(self, q: Array, scores: Scores, rows: Rows, s: Settings) -> None:
-        shape = rows.shape
-        self.q, self.scores, self.rows, self.shape, self.s = q, scores, rows, shape, s
+    def __init__(self, q: Array, scores: Scores, shape: Shape, s: Settings) -> None:
+        self.q, self.scores, self.shape, self.s = q, scores, shape, s
         self.depth, self.columns = round_up(shape.width, 16), round_up(shape.value_width, 16)
         self.stages = Stages(q.dtype, shape, s)
         padded_width = round_up(shape.width, STRIP)
@@ -68,13 +68,12 @@ class MainLoop:
             for row, columns in self._query_pieces(shape.rows, shape.mma_rows):
                 isa.copy(self.q_tile[row, columns], zeros)
 
-    def load_queries(self, sequence: Value) -> None:
+    def load_queries(self, rows: Rows) -> None:
         for row, columns in self._query_pieces(0, self.shape.rows):
-            source = self.q[sequence, self.rows.head(row), self.rows.query(row), columns]
-            isa.cp_async(self.q_tile[row, columns], source)
+            isa.cp_async(self.q_tile[row, columns], self.q[(*rows.place(row), columns)])
         isa.cp_async_commit()
 
-    def run(self, loader: TileLoader) -> None:
+    def run(self, rows: Rows, loader: TileLoader) -> None:
         """Follows `load_queries` and the loader's `fill`. Each warp has its own loader.
 
         Afterwards `result` reads what the whole block has found.
@@ -83,16 +82,16 @@ class MainLoop:
         isa.cp_async_wait(stages)
         isa.sync_threads()
 
-        rows = self.shape.mma_rows
-        Q = lang.alloc(self.q.dtype, self.depth, rows, space="fragment")
+        height = self.shape.mma_rows
+        Q = lang.alloc(self.q.dtype, self.depth, height, space="fragment")
         isa.ldmatrix(Q, self.q_tile[:, : self.depth].T)
-        sums = lang.alloc(f32, self.columns, rows, space="fragment")
-        totals = lang.alloc(f32, self.s.tile_keys, rows, space="fragment")
-        peak = lang.alloc(f32, rows, space="fragment")
+        sums = lang.alloc(f32, self.columns, height, space="fragment")
+        totals = lang.alloc(f32, self.s.tile_keys, height, space="fragment")
+        peak = lang.alloc(f32, height, space="fragment")
         sums[...], totals[...], peak[...] = 0.0, 0.0, -math.inf
         for step in lang.loops(step=walk.steps):
             stage = lang.let(step % stages)
-            bias = self._bias(walk.sequence, walk.keys, walk.tile(step))
+            bias = self._bias(rows, walk.keys, walk.tile(step))
             isa.cp_async_wait(stages - 1)
             isa.sync_warp()
 
@@ -107,7 +106,6 @@ class MainLoop:
 
             isa.sync_warp()
             loader.start(step + stages, stage)
-        isa.cp_async_wait(0)
         self._publish(peak, lang.sum(totals, axis=0), sums)
 
     def result(self, vector: Value) -> Partial:
@@ -121,18 +119,18 @@ class MainLoop:
         for piece in shared_among_threads((end_row - first_row) * across, self.s.warps * 32):
             yield first_row + piece // across, slice(piece % across * 8, piece % across * 8 + 8)
 
-    def _bias(self, sequence: Value, keys: Value, tile: Value) -> Array:
+    def _bias(self, rows: Rows, keys: Value, tile: Value) -> Array:
         """What is added to a tile's scores: minus infinity hides a key."""
         window, mask = self.scores.window, self.scores.mask
         bias = lang.alloc(f32, self.s.tile_keys, self.shape.mma_rows, space="fragment")
         for place_in_tile, row in isa.elements(bias):
-            key, query = tile * self.s.tile_keys + place_in_tile, self.rows.query(row)
-            place = keys - self.rows.queries + query
+            key, query = tile * self.s.tile_keys + place_in_tile, rows.query(row)
+            place = keys - rows.queries.length + query
             seen = (key >= window.first_key(place)) & (key < window.end_key(place, keys))
             added: Any = 0.0
             if mask is not None:
-                seen &= self.rows.exists(row)
-                given = mask[sequence, self.rows.head(row), query, key]
+                seen &= rows.exists(row)
+                given = mask[(*rows.place(row), key)]
                 is_boolean = mask.dtype is boolean
                 added = lang.select(given, 0.0, -math.inf) if is_boolean else lang.cast(given, f32)
             bias[place_in_tile, row] = lang.select(seen, added, -math.inf)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from warploom import isa, lang
 from warploom.ir.dtypes import f32
 from warploom.lang import Array, Value
+from warploom.operators.attention.kernels.decode.rows import Rows
 from warploom.operators.attention.kernels.decode.settings import VECTOR, Shape
 
 _LOG2_E = math.log2(math.e)
@@ -82,28 +83,6 @@ def row_and_column(shape: Shape, vector: Value) -> tuple[Value, Value]:
     return row, place * VECTOR
 
 
-class Rows:
-    """The rows of the blocks that have one `section`: a head of keys, and a tile of its rows.
-
-    The heads that share keys are the faster axis, and the queries the slower.
-    """
-
-    def __init__(self, shape: Shape, section: Value, queries: Value) -> None:
-        self.shape, self.queries = shape, queries
-        tiles = lang.ceil_div(queries * shape.group, shape.rows)
-        self.kv_head = lang.let(section // tiles)
-        self.first = lang.let((section - self.kv_head * tiles) * shape.rows)
-
-    def query(self, row: Any) -> Any:
-        return (self.first + row) // self.shape.group
-
-    def head(self, row: Any) -> Any:
-        return self.kv_head * self.shape.group + (self.first + row) % self.shape.group
-
-    def exists(self, row: Any) -> Any:
-        return (row < self.shape.rows) & (self.query(row) < self.queries)
-
-
 class Results(NamedTuple):
     """A kernel parameter: the outputs, and the sinks, which enter only at the end."""
 
@@ -111,12 +90,12 @@ class Results(NamedTuple):
     lse: Any
     sinks: Any
 
-    def store(self, rows: Rows, sequence: Value, vector: Value, whole: Partial) -> None:
+    def store(self, rows: Rows, vector: Value, whole: Partial) -> None:
         row, column = row_and_column(rows.shape, vector)
         with lang.when(rows.exists(row)):
-            place = sequence, rows.head(row), rows.query(row)
+            place = rows.place(row)
             if self.sinks is not None:
-                sink = Partial(lang.cast(self.sinks[rows.head(row)], f32), 1.0, [0.0] * VECTOR)
+                sink = Partial(lang.cast(self.sinks[place[1]], f32), 1.0, [0.0] * VECTOR)
                 whole = merged([whole, sink])
             inverse = lang.let(lang.select(whole.total == 0, 0.0, isa.fast_reciprocal(whole.total)))
             for offset, value in enumerate(whole.sums):

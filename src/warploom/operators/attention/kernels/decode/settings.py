@@ -43,7 +43,7 @@ class Shape:
     def of(problem: Attention) -> "Shape":
         """The sums of wide heads leave registers for fewer rows."""
         most = 32 if max(problem.width, problem.v_width) <= 128 else 16
-        rows = min(most, 1 << max(problem.group * problem.queries - 1, 0).bit_length())
+        rows = min(most, 1 << max(problem.group * problem.mean_lengths[0] - 1, 0).bit_length())
         page_size = problem.page_size if problem.keys else None
         return Shape(rows, problem.group, problem.width, problem.v_width, page_size)
 
@@ -57,9 +57,19 @@ class Shape:
         return self.rows * self.value_width // VECTOR
 
 
+def tiles_of(problem: Attention) -> int:
+    """How many tiles the rows that share a head of keys fill, in a sequence of the mean length."""
+    return max(1, ceil_div(problem.group * problem.mean_lengths[0], Shape.of(problem).rows))
+
+
 def sections_of(problem: Attention) -> int:
-    """Each head of keys has a section for each tile of its rows, and a block serves one section."""
-    return problem.kv_heads * ceil_div(problem.group * problem.queries, Shape.of(problem).rows)
+    """A block serves one section: a head of keys, and one tile of its rows."""
+    return problem.kv_heads * tiles_of(problem)
+
+
+def laps_of(problem: Attention, queries: int) -> int:
+    """How often the blocks go over the keys of a sequence with so many queries."""
+    return max(1, ceil_div(problem.group * queries, tiles_of(problem) * Shape.of(problem).rows))
 
 
 def runs_of(problem: Attention, s: Settings, gpu: Gpu) -> int:
