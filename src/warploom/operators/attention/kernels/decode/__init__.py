@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from warploom.errors import Error, TargetError
-from warploom.ir.dtypes import f32, i32
+from warploom.ir.dtypes import DType, f32, i32
 from warploom.library import Config, Gpu, Plan, Scalar, Strided
-from warploom.library.launching import Sized, step
+from warploom.library.launching import Argument, Sized, step
 from warploom.library.request import expanded
 from warploom.library.settings import POLICIES, as_config, read_settings
 from warploom.operators.attention.kernels.decode import cost
@@ -65,45 +65,50 @@ def estimate(problem: Attention, config: Config, gpu: Gpu) -> float:
 
 def plan(problem: Attention, config: Config, operands: Mapping[str, Strided], gpu: Gpu) -> Plan:
     s, shape, staging = _settings(config), Shape.of(problem), Staging(operands)
-
     q, k, v = (staging.for_tma(name).array for name in "qkv")
     table = operands["page_table"] if shape.page_size else None
-    pages, lengths = operands["k"].shape[0], operands.get("cache_seqlens")
-    cache = Cache(Flattened.of("k", k), Flattened.of("v", v), pages, table)
     softcap = Scalar("softcap") if problem.softcap else None
-    scores = Scores(Scalar("scale"), softcap, _whole_mask(problem, operands), Window.of(problem))
-    results = Results(*map(operands.get, ("o", "lse", "sinks")))
-    queries = Sized(q, ("batch", "heads", "queries", problem.width), axis=3)
-    shared = {
-        "results": results,
+    mask = _whole_mask(problem, operands)
+    inputs: dict[str, Argument] = {
+        "q": Sized(q, ("batch", "heads", "queries", problem.width), axis=3),
+        "cache": Cache(Flattened.of("k", k), Flattened.of("v", v), operands["k"].shape[0], table),
+        "scores": Scores(Scalar("scale"), softcap, mask, Window.of(problem)),
+    }
+    outputs: dict[str, Argument] = {
+        "results": Results(*map(operands.get, ("o", "lse", "sinks"))),
         "sequences": Sequences.of(problem, operands),
         "tiles": tiles_of(problem),
     }
-    common = {"q": queries, "cache": cache, "scores": scores, **shared}
-
-    sections = sections_of(problem)
-    if not s.blocks_per_sm:
-        early = {
-            "early_lengths": lengths and Sized(lengths, ("batch",), constant=True),
-            "early_table": table and Sized(table, ("batch", "entries"), constant=True),
-        }
-        return staging.plan(
-            [step(Clustered(shape, s), **common, **early, kv_heads=problem.kv_heads)], gpu
-        )
-
-    def scratch(name: str, like: Strided, *sizes: str | int) -> Sized:
-        known = {"runs": runs_of(problem, s, gpu), "sections": sections}
-        extents = [known[size] if isinstance(size, str) else size for size in sizes]
-        return Sized(staging.scratch(name, like, *extents), sizes, packed=True)
-
-    floats, parts = Strided.packed("", f32), ("runs", 2, "sections", shape.vectors)
-    workspace = Workspace(
-        scratch("cuts", Strided.packed("", i32), "runs", len(CUT_FIELDS)),
-        scratch("statistics", floats, *parts, 2),
-        scratch("sums", floats, *parts, VECTOR),
+    if s.blocks_per_sm:
+        outputs["workspace"] = _workspace(problem, runs_of(problem, s, gpu), staging)
+        steps = [step(Balanced(shape, s), **inputs, **outputs), step(Merge(shape), **outputs)]
+        return staging.plan(steps, gpu)
+    lengths = operands.get("cache_seqlens")
+    launch = step(
+        Clustered(shape, s),
+        **inputs,
+        **outputs,
+        kv_heads=problem.kv_heads,
+        early_lengths=lengths and Sized(lengths, ("batch",), constant=True),
+        early_table=table and Sized(table, ("batch", "entries"), constant=True),
     )
-    attend = step(Balanced(shape, s), **common, workspace=workspace)
-    return staging.plan([attend, step(Merge(shape), **shared, workspace=workspace)], gpu)
+    return staging.plan([launch], gpu)
+
+
+def _workspace(problem: Attention, runs: int, staging: Staging) -> Workspace:
+    named = {"runs": runs, "sections": sections_of(problem)}
+
+    def scratch(name: str, dtype: DType, *sizes: str | int) -> Sized:
+        extents = [named[size] if isinstance(size, str) else size for size in sizes]
+        array = staging.scratch(name, Strided.packed(name, dtype), *extents)
+        return Sized(array, sizes, packed=True)
+
+    vectors = Shape.of(problem).vectors
+    return Workspace(
+        scratch("cuts", i32, "runs", len(CUT_FIELDS)),
+        scratch("statistics", f32, "runs", 2, "sections", vectors, 2),
+        scratch("sums", f32, "runs", 2, "sections", vectors, VECTOR),
+    )
 
 
 def _whole_mask(problem: Attention, operands: Mapping[str, Strided]) -> Strided | None:
