@@ -23,6 +23,7 @@ from warploom.ir.dtypes import bf16, f16, f32
 from warploom.library import ACTIVATIONS, H100, Problem, families, spell
 from warploom.library.reference import reference
 from warploom.operators.moe.problem import GroupedGradient, GroupedMatmul, Moe
+from warploom.operators.quantized.experts.problem import QuantizedMoe
 from warploom.tuning.calls import public_call
 from warploom.tuning.operands import rotating_operands
 
@@ -33,7 +34,7 @@ ROUTINGS = ("uniform", "skewed", "crowded", "sparse", "bad")
 class Case:
     problem: Problem
     seed: int
-    routing: str
+    routing: str  # empty if the problem has none
     candidate: float | None  # a place in the ranking, from 0 to 1
 
     def __str__(self) -> str:
@@ -99,8 +100,9 @@ def choices(routing: str, count: int, rows: int, seed: int) -> np.ndarray:
 
 def indices(case: Case) -> tuple[str, np.ndarray]:
     problem: Any = case.problem
-    if isinstance(problem, Moe):
-        name, values = "experts", choices(case.routing, problem.experts, problem.rows, case.seed)
+    if isinstance(problem, Moe | QuantizedMoe):
+        rows = problem.tokens * problem.top
+        name, values = "experts", choices(case.routing, problem.experts, rows, case.seed)
     else:
         chosen = choices(case.routing, problem.groups, problem.m, case.seed)
         name, values = "offsets", np.bincount(chosen + 1, minlength=problem.groups + 1)[1:].cumsum()
@@ -123,9 +125,11 @@ class Checker:
 
         if self.device == "cpu" and case.routing == "bad":  # which a host array refuses
             case = dataclasses.replace(case, routing="uniform")
-        problem, (name, values) = case.problem, indices(case)
+        problem = case.problem
         (operands,) = rotating_operands(problem, self.device, cover_bytes=0, seed=case.seed)
-        operands[name].copy_(torch.from_numpy(values).view_as(operands[name]))
+        if case.routing:
+            name, values = indices(case)
+            operands[name].copy_(torch.from_numpy(values).view_as(operands[name]))
         run = public_call(problem, operands)
         if case.candidate is not None:
             gpu = H100 if self.device == "cpu" else dispatch.gpu_at(0)
