@@ -233,3 +233,8 @@ def test_quantize_refuses(shape, options, message):
 def test_the_private_order_is_never_stored():
     with pytest.raises(wl.Error, match="cannot be pickled"):
         pickle.dumps(QuantizedWeight.from_awq(*AWQ))
+
+
+def test_a_large_weight_on_the_host_is_refused_at_once():
+    with pytest.raises(wl.Error, match="Move its tensors to the GPU"):
+        wl.quantize(np.zeros((8192, 4096), np.float16))

@@ -28,6 +28,7 @@ from warploom.runtime import Array
 from warploom.runtime.arrays import checked_dtype
 
 _USUAL_GROUP_SIZE = 128
+_MOST_ON_HOST = 1 << 24  # elements, of which the simulator packs about a million a second
 
 
 class QuantizedWeight:
@@ -150,10 +151,13 @@ class QuantizedWeight:
         _check_shape(experts, n, k)
         size = stored_group_size(source.group_size, k)
         encoding = Encoding(source.format, size, source.scales.dtype, source.zeros is not None)
-        place, views = (
-            runtime.locate(source.arrays.values()),
-            encoding.arrays(experts, n, k, "our_"),
-        )
+        place = runtime.locate(source.arrays.values())
+        if place.device is None and experts * n * k > _MOST_ON_HOST:
+            raise Error(
+                f"a 4-bit weight on the host has at most {_MOST_ON_HOST:,} elements, and this has "
+                f"{experts * n * k:,}. Move its tensors to the GPU first."
+            )
+        views = encoding.arrays(experts, n, k, "our_")
         held = Packed(*(view and place.empty(view.shape, view.dtype) for view in views))
         arrays = source.arrays | _described(
             {f"our_{name}": x for name, x in held._asdict().items()}
