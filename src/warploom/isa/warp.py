@@ -12,7 +12,14 @@ from warploom.errors import Error
 from warploom.ir.dtypes import bf16, f16, f32
 from warploom.ir.instr import AssemblyOperand
 from warploom.isa import encoding, fragments
-from warploom.isa.declare import Instruction, Selection, copy_semantics, require_views, spelled, semantics
+from warploom.isa.declare import (
+    Instruction,
+    Selection,
+    copy_semantics,
+    require_views,
+    semantics,
+    spelled,
+)
 
 _LINE_BYTES = 16  # ldmatrix and stmatrix move matrices of 8 such lines
 

@@ -81,7 +81,9 @@ def plan(problem: Problem, config: Config, operands: Mapping[str, Strided], gpu:
     estimate(problem, config, gpu)
     if all(0 in operands[name].shape for name in problem.outputs if name in operands):
         return Plan(())
-    return families_of(problem)[config.family].plan(problem, config, operands, gpu)
+    # A kernel's parameters may follow the operands' order, which must not depend on who asks.
+    ordered = dict(sorted(operands.items()))
+    return families_of(problem)[config.family].plan(problem, config, ordered, gpu)
 
 
 def serves(problem: Problem, config: Config, gpu: Gpu) -> bool:

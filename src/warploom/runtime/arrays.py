@@ -197,6 +197,8 @@ def describe(value: Any, name: str = "array", types: Collection[DType] = ANY_TYP
         array = Array(name, dtype, value.shape, strides, address, device, True, _cupy(cupy), value)
     elif hasattr(value, "__dlpack__") and hasattr(value, "__dlpack_device__"):
         array = _describe_dlpack(value, name, types)
+    elif (jax := sys.modules.get("jax")) and isinstance(value, jax.core.Tracer):
+        raise Error(f"JAX is tracing `{name}`, so it has no memory. Call Warploom outside jax.jit.")
     else:
         raise Error(
             f"`{name}` is {a_type(value)}, not an array. Pass a PyTorch tensor, a CuPy "
@@ -317,8 +319,6 @@ def _describe_dlpack(value: Any, name: str, types: Collection[DType]) -> Array:
     jax, fx = sys.modules.get("jax"), sys.modules.get("torch.fx")
     if fx is not None and isinstance(value, fx.Proxy):
         raise Error(f"`{name}` is a torch.fx proxy, with no memory. Trace with make_fx instead.")
-    if jax is not None and isinstance(value, jax.core.Tracer):
-        raise Error(f"JAX is tracing `{name}`, so it has no memory. Call Warploom outside jax.jit.")
     device = dlpack.device_of(value, name)
     if device is not None and any(driver.is_capturing(device, s) for s in _current_streams(device)):
         raise Error(

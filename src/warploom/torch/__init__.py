@@ -9,6 +9,7 @@ if importlib.util.find_spec("torch") is None:
 from warploom.operators.attention.torch_op import attention
 from warploom.operators.conv.torch_op import conv2d
 from warploom.operators.dot.torch_op import dot
+from warploom.operators.loss.torch_op import linear_cross_entropy
 from warploom.operators.matmul.torch_op import linear, matmul
 from warploom.operators.moe.torch_op import grouped_matmul, moe
 from warploom.operators.norm.torch_op import layer_norm, rms_norm, softmax
@@ -35,6 +36,7 @@ __all__ = [
     "kernel_op",
     "layer_norm",
     "linear",
+    "linear_cross_entropy",
     "matmul",
     "moe",
     "quantize",

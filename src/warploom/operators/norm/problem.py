@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import ClassVar, Self
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from warploom.library import HALVES, Distribution, Normal, Problem, Strided
 from warploom.library.problem import check_choice, check_sizes
 
 TYPES = (f32, *HALVES)
-MAX_WIDTH = 1 << 18  # what the registers of one cluster hold
+MAX_WIDTH = 1 << 18  # what the registers of one cluster hold, in a gradient
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,7 @@ class Rows(Problem):
     sizes = ("rows", "width")
     outputs = ("y", "sum", "dx", "dweight", "dbias")
     dynamic = "rows"
+    max_width: ClassVar[int] = MAX_WIDTH
 
     rows: int
     width: int
@@ -31,9 +32,9 @@ class Rows(Problem):
     def __post_init__(self) -> None:
         check_sizes(0, rows=self.rows, width=self.width)
         check_choice("dtype", self.dtype, TYPES)
-        if self.width > MAX_WIDTH:
+        if self.width > self.max_width:
             raise Error(
-                f"{self.op} takes rows of up to {MAX_WIDTH:,} elements, not {self.width:,}."
+                f"{self.op} takes rows of up to {self.max_width:,} elements, not {self.width:,}."
             )
 
     @property

@@ -8,7 +8,7 @@ from warploom.ir.dtypes import f32
 from warploom.isa.copying import copy
 from warploom.lang import Array
 from warploom.operators.norm.kernels.forward import TileKernel
-from warploom.operators.norm.kernels.tiling import RowTile, own_columns
+from warploom.operators.norm.kernels.tiling import RowKernel, RowTile, own_columns
 from warploom.tile.pipeline import wait_and_launch_dependents
 
 MOST_HELD = 24  # with more elements a thread, the column sums live in shared memory
@@ -22,7 +22,7 @@ class SoftmaxGradient(TileKernel):
         copy(tile.of(dx), weights * (slope - tile.sum(weights * slope)))
 
 
-class NormGradient(TileKernel):
+class NormGradient(RowKernel):
     """Each of `clusters` takes every so-manieth tile, and writes its own row of column sums."""
 
     def __call__(
@@ -38,17 +38,23 @@ class NormGradient(TileKernel):
         bias_sums: Array | None = None,
     ) -> None:
         (_, rows, width), tiling = x.shape, self.tiling
-        blocks = clusters * tiling.cluster
-        isa.launch(blocks, threads=tiling.threads, cluster=tiling.cluster, dependent=self.dependent)
+        self.launch(clusters)
         dweight, dbias = (None if s is None else self._zeros() for s in (weight_sums, bias_sums))
         wait_and_launch_dependents(self.dependent)
 
         first, tiles = isa.block_index() // tiling.cluster, lang.ceil_div(rows, tiling.tile_m)
         for turn in lang.loops(turn=lang.ceil_div(tiles - first, clusters)):
-            tile = RowTile(tiling, self.ragged, width, first + turn * clusters)
+            tile = RowTile(self, width, first + turn * clusters)
             row, slope = tile.load(x), tile.load(dy)
+            if tiling.prefetch:
+                for array in x, dy:
+                    RowTile(self, width, first + (turn + 1) * clusters).prefetch(array)
             scaled = slope if weight is None else slope * tile.per_column(weight)
-            row = tile.centred(row) if self.name == "layer_norm_backward" else lang.cast(row, f32)
+            row = (
+                tile.centred(row, x.dtype)
+                if self.name == "layer_norm_backward"
+                else lang.cast(row, f32)
+            )
             inverse = lang.rsqrt(tile.mean(row * row) + eps)
             along_row = tile.mean(scaled * row) * inverse * inverse
             if self.name == "layer_norm_backward":
@@ -58,7 +64,7 @@ class NormGradient(TileKernel):
             if dweight is not None:
                 # With an eps of 0, a row past the last has an infinite inverse.
                 index, _ = lang.indices(row)
-                exists = index < rows - (first + turn * clusters) * tiling.tile_m
+                exists = index < rows - tile.rows.start
                 dweight += slope * row * lang.where(exists, inverse, 0.0)
             if dbias is not None:
                 dbias += slope

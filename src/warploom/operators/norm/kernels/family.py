@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 from warploom.errors import Error, TargetError
 from warploom.ir.dtypes import f32
@@ -12,11 +13,18 @@ from warploom.library.plan import vector_length
 from warploom.library.settings import as_config, read_settings
 from warploom.operators.norm.kernels import backward, forward
 from warploom.operators.norm.kernels.tiling import Tiling
-from warploom.operators.norm.problem import Rows, Softmax
+from warploom.operators.norm.problem import RmsNorm, Rows, Softmax
+from warploom.tile.vectors import VECTOR_BYTES
 
 _THREADS = (32, 64, 128, 256, 512, 1024)
 _CLUSTERS = (1, 2, 4, 8, 16)
 _REGISTERS = 65536
+_KERNELS = {  # by whether the problem is a softmax, and whether it is a gradient
+    (True, False): forward.Softmax,
+    (True, True): backward.SoftmaxGradient,
+    (False, False): forward.Norm,
+    (False, True): backward.NormGradient,
+}
 
 
 def candidates(problem: Rows, gpu: Gpu, split_k: int) -> list[Config]:
@@ -37,7 +45,7 @@ def candidates(problem: Rows, gpu: Gpu, split_k: int) -> list[Config]:
 
 
 def _with_options(problem: Rows, tiling: Tiling) -> list[Tiling]:
-    if isinstance(problem, Softmax):
+    if not isinstance(problem, RmsNorm):
         return [tiling]
     if problem.backward:
         return [replace(tiling, blocks_per_sm=max(1, _resident_blocks(problem, tiling)))]
@@ -56,7 +64,7 @@ def _column_sums(problem: Rows) -> int:
 
 def _registers(problem: Rows, tiling: Tiling) -> int:
     """About how many a thread needs."""
-    if not problem.backward:
+    if "dy" not in problem.matrices():
         early = len(problem.vectors()) * problem.dtype.size_bytes / 4 * tiling.early_weights
         return int(24 + tiling.held * (1.15 + early))
     sums = _column_sums(problem) * (tiling.held <= backward.MOST_HELD)
@@ -69,16 +77,31 @@ def _resident_blocks(problem: Rows, tiling: Tiling) -> int:
 
 
 def plan(problem: Rows, config: Config, operands: Mapping[str, Strided], gpu: Gpu) -> Plan:
-    tiling, dependent = _tiling(problem, config, gpu), has_dependent_launch(gpu)
-    ragged = tiling.tile_n * tiling.cluster != problem.width
-    fields = problem.op + "_backward" * problem.backward, tiling, ragged, dependent
-    arguments = _arguments(problem, operands, "width" if ragged else problem.width)
-    if isinstance(problem, Softmax):
-        kernel = backward.SoftmaxGradient if problem.backward else forward.Softmax
-        return Plan((step(kernel(*fields), **arguments),))
-    if not problem.backward:
-        return Plan((step(forward.Norm(*fields), eps=Scalar("eps"), **arguments),))
+    kind = _KERNELS[isinstance(problem, Softmax), problem.backward]
+    kernel, arguments = kernel_and_arguments(kind, problem, config, operands, gpu)
+    arguments |= {name: Scalar(name) for name in problem.numbers()}
+    if isinstance(kernel, backward.NormGradient):
+        return _gradient_plan(problem, kernel, arguments, gpu)
+    return Plan((step(kernel, **arguments),))
 
+
+def kernel_and_arguments(
+    kind: Any, problem: Rows, config: Config, operands: Mapping[str, Strided], gpu: Gpu
+) -> tuple[Any, dict[str, Argument]]:
+    """A `RowKernel` of that kind for these operands, and the operands as it takes them."""
+    tiling, name = _tiling(problem, config, gpu), problem.op + "_backward" * problem.backward
+    ragged = tiling.tile_n * tiling.cluster != problem.width
+    vector = min(vector_length(operands[name], -1, problem.width) for name in problem.matrices())
+    arguments: dict[str, Argument] = dict(operands)
+    for each in operands.keys() & {*problem.matrices(), *problem.vectors()}:
+        arguments[each] = _argument(operands[each], problem.width, ragged)
+    return kind(name, tiling, vector, ragged, has_dependent_launch(gpu)), arguments
+
+
+def _gradient_plan(
+    problem: Rows, kernel: backward.NormGradient, arguments: dict[str, Argument], gpu: Gpu
+) -> Plan:
+    tiling = kernel.tiling
     totals = {
         f"{name}_sums": arguments.pop(f"d{name}")
         for name in ("weight", "bias")
@@ -96,48 +119,26 @@ def plan(problem: Rows, config: Config, operands: Mapping[str, Strided], gpu: Gp
         )
         for name in totals
     }
-    steps = [
-        step(
-            backward.NormGradient(*fields),
-            eps=Scalar("eps"),
-            clusters=clusters,
-            **arguments,
-            **parts,
-        )
-    ]
+    steps = [step(kernel, clusters=clusters, **arguments, **parts)]
     if totals:
-        steps.append(
-            step(
-                backward.ColumnSums(dependent), parts=(*parts.values(),), totals=(*totals.values(),)
-            )
-        )
+        adder = backward.ColumnSums(kernel.dependent)
+        steps.append(step(adder, parts=(*parts.values(),), totals=(*totals.values(),)))
     return Plan(tuple(steps), dict.fromkeys(parts, clusters * problem.width * f32.size_bytes))
 
 
-def _arguments(
-    problem: Rows, operands: Mapping[str, Strided], width: str | int
-) -> dict[str, Argument]:
-    """Rows that are not whole vectors get no fixed stride, so neighbours take single columns."""
-    in_vectors = all(
-        vector_length(operands[name], -1, problem.width) * problem.dtype.size_bytes == 16
-        for name in problem.matrices()
-    )
-    arguments: dict[str, Argument] = {}
-    for name, array in operands.items():
-        array = array.with_axis(0, 1) if len(array.shape) == 2 else array
-        sizes = ("batches", "rows", width)[-len(array.shape) :]
-        aligned = (
-            in_vectors
-            and array.vector_bytes() == 16
-            and problem.width * array.dtype.size_bytes % 16 == 0
-        )
-        arguments[name] = Sized(array, sizes, len(sizes) - 1 if aligned else None, aligned=aligned)
-    return arguments
+def _argument(array: Strided, width: int, ragged: bool) -> Sized:
+    array = array.with_axis(0, 1) if len(array.shape) == 2 else array
+    sizes = ("batches", "rows", "width" if ragged else width)[-len(array.shape) :]
+    contiguous = len(sizes) - 1 if array.strides[-1] == 1 else None
+    aligned = vector_length(array, -1, width) * array.dtype.size_bytes == VECTOR_BYTES
+    return Sized(array, sizes, contiguous, aligned=aligned)
 
 
 def _tiling(problem: Rows, config: Config, gpu: Gpu) -> Tiling:
-    allowed = {"tile_m": range(1, 1025), "tile_n": range(1, 65537), "blocks_per_sm": range(33)}
-    tiling = read_settings(Tiling, config, threads=_THREADS, cluster=_CLUSTERS, **allowed)
+    allowed = {"tile_m": range(1, 1025), "tile_n": range(1, 65537), "blocks_per_sm": range(1, 33)}
+    tiling = read_settings(
+        Tiling, config, threads=range(32, 1025, 32), cluster=_CLUSTERS, **allowed
+    )
     if tiling.cluster > 1 and gpu.capability < (9, 0):
         raise TargetError(f"clusters need sm_90, and the {gpu.name} is {gpu.target}.")
     if tiling.tile_n * tiling.cluster < problem.width:

@@ -1,35 +1,36 @@
 """The forward kernels. Each reads a tile of rows once, and keeps it in registers."""
 
 import math
-from dataclasses import dataclass
 from typing import Any
 
 from warploom import isa, lang
 from warploom.ir.dtypes import f32
 from warploom.isa.copying import copy
 from warploom.lang import Array
-from warploom.operators.norm.kernels.tiling import RowTile, Tiling
+from warploom.operators.norm.kernels.tiling import RowKernel, RowTile
 from warploom.tile.pipeline import wait_and_launch_dependents
 
+_FIRST_WAVE = 2048  # blocks, at the most
 
-@dataclass(frozen=True, slots=True)
-class TileKernel:
+
+class TileKernel(RowKernel):
     """A kernel with one cluster for each tile of rows."""
 
-    name: str
-    tiling: Tiling
-    ragged: bool
-    dependent: bool
-
-    def start(self, x: Array) -> RowTile:
+    def start(self, x: Array, *vectors: Array | None) -> RowTile:
         (batches, rows, width), tiling = x.shape, self.tiling
-        blocks = lang.ceil_div(rows, tiling.tile_m) * tiling.cluster, batches
-        isa.launch(
-            *blocks, threads=tiling.threads, cluster=tiling.cluster, dependent=self.dependent
-        )
-        wait_and_launch_dependents(self.dependent)
+        self.launch(lang.ceil_div(rows, tiling.tile_m), batches)
         index = isa.block_index() // tiling.cluster
-        return RowTile(tiling, self.ragged, width, index, isa.block_index("y"))
+        tile = RowTile(self, width, index, isa.block_index("y"))
+        if tiling.prefetch:  # while the kernel before ends; L2 is coherent, so that is safe
+            with lang.when(isa.block_index() < _FIRST_WAVE):
+                tile.prefetch(x)
+            with lang.when(index == 0):
+                for vector in (each for each in vectors if each is not None):
+                    tile.prefetch(vector)
+        wait_and_launch_dependents(self.dependent)
+        if tiling.lookahead:
+            RowTile(self, width, index + tiling.lookahead, isa.block_index("y")).prefetch(x)
+        return tile
 
 
 class Softmax(TileKernel):
@@ -54,13 +55,13 @@ class Norm(TileKernel):
         def parameters() -> list[Any]:
             return [None if v is None else tile.per_column(v) for v in (weight, bias)]
 
-        tile = self.start(x)
+        tile = self.start(x, weight, bias)
         row = tile.load(x)
         early = parameters() if self.tiling.early_weights else None
         if residual is not None and sum is not None:
             row = lang.cast(row + tile.load(residual), sum.dtype)
             copy(tile.of(sum), row)
-        row = tile.centred(row) if self.name == "layer_norm" else lang.cast(row, f32)
+        row = tile.centred(row, x.dtype) if self.name == "layer_norm" else lang.cast(row, f32)
         result = row * lang.rsqrt(tile.mean(row * row) + eps)
         scale, shift = early or parameters()
         if scale is not None:
