@@ -290,3 +290,17 @@ def test_a_layer_of_a_real_model_agrees_with_its_dequantised_twin():
 
     assert len(report.taken) == sum(n for p, n in recording.counts.items() if "quant" in p.op) == 7
     assert close(found, wanted) and not close(found, unrounded) and close(found, unrounded, 0.5)
+
+
+def test_the_joined_operator_passes_opcheck():
+    from warploom.operators.quantized.torch_op import JOINED_LINEAR
+
+    x = torch.randn(3, 128, dtype=torch.bfloat16)
+    weights = [wl.quantize(torch.randn(16, 128, dtype=torch.bfloat16)) for _ in range(2)]
+    codes, scales = ([weight._packed[field] for weight in weights] for field in range(2))
+
+    arguments = x, codes, scales, [], [], "swiglu", False
+    torch.library.opcheck(JOINED_LINEAR.op, arguments, test_utils=("test_faketensor",))
+    gate, value = (x.float() @ weight.dequantize().T for weight in weights)
+    found, expected = JOINED_LINEAR(*arguments).float(), torch.nn.functional.silu(gate) * value
+    torch.testing.assert_close(found, expected, atol=1.0, rtol=0.02)

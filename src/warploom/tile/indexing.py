@@ -5,7 +5,7 @@ the host passes each divisor's reciprocal, and a quotient is one multiplication 
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from warploom import ir, lang
@@ -68,6 +68,18 @@ def within(array: lang.Array, indices: Sequence[Any]) -> Any:
     for index, extent in zip(indices, array.shape, strict=False):
         inside = (index >= 0) & (index < extent) & inside
     return inside
+
+
+def locate(lengths: Sequence[Any], index: Any) -> Iterator[tuple[int, Any]]:
+    """Which of runs laid end to end holds the index, and where in it. Each is a traced branch."""
+    if len(lengths) == 1:
+        yield 0, index
+        return
+    with lang.when(index < lengths[0]):
+        yield 0, index
+    with lang.otherwise():
+        for number, within in locate(lengths[1:], index - lengths[0]):
+            yield number + 1, within
 
 
 def concatenated(vectors: Sequence[lang.Array], index: Any) -> Value:

@@ -29,6 +29,8 @@ GROUP_SIZES = (32, 64, 128)
 MXFP4_GROUP_SIZE = 32
 SYMMETRIC_ZERO = 8  # the code of 0, where there are no zero points
 E2M1_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # of codes 0 to 7; 8 is the sign
+# What the names of each weight's arrays start with, where several are joined in one product.
+PARTS = ("", "second_", "third_", "fourth_")
 
 Format = Literal["int4", "mxfp4"]
 
@@ -39,6 +41,10 @@ class Packed(NamedTuple):
     codes: Any
     scales: Any
     zeros: Any = None
+
+    def at(self, *index: Any) -> "Packed":
+        """Indexes each of a kernel's arrays alike."""
+        return Packed(*(array and array[index] for array in self))
 
 
 @dataclass(frozen=True, slots=True)

@@ -26,16 +26,31 @@ def linear_request(
     skip_product: bool = False,
 ) -> Request:
     """`shape` is the weight's. `skip_product` asks for a sum of no terms."""
-    x = window("x", arrays["x"])
     if len(shape) != 2:
         raise Error(f"`weight` has shape {shape}, and a linear layer's is [out, in]. Use moe.")
+    encoding, weight = packed_operands(arrays, shape, constant=bool(constant_weights))
+    options = activation, epilogue, out_dtype, skip_product
+    return product_request(arrays, shape, encoding, weight, *options)
+
+
+def product_request(
+    arrays: Mapping[str, Array],
+    shape: tuple[int, ...],
+    encoding: Encoding,
+    weight: Mapping[str, Strided],
+    activation: str | None,
+    epilogue: str | None = None,
+    out_dtype: Any = None,
+    skip_product: bool = False,
+) -> Request:
+    """Adds the other operands to those of a checked `weight`."""
+    x = window("x", arrays["x"])
     (n, k), leading = shape, x.shape[:-1]
     if x.shape[-1:] != (k,):
         raise Error(
             f"cannot multiply `x` of shape {x.shape} by `weight` of shape {shape}: the inner sizes "
             "differ."
         )
-    encoding, weight = packed_operands(arrays, shape, constant=bool(constant_weights))
     columns = n // 2 if activation == "swiglu" else n
     result = output(arrays.get("d"), out_dtype, Strided.packed("d", x.dtype, *leading, columns))
     by_token = {"x": x, "d": result}

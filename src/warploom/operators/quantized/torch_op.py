@@ -1,5 +1,6 @@
 """A linear layer with a 4-bit weight in PyTorch. The weight has no gradient; all else does."""
 
+import itertools
 import math
 from typing import Any
 
@@ -11,6 +12,7 @@ from warploom.calls.torch_ops import Arguments, Gradient, Gradients, TorchOp
 from warploom.ir.dtypes import as_dtype, u8
 from warploom.operators.matmul import api, gradients
 from warploom.operators.matmul.torch_op import ENDING, MATMUL, beta_of, spelled
+from warploom.operators.quantized.joined import joined_linear
 from warploom.operators.quantized.packing import BLOCK_K, Format, Packed
 from warploom.operators.quantized.weight import QuantizedWeight
 
@@ -69,6 +71,28 @@ def _fake_linear(x: Tensor, *rest: Any) -> Tensor:
     return x.new_empty((*x.shape[:-1], columns), dtype=given["out_dtype"] or x.dtype)
 
 
+def _joined_linear(
+    x: Tensor,
+    codes: list[Tensor],
+    scales: list[Tensor],
+    zeros: list[Tensor],
+    biases: list[Tensor],
+    activation: str | None,
+    constant_weights: bool,
+) -> Tensor:
+    weights = [
+        weight_of(*arrays, None, (arrays[0].shape[2], x.shape[-1]))
+        for arrays in itertools.zip_longest(codes, scales, zeros)
+    ]
+    options = {"activation": activation, "constant_weights": constant_weights}
+    return joined_linear(x, weights, biases, **options)
+
+
+def _fake_joined_linear(x: Tensor, codes: list[Tensor], *rest: Any) -> Tensor:
+    widths, (*_, activation, _) = [each.shape[2] for each in codes], rest
+    return x.new_empty((*x.shape[:-1], widths[0] if activation == "swiglu" else sum(widths)))
+
+
 def _keep(given: Arguments, result: Tensor, wanted: set[str]) -> Arguments:
     weight = {name: given[name] for name in _WEIGHT_NAMES}
     others = {name: value for name, value in given.items() if name not in weight}
@@ -102,6 +126,14 @@ LINEAR: TorchOp = TorchOp(
     gradient=Gradient(_keep, _backward),
     autocast=("x",),
     flops=lambda x, *rest, out_shape: 2 * math.prod(x[:-1]) * math.prod(rest[4]),
+)
+# Each weight's N is a multiple of 16, so its codes show it.
+JOINED_LINEAR = TorchOp(
+    "quantized_joined_linear(Tensor x, Tensor[] codes, Tensor[] scales, Tensor[] zeros, "
+    "Tensor[] biases, str? activation, bool constant_weights) -> Tensor",
+    _joined_linear,
+    _fake_joined_linear,
+    flops=lambda x, codes, *_, out_shape: 2 * math.prod(x) * sum(each[2] for each in codes),
 )
 DEQUANTIZE = TorchOp(
     f"dequantize({WEIGHT}, ScalarType dtype) -> Tensor",

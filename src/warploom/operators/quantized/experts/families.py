@@ -99,7 +99,7 @@ class _Wgmma:
         return step(
             GroupedWgmmaKernel(spec, capacity_for(product.experts)),
             a=rows,
-            weight=wgmma.weight_argument(product.weight, spec.halves[0]),
+            weights=wgmma.weight_arguments([product.weight], spec),
             out=out._replace(d=replace(out.d, axis=2)),
             clusters=min(product.most_tiles(s.tile_n) * columns, gpu.sms * s.per_sm),
             grid=GroupedGrid(
@@ -147,7 +147,7 @@ class _Mma:
         return step(
             GroupedMmaKernel(shape, epilogue, capacity, has_dependent_launch(gpu)),
             x=mma.tokens_argument(operands["a"]),
-            weight=mma.weight_argument(product.weight),
+            weights=mma.weight_arguments([product.weight]),
             d=operands["d"],
             groups=Groups.of(operands["offsets"], product.layer.m),
             row_tiles=product.most_tiles(shape.most_tokens),

@@ -1,5 +1,6 @@
 """The two 4-bit kernels on groups of rows, one group for each expert."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -31,7 +32,7 @@ class GroupedWgmmaKernel:
     def __call__(
         self,
         a: Array | GatheredRows,
-        weight: Packed,
+        weights: Sequence[Packed],
         out: EpilogueOperands,
         clusters: Value,
         grid: GroupedGrid,
@@ -40,7 +41,7 @@ class GroupedWgmmaKernel:
         spec = self.spec
         gemm.launch(spec, clusters)
         rows = GatherProducer(spec, a) if isinstance(a, GatheredRows) else TmaProducer(spec, 1, a)
-        loop = UnpackingLoop(spec, (WeightProducer(spec, weight), rows))
+        loop = UnpackingLoop(spec, (WeightProducer(spec, weights), rows))
         scheduler = GroupedScheduler(spec, grid, self.capacity)
         stores = GroupedStores(spec, out, scheduler.table, destinations, wide=True, clears=False)
         gemm.run(scheduler, loop, stores)
@@ -63,7 +64,7 @@ class GroupedMmaKernel:
     def __call__(
         self,
         x: Array,
-        weight: Packed,
+        weights: Sequence[Packed],
         d: Array,
         groups: Groups,
         row_tiles: Value,
@@ -81,8 +82,8 @@ class GroupedMmaKernel:
             first = lang.let(
                 start + (isa.block_index() - table.first_tiles[expert]) * s.most_tokens
             )
-            own = Packed(*(array and array[expert] for array in weight))
-            product = BlockProduct(s, own, isa.block_index("y") * s.outputs, n, x)
+            product, first_column = BlockProduct(s, x), isa.block_index("y") * s.outputs
+            product.select([weight.at(expert) for weight in weights], first_column, n)
             product.clear_unloaded_tokens()
             if groups.early:  # all that came before the sort has ended, so the weights are settled
                 product.load_first_weights()
@@ -96,7 +97,7 @@ class GroupedMmaKernel:
             exists = [first + slot < end for slot in product.token_slots()]
             product.multiply(list(zip(rows, exists, strict=True)))
             product.share()
-            for token, column, sums in product.outputs(end - first):
+            for token, column, sums in product.outputs(end - first, first_column, n):
                 row = destinations[first + token] if destinations else first + token
                 d[row, column] = self.epilogue(*sums)
         if self.dependent:

@@ -1,14 +1,15 @@
 """What both families do with a call's operands before their own launch."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from warploom.ir.dtypes import u32
 from warploom.library import Gpu, Plan, Scalar, Step, Strided
 from warploom.library.launching import has_dependent_launch, step
 from warploom.library.repack import repack, repack_us
+from warploom.operators.matmul.kernels.joined import BIASES, parts
 from warploom.operators.quantized.kernels.conversions import GatherColumns
-from warploom.operators.quantized.packing import Packed
+from warploom.operators.quantized.packing import PARTS, Packed
 from warploom.operators.quantized.problem import QuantizedLinear
 from warploom.tile.epilogue import Epilogue, EpilogueOperands
 
@@ -23,13 +24,40 @@ def weight_of(operands: Mapping[str, Strided], prefix: str = "") -> Packed:
     return Packed(replace(codes, dtype=u32), scales, zeros)
 
 
+def weights_of(operands: Mapping[str, Strided]) -> tuple[Packed, ...]:
+    """One weight, or several that are joined."""
+    return tuple(weight_of(operands, prefix) for prefix in PARTS if f"{prefix}codes" in operands)
+
+
+def straddles(problem: QuantizedLinear, operands: Mapping[str, Strided], outputs: int) -> bool:
+    """Whether a block of so many `outputs` would need two joined weights, side by side."""
+    widths = [weight.codes.shape[2] for weight in weights_of(operands)]
+    return problem.activation != "swiglu" and any(width % outputs for width in widths[:-1])
+
+
+def plan_apart(
+    problem: QuantizedLinear,
+    operands: Mapping[str, Strided],
+    plan: Callable[[QuantizedLinear, Mapping[str, Strided]], Plan],
+) -> Plan:
+    """A product for each of the joined weights."""
+    plans, start, d = [], 0, operands["d"]
+    for weight, bias in zip(weights_of(operands), BIASES, strict=False):
+        n = weight.codes.shape[2]
+        columns = replace(d, shape=(problem.m, n), offset=d.offset + start * d.strides[1])
+        own = {"x": operands["x"], "d": columns, "bias": operands.get(bias)} | weight._asdict()
+        plans.append(plan(replace(problem, n=n), {name: x for name, x in own.items() if x}))
+        start += n
+    return Plan(tuple(step for each in plans for step in each.steps), plans[0].scratch_bytes)
+
+
 def epilogue_operands(operands: Mapping[str, Strided]) -> EpilogueOperands:
     """In the shapes that a batch of one matmul has."""
-    c, bias, scale_a, scale_b = map(operands.get, ("c", "bias", "scale_a", "scale_b"))
+    c, scale_a, scale_b = map(operands.get, ("c", "scale_a", "scale_b"))
     return EpilogueOperands(
         d=operands["d"].with_axis(0, 1),
         c=c and c.with_axis(0, 1),
-        biases=(bias.with_axis(0, 1),) if bias else (),
+        biases=tuple(bias.with_axis(0, 1) for bias in parts(operands, BIASES).values()),
         scale_a=scale_a and scale_a.with_axis(0, 1).with_axis(2, 1),
         scale_b=scale_b and scale_b.with_axis(0, 1).with_axis(0, 1),
         alpha=Scalar("alpha"),

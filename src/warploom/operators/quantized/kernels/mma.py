@@ -1,7 +1,7 @@
 """The mma.sync family: the fastest on a few tokens, and the one that serves any size and card."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from warploom.errors import Error
@@ -78,18 +78,20 @@ def launch_us(
 def plan(
     problem: QuantizedLinear, config: Config, operands: Mapping[str, Strided], gpu: Gpu
 ) -> Plan:
-    s, weight = settings_of(config), arguments.weight_of(operands)
+    s, weights = settings_of(config), arguments.weights_of(operands)
+    if arguments.straddles(problem, operands, s.rows):
+        return arguments.plan_apart(problem, operands, lambda p, own: plan(p, config, own, gpu))
     kernel = MmaKernel(
         _shape(problem, s, gpu),
         arguments.epilogue_of(problem),
         has_dependent_launch(gpu),
-        weight.codes.constant,
+        weights[0].codes.constant,
         s.early,
     )
     launch = step(
         kernel,
         x=tokens_argument(arguments.tokens_of(problem, operands)),
-        weight=weight_argument(weight),
+        weights=weight_arguments(weights),
         out=arguments.epilogue_operands(operands),
         prefetch=s.prefetch,
     )
@@ -103,15 +105,16 @@ def tokens_argument(x: Strided) -> Sized:
     return Sized(vectors, ("tokens", "vectors", VECTOR), 2)
 
 
-def weight_argument(weight: Packed) -> Packed:
-    """As `BlockProduct` takes it, but for the experts' axis."""
-    constant = weight.codes.constant
-    codes = Sized(weight.codes, ("experts", "blocks", "rows", ROW_WORDS), None, True, constant)
-    tables = (
-        x and Sized(x, ("experts", "scale_groups", "rows"), None, True, constant)
-        for x in weight[1:]
-    )
-    return Packed(codes, *tables)
+def weight_arguments(weights: Sequence[Packed]) -> tuple[Packed, ...]:
+    """As `BlockProduct` takes them, but for the experts' axis."""
+
+    def sized(weight: Packed, rows: str) -> Packed:
+        options = {"packed": True, "constant": weight.codes.constant}
+        sizes = "experts", "scale_groups", rows
+        codes = Sized(weight.codes, ("experts", "blocks", rows, ROW_WORDS), **options)
+        return Packed(codes, *(x and Sized(x, sizes, **options) for x in weight[1:]))
+
+    return tuple(sized(weight, f"rows{number}") for number, weight in enumerate(weights))
 
 
 def checked_shape(

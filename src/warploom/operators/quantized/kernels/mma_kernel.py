@@ -8,6 +8,7 @@ end. Codes are multiplied as exact integers, and each group's sum is scaled in f
 import functools
 import itertools
 import operator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -18,6 +19,7 @@ from warploom.lang import Array, Value
 from warploom.operators.quantized.kernels.unpacking import WORD_DEPTH, Unpacker, scale_value
 from warploom.operators.quantized.packing import BLOCK_K, ROW_WORDS, Encoding, Packed
 from warploom.tile.epilogue import Epilogue, EpilogueOperands
+from warploom.tile.indexing import locate
 
 TILE_ROWS = 16  # of the weight, in one mma
 VECTOR = 8  # 16-bit elements in one cp.async
@@ -52,30 +54,36 @@ class MmaShape:
 
 
 class BlockProduct:
-    """One block's sums, for the outputs from `first` of `count`, of one expert's `weight`."""
+    """One block's sums. `select` says which rows of which weight they are for."""
 
-    def __init__(self, shape: MmaShape, weight: Packed, first: Value, count: Any, x: Array) -> None:
-        s = self.shape = shape
-        self.weight, self.first, self.count, self.x = weight, first, count, x
+    def __init__(self, shape: MmaShape, x: Array) -> None:
+        s, self.shape, self.x = shape, shape, x
         self.unpacker, self.tiles = Unpacker(s.encoding, x.dtype), s.rows // TILE_ROWS
-        self.blocks = weight.codes.shape[0]
         self.staged = lang.alloc(
             x.dtype, s.warps, s.stages, s.tokens, BLOCK_K, space="shared", name="tokens"
         )
+        self.sums = lang.alloc(f32, self.tiles, s.tokens // 8, 2, 2, name="sums")
         # Each is by stage, by tile, and by the upper or the lower of a lane's two rows.
         held = s.stages, self.tiles, 2
         self.codes = lang.alloc(u32, *held, 4, name="codes")
         # A register each: packing two scales into one would wait for their loads.
         self.scales = lang.alloc(u32, *held, s.encoding.block_groups, name="scales")
-        if weight.zeros:
+        if s.encoding.zero_points:
             self.zeros = lang.alloc(u32, *held, s.encoding.block_groups, name="zeros")
+
+    def select(self, weights: Sequence[Packed], first: Value, count: Any) -> None:
+        """The outputs from `first` of `count`, of one matrix, or of a gate and a value apart."""
+        self.weights, self.first, self.count = weights, first, count
+        self.blocks, self.rows_each = weights[0].codes.shape[0], self.shape.rows // len(weights)
+        lane = isa.lane_index()
         self.rows = [
-            [self._row(TILE_ROWS * tile + 8 * h + isa.lane_index() // 4) for h in range(2)]
+            [self._row(TILE_ROWS * tile + 8 * h + lane // 4) for h in range(2)]
             for tile in range(self.tiles)
         ]
-        lane = isa.lane_index()
-        self.lane_rows = [self._row((top + lane) % s.rows) for top in range(0, s.rows, 32)]
-        self.table_row = self._row(lane // 8 * TILE_ROWS % s.rows)
+        self.lane_rows = [
+            self._row((top + lane) % self.rows_each) for top in range(0, self.rows_each, 32)
+        ]
+        self.table_row = self._row(lane // 8 * TILE_ROWS % self.rows_each)
 
     def clear_unloaded_tokens(self) -> None:
         """The mmas read 8 tokens, even where fewer are ever loaded."""
@@ -89,14 +97,13 @@ class BlockProduct:
 
     def prefetch(self, blocks: Value) -> None:
         """Brings the first `blocks` of K to L2. That is safe while the kernel before still runs."""
-        s, weight = self.shape, self.weight
         blocks, rows_a_line = lang.minimum(blocks, self.blocks), LINE_BYTES // (4 * ROW_WORDS)
-        for block, line in self._spread(blocks, s.rows // rows_a_line):
-            isa.prefetch(weight.codes[block, self._row(line * rows_a_line), 0:1])
-        for group, tile in self._spread(blocks * s.encoding.block_groups, self.tiles):
-            row = self._row(tile * TILE_ROWS)
-            for array in filter(None, (weight.scales, weight.zeros)):
-                isa.prefetch(array[group, row : row + 1])
+        for block, line in self._spread(blocks, self.rows_each // rows_a_line):
+            for weight in self.weights:
+                isa.prefetch(weight.codes[block, self._row(line * rows_a_line), 0:1])
+        groups = blocks * self.shape.encoding.block_groups
+        for group, tile in self._spread(groups, self.rows_each // TILE_ROWS):
+            self._prefetch_tables(group, self._row(tile * TILE_ROWS))
 
     def load_first_weights(self) -> None:
         for stage in range(self.shape.stages):
@@ -110,7 +117,6 @@ class BlockProduct:
         s, self.sources = self.shape, sources
         for stage in range(s.stages):
             self._load_tokens(stage, self._block(stage))
-        self.sums = lang.alloc(f32, self.tiles, s.tokens // 8, 2, 2, name="sums")
         for tile, g, h, e in lang.loops("unroll", tile=self.tiles, g=s.tokens // 8, h=2, e=2):
             self.sums[tile, g, h, e] = 0.0
         for turn in lang.loops(turn=lang.ceil_div(self.blocks, s.warps * s.stages)):
@@ -138,8 +144,8 @@ class BlockProduct:
             self.shares[isa.warp_index(), token, row] = self.sums[tile, g, h, e]
         isa.sync_threads()
 
-    def outputs(self, tokens: Value) -> Any:
-        """A traced loop over this thread's outputs, of so many tokens.
+    def outputs(self, tokens: Value, first: Value, count: Any) -> Any:
+        """A traced loop over this thread's outputs: of so many tokens, from column `first`.
 
         Yields the block's token, the column, and its sum or its gate's and value's.
         """
@@ -147,8 +153,8 @@ class BlockProduct:
         for lap in lang.loops("unroll", lap=lang.ceil_div(s.most_tokens * s.outputs, threads)):
             number = lap * threads + isa.thread_index()
             token, row = lang.let(number // s.outputs), lang.let(number % s.outputs)
-            column = lang.let(self.first + row, "column")
-            with lang.when((token < lang.minimum(tokens, s.most_tokens)) & (column < self.count)):
+            column = lang.let(first + row, "column")
+            with lang.when((token < lang.minimum(tokens, s.most_tokens)) & (column < count)):
                 halves = range(0, s.rows, s.outputs)
                 yield token, column, [self._total(token, half + row) for half in halves]
 
@@ -161,7 +167,8 @@ class BlockProduct:
         """The weight's row for the block's `number`-th. Those past the end repeat the last."""
         outputs = self.shape.outputs
         within = lang.minimum(self.first + number % outputs, self.count - 1)
-        return lang.let(within + number // outputs * self.count, "row")
+        half = number // outputs if len(self.weights) == 1 else 0
+        return lang.let(within + half * self.count, "row")
 
     def _block(self, number: Any) -> Value:
         """This warp's `number`-th block of K."""
@@ -175,7 +182,8 @@ class BlockProduct:
             yield number // inner, number % inner
 
     def _load_weights(self, stage: int, tile: int, block: Value) -> None:
-        weight, groups = self.weight, self.shape.encoding.block_groups
+        weight = self.weights[tile * TILE_ROWS // self.rows_each]
+        groups = self.shape.encoding.block_groups
         policy = isa.cache_policy(self.shape.policy) if self.shape.policy else None
         word = 4 * (isa.lane_index() % 4)
         for h, row in enumerate(self.rows[tile]):
@@ -191,13 +199,16 @@ class BlockProduct:
 
     def _prefetch_block(self, block: Value) -> None:
         """A warp's loads share a few scoreboards, so more of them would not hide more latency."""
-        s, weight, lane = self.shape, self.weight, isa.lane_index()
+        groups = self.shape.encoding.block_groups
         with lang.when(block < self.blocks):
-            for row in self.lane_rows:
+            for weight, row in itertools.product(self.weights, self.lane_rows):
                 isa.prefetch(weight.codes[block, row, 0:1])
-            group = block * s.encoding.block_groups + lane % s.encoding.block_groups
+            self._prefetch_tables(block * groups + isa.lane_index() % groups, self.table_row)
+
+    def _prefetch_tables(self, group: Value, row: Value) -> None:
+        for weight in self.weights:
             for array in filter(None, (weight.scales, weight.zeros)):
-                isa.prefetch(array[group, self.table_row : self.table_row + 1])
+                isa.prefetch(array[group, row : row + 1])
 
     def _load_tokens(self, stage: int, block: Value) -> None:
         within, staged = isa.lane_index() % 16 * VECTOR, self.staged[isa.warp_index(), stage]
@@ -231,7 +242,7 @@ class BlockProduct:
         s, unpacker, depth = self.shape, self.unpacker, self.shape.encoding.group_size
         operand, pairs = unpacker.operand(TILE_ROWS, depth)
         for h in range(2):
-            zero = self.zeros[stage, tile, h, group] if self.weight.zeros else None
+            zero = self.zeros[stage, tile, h, group] if s.encoding.zero_points else None
             offset = unpacker.offset(zero)
             for word in range(depth // WORD_DEPTH):
                 codes = self.codes[stage, tile, h, group * depth // WORD_DEPTH + word]
@@ -268,14 +279,38 @@ class MmaKernel:
     constant: bool
     early: bool
 
-    def __call__(self, x: Array, weight: Packed, out: EpilogueOperands, prefetch: Value) -> None:
+    def __call__(
+        self, x: Array, weights: Sequence[Packed], out: EpilogueOperands, prefetch: Value
+    ) -> None:
         s, (_, m, n) = self.shape, out.d.shape
         blocks = lang.ceil_div(n, s.outputs), lang.ceil_div(m, s.most_tokens)
         isa.launch(*blocks, threads=32 * s.warps, dependent=self.dependent)
         first_token = lang.let(isa.block_index("y") * s.most_tokens, "first_token")
-        only_expert = Packed(*(array and array[0] for array in weight))
-        product = BlockProduct(s, only_expert, isa.block_index() * s.outputs, n, x)
+        first, product = isa.block_index() * s.outputs, BlockProduct(s, x)
         product.clear_unloaded_tokens()
+        tokens = [first_token + slot for slot in product.token_slots()]
+        sources = [(lang.let(lang.minimum(row, m - 1)), row < m) for row in tokens]
+        for rows in self._rows([weight.at(0) for weight in weights], first, n):
+            product.select(*rows)
+            self._start(product, prefetch)
+            product.multiply(sources)
+        if self.dependent and not self.early:
+            isa.let_next_kernel_start()
+        product.share()
+        for token, column, sums in product.outputs(m - first_token, first, n):
+            place = 0, first_token + token, column
+            out.d[place] = out.output(self.epilogue, place, sums)
+
+    def _rows(self, matrices: list[Packed], first: Value, n: Value) -> Iterator[tuple[Any, ...]]:
+        """The arguments of `select`. Of weights that lie side by side, each is a traced branch."""
+        if len(matrices) == 1 or self.shape.gated:
+            yield matrices, first, n
+            return
+        widths = [matrix.codes.shape[1] for matrix in matrices]
+        for number, within in locate(widths, first):
+            yield [matrices[number]], within, widths[number]
+
+    def _start(self, product: BlockProduct, prefetch: Value) -> None:
         if self.constant:
             product.load_first_weights()
         if self.dependent:
@@ -285,11 +320,3 @@ class MmaKernel:
                 isa.let_next_kernel_start()
         if not self.constant:
             product.load_first_weights()
-        tokens = [first_token + slot for slot in product.token_slots()]
-        product.multiply([(lang.let(lang.minimum(row, m - 1)), row < m) for row in tokens])
-        if self.dependent and not self.early:
-            isa.let_next_kernel_start()
-        product.share()
-        for token, column, sums in product.outputs(m - first_token):
-            place = 0, first_token + token, column
-            out.d[place] = out.output(self.epilogue, place, sums)

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from warploom.errors import Error
@@ -119,6 +119,8 @@ def plan(
     problem: QuantizedLinear, config: Config, operands: Mapping[str, Strided], gpu: Gpu
 ) -> Plan:
     s = settings_of(config)
+    if arguments.straddles(problem, operands, s.tile_m):
+        return arguments.plan_apart(problem, operands, lambda p, own: plan(p, config, own, gpu))
     launch = _launch(problem, s, operands, gpu)
     spec, tokens = launch.spec, arguments.tokens_of(problem, operands)
     # No more clusters are started than finish in as many waves.
@@ -126,7 +128,7 @@ def plan(
     main = step(
         WgmmaKernel(spec),
         x=factor_argument("x", tokens.with_axis(0, 1).with_axis(0, 1), spec.a),
-        weight=weight_argument(arguments.weight_of(operands), spec.halves[0]),
+        weights=weight_arguments(arguments.weights_of(operands), spec),
         out=output_arguments(arguments.epilogue_operands(operands), spec),
         clusters=clusters,
         prefetch=s.prefetch,
@@ -136,20 +138,26 @@ def plan(
     return arguments.plan_with((main,), problem, operands, gpu)
 
 
-def weight_argument(weight: Packed, halves: int) -> Packed:
-    """As `WeightProducer` takes it. Each half is a multiple of 16 rows."""
+def weight_arguments(weights: Sequence[Packed], spec: QuantizedSpec) -> tuple[Packed, ...]:
+    """As `WeightProducer` takes them."""
+    halves = spec.halves[0] if len(weights) == 1 else 1
+    return tuple(_in_halves(weight, halves, number) for number, weight in enumerate(weights))
+
+
+def _in_halves(weight: Packed, halves: int, number: int) -> Packed:
+    """Each half is a multiple of 16 rows."""
     codes = weight.codes
     experts, blocks, rows, _ = codes.shape
     strips = Strided.packed(
         codes.base, codes.dtype, experts, blocks, rows // ROW_MULTIPLE, STRIP_WORDS
     )
     strips = replace(strips, offset=codes.offset).cut(2, halves).permuted(0, 2, 1, 3, 4)
-    sizes = "experts", "halves", "scale_groups", "rows"
+    sizes = "experts", halves, "scale_groups", f"rows{number}"
     tables = (
         x and Sized(x.cut(2, halves).permuted(0, 2, 1, 3), sizes, 3, constant=codes.constant)
         for x in weight[1:]
     )
-    code_sizes = "experts", "halves", "blocks", "strips", STRIP_WORDS
+    code_sizes = "experts", halves, "blocks", f"strips{number}", STRIP_WORDS
     return Packed(Sized(strips, code_sizes, 4, constant=codes.constant), *tables)
 
 

@@ -5,7 +5,7 @@ registers, where wgmma takes them as its left operand, while the wgmmas before t
 """
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -17,6 +17,7 @@ from warploom.operators.quantized.packing import BLOCK_K, ROW_MULTIPLE, ROW_WORD
 from warploom.tile import gemm
 from warploom.tile.cluster import ClusterCoordinate
 from warploom.tile.epilogue import EpilogueOperands
+from warploom.tile.indexing import locate
 from warploom.tile.mainloop import Hook, MainLoop
 from warploom.tile.pipeline import DeferredRelease
 from warploom.tile.producer import TmaProducer
@@ -98,13 +99,16 @@ class QuantizedSpec(GemmSpec):
 
 
 class WeightProducer(TmaProducer):
-    """`weight.codes` is [expert, half, block, strip, word], and the others are [.., group, row]."""
+    """A weight's codes are [expert, half, block, strip, word], and its tables [.., group, row].
+
+    Several `weights` are a gate and its value, or lie side by side and meet where tiles do.
+    """
 
     spec: QuantizedSpec
 
-    def __init__(self, spec: QuantizedSpec, weight: Packed, prefetch: Any = 0) -> None:
+    def __init__(self, spec: QuantizedSpec, weights: Sequence[Packed], prefetch: Any = 0) -> None:
         t, halves = spec.tiling, spec.halves[0]
-        self.spec, self.side, self.operand, self.weight = spec, 0, spec.b, weight
+        self.spec, self.side, self.operand, self.weights = spec, 0, spec.b, weights
         self.prefetch_steps, self.lead = prefetch, 0
         self.coordinate, self.part_lines = ClusterCoordinate(t), spec.outputs[0]
 
@@ -118,25 +122,39 @@ class WeightProducer(TmaProducer):
         self.staged = Packed(
             stages("codes", u32, spec.step_blocks, strips, STRIP_WORDS),
             stages("scales", scale_type, spec.table_rows(scale_type), rows),
-            weight.zeros and stages("zeros", u8, spec.table_rows(u8), rows),
+            weights[0].zeros and stages("zeros", u8, spec.table_rows(u8), rows),
         )
 
     def array_lines(self) -> Any:
-        return self.weight.scales.shape[3]
+        side_by_side = self.weights if self.spec.halves[0] == 1 else self.weights[:1]
+        return sum(weight.scales.shape[3] for weight in side_by_side)
 
     def boxes(self, stage: Any, tile: WorkTile, k: Any) -> Iterator[tuple[Array, Array]]:
-        spec, weight, staged = self.spec, self.weight, self.staged
+        spec, staged = self.spec, self.staged
         block, blocks = k // BLOCK_K, spec.step_blocks
-        strip, strips = self.first_line // ROW_MULTIPLE, self.part_lines // ROW_MULTIPLE
-        per_block = spec.encoding.block_groups
-        group, groups, row = block * per_block, blocks * per_block, strip * ROW_MULTIPLE
-        for half in range(spec.halves[0]):
-            codes = weight.codes[tile.batch, half, block : block + blocks, strip : strip + strips]
-            yield staged.codes[stage, half], codes
+        per_block, strips = spec.encoding.block_groups, self.part_lines // ROW_MULTIPLE
+        group, groups = block * per_block, blocks * per_block
+        for half, weight, strip in self._sources(tile.batch):
+            yield (
+                staged.codes[stage, half],
+                weight.codes[block : block + blocks, strip : strip + strips],
+            )
+            row = strip * ROW_MULTIPLE
             for table, array in zip(staged[1:], weight[1:], strict=True):
                 if array:
-                    region = array[tile.batch, half, group : group + groups]
-                    yield table[stage, half, :groups], region[:, row : row + self.part_lines]
+                    region = array[group : group + groups, row : row + self.part_lines]
+                    yield table[stage, half, :groups], region
+
+    def _sources(self, expert: Any) -> Iterator[tuple[int, Packed, Any]]:
+        """For each half of the tile: its number, its matrix, and its first strip there."""
+        halves = range(self.weights[0].codes.shape[1])
+        matrices = [weight.at(expert, half) for weight in self.weights for half in halves]
+        strip = self.first_line // ROW_MULTIPLE
+        if self.spec.halves[0] == 2:
+            yield from ((half, matrix, strip) for half, matrix in enumerate(matrices))
+            return
+        for number, within in locate([matrix.codes.shape[1] for matrix in matrices], strip):
+            yield 0, matrices[number], within
 
 
 class UnpackingLoop(MainLoop):
@@ -220,7 +238,7 @@ class WgmmaKernel:
     def __call__(
         self,
         x: Array,
-        weight: Packed,
+        weights: Sequence[Packed],
         out: EpilogueOperands,
         clusters: Value,
         prefetch: Value,
@@ -230,6 +248,6 @@ class WgmmaKernel:
         spec = self.spec
         gemm.launch(spec, clusters)
         tokens = TmaProducer(spec, 1, x, 0, lead)
-        loop = UnpackingLoop(spec, (WeightProducer(spec, weight, prefetch), tokens))
+        loop = UnpackingLoop(spec, (WeightProducer(spec, weights, prefetch), tokens))
         reduction = ClusterReduction(spec, tokens.stages) if spec.tiling.cluster_k > 1 else None
         gemm.run(PersistentScheduler(spec, grid), loop, Stores(spec, out), reduction)
