@@ -72,6 +72,7 @@ if TYPE_CHECKING:
     )  # fmt: skip
     from warploom.operators.attention.api import attention
     from warploom.operators.conv.api import conv2d
+    from warploom.operators.conv.gradient.api import conv_transpose2d
     from warploom.operators.dot.api import dot
     from warploom.operators.matmul.api import linear, matmul
     from warploom.operators.moe.api import grouped_matmul, moe
@@ -100,6 +101,7 @@ _HOMES = {
         "full indices max min sum where while_",
         "operators.attention.api": "attention",
         "operators.conv.api": "conv2d",
+        "operators.conv.gradient.api": "conv_transpose2d",
         "operators.dot.api": "dot",
         "operators.matmul.api": "linear matmul",
         "operators.moe.api": "grouped_matmul moe",
@@ -137,6 +139,7 @@ __all__ = [
     "ceil_div",
     "compile",
     "conv2d",
+    "conv_transpose2d",
     "copy",
     "cos",
     "dot",

@@ -18,6 +18,7 @@ from workload_files import (
 
 from warploom.errors import Error
 from warploom.ir.dtypes import bf16, e4m3, e5m2, f16, f32
+from warploom.operators.conv.gradient.problem import InputGradient, WeightGradient
 from warploom.operators.conv.problem import Conv2d
 from warploom.operators.matmul.problem import Matmul
 from warploom.workloads import Settings, parse_bench_flags
@@ -229,7 +230,7 @@ def test_a_wholly_row_major_call_is_not_swapped(read):
         (trace(("R_16BF", "R_3F")), "R_3F"),
         ("GemmTunableOp_c10::complex<float>_NN,nn_8_8_8", "complex"),
         ("GemmTunableOp_double_NN,nn_8_8_8", "float64"),
-        (MIOPEN.replace("-F 1", "-F 2"), "data-gradient"),
+        (MIOPEN.replace("-F 1", "-F 2").replace("convbfp16", "convfp8"), "FP8"),
         (MIOPEN.replace("convbfp16", "convint8"), "int8"),
         (MIOPEN.replace("convbfp16", "bnormfp16"), "only convolutions"),
         (MIOPEN.replace("-F 1", "-F 1 -m trans"), "transposed"),
@@ -279,10 +280,10 @@ def test_a_miopen_command_states_its_convolution(flags, changes, problem):
     assert problem(f"{MIOPEN.strip()} {flags}") == replace(CONV, **changes)
 
 
-def test_all_passes_give_the_forward_one_and_skip_both_gradients(read):
+def test_all_passes_give_the_forward_one_and_both_gradients(read):
     workload = read(MIOPEN.replace(" -F 1", ""))
-    assert [entry.problem for entry in workload.entries] == [CONV]
-    assert [skipped.reason.split("-")[0] for skipped in workload.skipped] == ["data", "weight"]
+    gradients = [kind(**CONV.fields()) for kind in (InputGradient, WeightGradient)]
+    assert [entry.problem for entry in workload.entries] == [CONV, *gradients]
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ if importlib.util.find_spec("torch") is None:
     raise ImportError("warploom.torch needs PyTorch: pip install 'warploom[torch]'.")
 
 from warploom.operators.attention.torch_op import attention
-from warploom.operators.conv.torch_op import conv2d
+from warploom.operators.conv.torch_op import conv2d, conv_transpose2d
 from warploom.operators.dot.torch_op import dot
 from warploom.operators.loss.torch_op import linear_cross_entropy
 from warploom.operators.matmul.torch_op import linear, matmul
@@ -29,6 +29,7 @@ __all__ = [
     "attention",
     "compile",
     "conv2d",
+    "conv_transpose2d",
     "coverage",
     "dot",
     "grouped_matmul",

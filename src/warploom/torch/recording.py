@@ -19,7 +19,7 @@ from warploom.errors import Error
 from warploom.files import check_writable
 from warploom.library import Problem, spell
 from warploom.library.request import Request
-from warploom.torch import aten
+from warploom.torch import aten, conv_gradients
 
 _ATTENTION = torch.ops.aten.scaled_dot_product_attention.default
 
@@ -110,7 +110,9 @@ class _Watcher(TorchDispatchMode):
                 return op._op_dk(aten.COMPOSITE, *args, **kwargs)
         result = op(*args, **kwargs)
         try:
-            if request := _request_of(op, args, kwargs):
+            gradients = conv_gradients.translate(op, args).values()
+            requests = [ours.request(**given) for ours, given in gradients]
+            for request in filter(None, requests or [_request_of(op, args, kwargs)]):
                 self._recording._add(request.problem, request.repeats)
         except Error as error:
             self._recording._skip(f"{op.overloadpacket}: {error}")

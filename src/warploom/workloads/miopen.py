@@ -5,6 +5,7 @@ import re
 
 from warploom.errors import Error
 from warploom.ir.dtypes import bf16, e4m3, e5m2, f16, f32
+from warploom.operators.conv.gradient.problem import InputGradient, WeightGradient
 from warploom.operators.conv.problem import Conv2d
 from warploom.operators.matmul.products import usual_output
 from warploom.workloads import fields, shell
@@ -55,8 +56,8 @@ _IGNORED = frozenset(
     printconv gpualloc dump_output verification_cache in_data weights in_bias dout_data
     vector_length in_cast_type out_cast_type wei_cast_type""".split()
 )
-_FORWARD = 1
-_GRADIENTS = {2: "data-gradient", 4: "weight-gradient"}
+_PASSES = {1: Conv2d, 2: InputGradient, 4: WeightGradient}
+_SUFFIXES: dict[type, str] = {InputGradient: " data gradient", WeightGradient: " weight gradient"}
 
 Pair = tuple[int, int]
 
@@ -102,14 +103,13 @@ def _run(operation: str, *arguments: str) -> list[Finding]:
         f"stride={shown('conv_stride_h', 'conv_stride_w')}"
     )
     passes = fields.integer("--forw", options["forw"], 0, 7) or 7
-    if passes & _FORWARD:
-        try:
-            findings.append(Entry(_forward(_TYPES[operation.lower()], options), spelled=spelled))
-        except Unsupported as reason:
-            findings.append(Skipped(spelled, str(reason)))
-    for bit, kind in _GRADIENTS.items():
+    for bit, kind in _PASSES.items():
         if passes & bit:
-            findings.append(Skipped(spelled, f"{kind} convolutions are not supported."))
+            try:
+                problem = _problem(kind, _TYPES[operation.lower()], options)
+                findings.append(Entry(problem, spelled=spelled + _SUFFIXES.get(kind, "")))
+            except Unsupported as reason:
+                findings.append(Skipped(spelled, str(reason)))
     return findings
 
 
@@ -131,7 +131,7 @@ def _options(arguments: tuple[str, ...]) -> tuple[dict[str, str], list[Finding]]
     return _DEFAULTS | given, notes
 
 
-def _forward(element: Element, options: dict[str, str]) -> Conv2d:
+def _problem(kind: type[Conv2d], element: Element, options: dict[str, str]) -> Conv2d:
     def value(name: str, least: int = 1) -> int:
         return fields.integer(f"--{name}", options[name], least)
 
@@ -139,6 +139,8 @@ def _forward(element: Element, options: dict[str, str]) -> Conv2d:
         return value(f"{name}_h", least), value(f"{name}_w", least)
 
     dtype = fields.runnable(element)
+    if dtype.is_fp8 and kind is not Conv2d:
+        raise Unsupported("the gradients of an FP8 convolution are not supported.")
     if (dimensions := value("spatial_dim")) != 2:
         raise Unsupported(f"{dimensions}-D convolutions are not supported.")
     if fields.choice("--mode", options["mode"], {"conv": False, "trans": True}):
@@ -160,7 +162,7 @@ def _forward(element: Element, options: dict[str, str]) -> Conv2d:
         "same": _same_padding(size, window, stride, dilation),
     }
     padding, extra_padding = fields.choice("--pad_mode", options["pad_mode"], paddings)
-    return Conv2d(
+    return kind(
         value("batchsize"),
         size,
         value("in_channels"),
@@ -173,7 +175,7 @@ def _forward(element: Element, options: dict[str, str]) -> Conv2d:
         dtype=dtype,
         out=usual_output(dtype),
         channels_last=layout == "NHWC",
-        bias=bool(value("bias", 0)),
+        bias=bool(value("bias", 0)) and kind is Conv2d,
         extra_padding=extra_padding,
     )
 

@@ -11,3 +11,5 @@ register(
         aliases=("conv",),
     )
 )
+
+from warploom.operators.conv import gradient  # noqa: E402, F401  # after conv2d, which a CSV row means

@@ -58,7 +58,7 @@ def conv2d(
 
 
 def public_call(problem: Conv2d, operands: Operands, **options: Any) -> Callable[[], Any]:
-    images = {name: _channels_second(x) for name, x in operands.items() if x.ndim == 4}
+    images = {name: channels_second(x) for name, x in operands.items() if x.ndim == 4}
     given = {
         "stride": problem.stride,
         "padding": "same" if any(problem.extra_padding) else problem.padding,
@@ -72,6 +72,6 @@ def public_call(problem: Conv2d, operands: Operands, **options: Any) -> Callable
     return partial(conv2d, images["x"], images["w"], operands.get("bias"), **given | options)
 
 
-def _channels_second(image: Array) -> Array:
+def channels_second(image: Array) -> Array:
     order = (0, 3, 1, 2)
     return image.transpose(order) if isinstance(image, np.ndarray) else image.permute(order)

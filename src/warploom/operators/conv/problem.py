@@ -61,7 +61,7 @@ class Conv2d(Problem):
         for axis, name in enumerate(("height", "width")):
             check_sizes(1, **{name: self.size[axis]}, filter=self.filter[axis])
             check_sizes(1, stride=self.stride[axis], dilation=self.dilation[axis])
-            check_sizes(0, padding=min(self.padding[axis], self.extra_padding[axis]))
+            check_sizes(0, padding=self.padding[axis] + min(self.extra_padding[axis], 0))
             check_sizes(1, **{f"padded_{name}": self._padded_size(axis)})
         check_types(self.dtype, self.dtype, self.out)
         check_choice("activation", self.activation, (None, *ACTIVATIONS))

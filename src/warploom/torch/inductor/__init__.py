@@ -11,6 +11,7 @@ import torch
 from torch._inductor.custom_graph_pass import CustomGraphPass
 
 from warploom.runtime.cache import SOURCE_HASH
+from warploom.torch.inductor.conv_gradients import route_conv_gradients
 from warploom.torch.inductor.editing import Editor
 from warploom.torch.inductor.folding import fold
 from warploom.torch.inductor.joining import fold_gated_pairs, join_siblings
@@ -38,6 +39,7 @@ class InductorPass(CustomGraphPass):
         editor = Editor(graph)
         resolve_negations(editor)
         route(editor)
+        route_conv_gradients(editor)
         fold_gated_pairs(editor)
         fold(editor)
         fold_for_training(editor)

@@ -63,7 +63,7 @@ def route(editor: Editor) -> None:
         else:
             continue
         if name == "conv2d" and editor.free_layouts:
-            x, weight = (_channels_last(editor, node, given[role]) for role in ("x", "weight"))
+            x, weight = (channels_last(editor, node, given[role]) for role in ("x", "weight"))
             if weight is not given["weight"]:  # the caller's promise does not cover our copy
                 given["constant_weights"] = False
             given |= {"x": x, "weight": weight}
@@ -106,7 +106,7 @@ def _as_matmul(editor: Editor, node: Node) -> Arguments:
     return given
 
 
-def _channels_last(editor: Editor, before: Node, images: Node) -> Node:
+def channels_last(editor: Editor, before: Node, images: Node) -> Node:
     """Inductor folds the change of layout into whatever makes the tensor."""
     fake = value(images)
     if fake.ndim != 4 or fake.is_contiguous(memory_format=torch.channels_last):

@@ -168,7 +168,9 @@ def _shared_bytes(problem: Attention, s: Settings) -> int:
     width, value_width = _tile_widths(problem, s)
     queries = s.query_stages * s.consumers * ROWS * width
     outgoing = s.tma_stores * s.consumers * ROWS * value_width
-    return 2 * (queries + outgoing + s.stages * s.tile_keys * (width + value_width)) + _BARRIER_BYTES
+    return (
+        2 * (queries + outgoing + s.stages * s.tile_keys * (width + value_width)) + _BARRIER_BYTES
+    )
 
 
 def _fragment_registers(problem: Attention, s: Settings) -> int:

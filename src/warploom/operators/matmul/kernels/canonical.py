@@ -10,12 +10,15 @@ from warploom.errors import Error
 from warploom.ir.dtypes import DType, bf16, f32
 from warploom.isa.policies import LINE_BYTES
 from warploom.library import Gpu
+from warploom.library.launching import Contiguous
 from warploom.library.plan import Plan, Step, Strided
 from warploom.library.problem import MAX_SIZE, TMA_ALIGNMENT_BYTES
 from warploom.library.repack import Copy, repack_all
 from warploom.operators.conv.problem import Conv2d
 from warploom.operators.matmul.kernels import joined
 from warploom.operators.matmul.problem import Matmul
+from warploom.tile.indexing import Divisor
+from warploom.tile.scatter import PixelScatter
 from warploom.tile.spec import PIECES, Operand
 
 _MAX_STRIDE, _MAX_CORNER, _MAX_TAP_OFFSET = 8, 127, 255  # of im2col
@@ -24,13 +27,18 @@ _FREE_SCRATCH_BYTES, _MAX_GROWTH = 1 << 30, 64
 
 
 class Im2colGeometry(NamedTuple):
-    """A kernel parameter. Pairs are (height, width)."""
+    """A kernel parameter. Pairs are (height, width).
+
+    Where the filter's taps are not B's parts in order, `tap_order` has the first one's part, and
+    the steps to the tap below and to the tap beside.
+    """
 
     filter_width: Any
     out_size: tuple[Any, Any]
     stride: tuple[Any, Any]
     padding: tuple[Any, Any]
     dilation: tuple[Any, Any]
+    tap_order: tuple[Any, Any, Any] | None = None
 
 
 @dataclass
@@ -48,6 +56,9 @@ class CanonicalForm:
     later_weights: list[Strided] = field(default_factory=list)
     outputs: dict[str, Strided] = field(default_factory=dict)
     geometry: Im2colGeometry | None = None
+    taps: int = 1
+    line_multiple: int = 8  # of the lines of B in one tile
+    scatter: PixelScatter | None = None
     depths: tuple[int, ...] = ()
     before: tuple[list[Copy], ...] = field(default_factory=lambda: ([], [], [], []))
     after: list[Copy] = field(default_factory=list)
@@ -85,7 +96,7 @@ class CanonicalForm:
 
     def merged(self, array: Strided, *counts: int) -> Strided:
         """The array, or a copy of it, with each run of so many axes made one."""
-        view = _merged(array, counts) or _merged(self.copied(array), counts)
+        view = merged_view(array, counts) or merged_view(self.copied(array), counts)
         assert view is not None
         return view
 
@@ -101,7 +112,7 @@ class CanonicalForm:
         return [x.strides[3 if each.transposed else 2] * x.dtype.size_bytes for x, each in pairs]
 
     def steps(self, tile_k: int) -> int:
-        return -(-self.b.shape[3] // tile_k) * (self.b.shape[1] if self.geometry else 1)
+        return -(-self.b.shape[3] // tile_k) * self.taps
 
 
 def suits_tma(array: Strided, minor: int) -> bool:
@@ -114,9 +125,16 @@ def suits_tma(array: Strided, minor: int) -> bool:
 
 
 def canonical_form(
-    problem: Matmul | Conv2d, operands: Mapping[str, Strided], realign: str = ""
+    problem: Matmul | Conv2d,
+    operands: Mapping[str, Strided],
+    realign: str = "",
+    as_stored: bool = False,
 ) -> CanonicalForm:
-    """`realign` names a GEMM's operands that are copied even if TMA could follow them."""
+    """`realign` names a GEMM's operands that are copied even if TMA could follow them.
+
+    With `as_stored`, a convolution reads filters that are contiguous across output channels with
+    their taps in any order, and writes pixels that lie apart, as an input gradient has them.
+    """
     form = CanonicalForm()
     if isinstance(problem, Matmul):
         factors = ("a", *joined.WEIGHTS)
@@ -136,25 +154,30 @@ def canonical_form(
         raise Error("a float32 convolution does not run on tensor cores.")
     if _set_planes(form, problem, operands):
         return form
-    set_conv_outputs(form, problem, operands)
+    if not (as_stored and _set_scattered_output(form, problem, operands)):
+        set_conv_outputs(form, problem, operands)
     x, w = operands["x"], operands["w"]
-    room_bytes = max(_FREE_SCRATCH_BYTES, _MAX_GROWTH * problem.bytes_moved)
-    if _is_narrow(problem):
+    operand_bytes = problem.bytes_moved
+    if is_narrow(problem):
         problem, x, w = _folded(form, problem, x, w)
-    if _suits_im2col(problem):
-        _set_image(form, problem, x, w)
+    flipped = as_stored and problem.groups == 1 and w.strides[0] == 1 != w.strides[3]
+    if suits_im2col(problem):
+        _set_image(form, problem, x, w, flipped)
     else:
-        _set_windows(form, problem, x, w)
-    _check_copies(form, room_bytes)
+        filters = form.merged(w.cut(0, problem.groups), 1, 1, 3)
+        _set_matrices(form, windows(form, problem, x), filters, (False, flipped))
+    check_copies(form, operand_bytes)
     return form
 
 
-def _check_copies(form: CanonicalForm, room_bytes: int) -> None:
+def check_copies(form: CanonicalForm, operand_bytes: int) -> None:
     """Padding and windows can make a copy any size, however small the operands are."""
     arrays = (form.a, form.b, *(copy.dst for copies in form.before for copy in copies))
     if (longest := max(max(array.shape) for array in arrays)) > MAX_SIZE:
         raise Error(f"a copy for TMA would be {longest} long, and the limit is {MAX_SIZE}.")
-    if (size := sum(form.scratch_bytes.values())) > room_bytes:
+    if (size := sum(form.scratch_bytes.values())) > max(
+        _FREE_SCRATCH_BYTES, _MAX_GROWTH * operand_bytes
+    ):
         raise Error(
             f"copies for TMA would take {size} bytes, over {_MAX_GROWTH} times the operands."
         )
@@ -202,7 +225,7 @@ def halve(form: CanonicalForm) -> None:
 
 def set_conv_outputs(form: CanonicalForm, problem: Conv2d, operands: Mapping[str, Strided]) -> None:
     d = operands["d"]
-    if _merged(d, (3, 1)) is None:
+    if merged_view(d, (3, 1)) is None:
         d = form.scratch("d copy", d.dtype, *d.shape)
         form.after.append(Copy(d, operands["d"]))
     for name, array in (("d", d), ("c", operands.get("c"))):
@@ -212,13 +235,29 @@ def set_conv_outputs(form: CanonicalForm, problem: Conv2d, operands: Mapping[str
         form.outputs["bias"] = operands["bias"].cut(0, problem.groups)
 
 
+def _set_scattered_output(
+    form: CanonicalForm, problem: Conv2d, operands: Mapping[str, Strided]
+) -> bool:
+    d, length = operands["d"], TMA_ALIGNMENT_BYTES // problem.out.size_bytes
+    in_vectors = suits_tma(d, 3) and problem.out_channels // problem.groups % length == 0
+    if merged_view(d, (3, 1)) or "c" in operands or not in_vectors:
+        return False
+    image = d.cut(3, problem.groups)
+    form.scatter = PixelScatter(Contiguous(image), Divisor.of(d.shape[1]), Divisor.of(d.shape[2]))
+    shape = problem.groups, math.prod(d.shape[:3]), image.shape[4]
+    form.outputs["d"] = replace(d, shape=shape, strides=(0, 0, 1))
+    if "bias" in operands:
+        form.outputs["bias"] = operands["bias"].cut(0, problem.groups)
+    return True
+
+
 def _set_planes(form: CanonicalForm, problem: Conv2d, operands: Mapping[str, Strided]) -> bool:
     """A 1x1 convolution on channels-first images is a batch of products, and needs no copies."""
     plain = problem.filter == problem.stride == (1, 1) and problem.out_size == problem.size
     if problem.channels_last or not plain or problem.groups > 1 or problem.dtype.is_fp8:
         return False
     images = {name: operands[name] for name in ("x", "d", "c") if name in operands}
-    planes = {name: view for name, x in images.items() if (view := _merged(x, (1, 2, 1)))}
+    planes = {name: view for name, x in images.items() if (view := merged_view(x, (1, 2, 1)))}
     if len(planes) < len(images) or not suits_tma(planes["x"], 1):
         return False
     form.outputs = {name: view for name, view in planes.items() if name != "x"}
@@ -229,7 +268,7 @@ def _set_planes(form: CanonicalForm, problem: Conv2d, operands: Mapping[str, Str
     return True
 
 
-def _is_narrow(problem: Conv2d) -> bool:
+def is_narrow(problem: Conv2d) -> bool:
     """Whether a pixel is too small to be a step of K."""
     single = problem.groups == problem.dilation[1] == 1
     return single and problem.filter[1] > 1 and problem.in_channels * problem.dtype.size_bytes < 32
@@ -238,14 +277,25 @@ def _is_narrow(problem: Conv2d) -> bool:
 def _folded(
     form: CanonicalForm, problem: Conv2d, x: Strided, w: Strided
 ) -> tuple[Conv2d, Strided, Strided]:
-    """Takes each row of a window as one wide pixel. Those pixels overlap, which TMA allows."""
+    folded, x, pixel = fold_image(form, problem, x)
+    vector = TMA_ALIGNMENT_BYTES // problem.dtype.size_bytes
+    w = form.copied(
+        w, (*w.shape[:2], _rounded(problem.filter[1], vector // math.gcd(vector, pixel)), pixel)
+    )
+    return folded, x, replace(w, shape=(*w.shape[:2], 1, folded.in_channels))
+
+
+def fold_image(form: CanonicalForm, problem: Conv2d, x: Strided) -> tuple[Conv2d, Strided, int]:
+    """Takes each row of a window as one wide pixel. Those pixels overlap, which TMA allows.
+
+    Returns that problem, its image, and the padded channels of one pixel of the original.
+    """
     vector = TMA_ALIGNMENT_BYTES // problem.dtype.size_bytes
     (height, width), across, taps = problem.size, problem.stride[1], problem.filter[1]
     pixel = _rounded(problem.in_channels, vector // math.gcd(vector, across))
     run, columns = vector // math.gcd(vector, pixel), problem.out_size[1]
     width = _rounded(max(width + problem.padding[1], (columns - 1) * across + taps), run)
     x = form.copied(x, (problem.batch, height, width, pixel), (0, 0, problem.padding[1], 0))
-    w = form.copied(w, (*w.shape[:2], _rounded(taps, run), pixel))
     wide = taps * pixel
     x = replace(x, shape=(*x.shape[:2], columns, wide), strides=(*x.strides[:2], across * pixel, 1))
     folded = replace(
@@ -257,10 +307,10 @@ def _folded(
         padding=(problem.padding[0], 0),
         extra_padding=(problem.extra_padding[0], 0),
     )
-    return folded, x, replace(w, shape=(*w.shape[:2], 1, wide))
+    return folded, x, pixel
 
 
-def _suits_im2col(problem: Conv2d) -> bool:
+def suits_im2col(problem: Conv2d) -> bool:
     if problem.filter == problem.stride == (1, 1) and problem.out_size == problem.size:
         return False  # it is a matrix already
 
@@ -274,7 +324,7 @@ def _suits_im2col(problem: Conv2d) -> bool:
     return fits(0) and fits(1)
 
 
-def _set_image(form: CanonicalForm, problem: Conv2d, x: Strided, w: Strided) -> None:
+def _set_image(form: CanonicalForm, problem: Conv2d, x: Strided, w: Strided, flipped: bool) -> None:
     if problem.groups > 1:
         # A step may not reach into the next group, whose infinities would spoil our sums.
         channels = _padded(w.shape[3], w.dtype, 32)
@@ -284,14 +334,35 @@ def _set_image(form: CanonicalForm, problem: Conv2d, x: Strided, w: Strided) -> 
         depths = (size // w.dtype.size_bytes for size in (32, 64, 128, 256))
         form.depths = tuple(depth for depth in depths if channels % depth == 0)
     form.a = form.for_tma(x)
-    form.b = form.for_tma(form.merged(w, 1, 2, 1)).cut(0, problem.groups).permuted(0, 2, 1, 3)
-    form.layouts = Operand(x.dtype, image=True), Operand(w.dtype, constant=form.b.constant)
+    order, stored = _taps_as_stored(w)
+    if flipped and suits_tma(stored, 2):
+        form.b = stored
+    else:
+        flipped, order = False, None
+        form.b = form.for_tma(form.merged(w, 1, 2, 1)).cut(0, problem.groups).permuted(0, 2, 1, 3)
+    form.layouts = Operand(x.dtype, image=True), Operand(w.dtype, flipped, constant=form.b.constant)
     pairs = problem.out_size, problem.stride, problem.padding, problem.dilation
-    form.geometry = Im2colGeometry(problem.filter[1], *pairs)
+    form.geometry, form.taps = (
+        Im2colGeometry(problem.filter[1], *pairs, order),
+        math.prod(problem.filter),
+    )
 
 
-def _set_windows(form: CanonicalForm, problem: Conv2d, x: Strided, w: Strided) -> None:
-    """Each window becomes a row of a matrix, by a copy unless it is one pixel."""
+def _taps_as_stored(w: Strided) -> tuple[Any, Strided]:
+    """The taps' order in memory, and the filters as [1, part, line, k] with parts in that order."""
+    steps = [step * (size > 1) for size, step in zip(w.shape[1:3], w.strides[1:3], strict=True)]
+    unit = math.gcd(*steps) or 1
+    reaches = [step // unit * (size - 1) for size, step in zip(w.shape[1:3], steps, strict=True)]
+    first = -sum(reach for reach in reaches if reach < 0)
+    shape = (1, 1 + sum(map(abs, reaches)), w.shape[0], w.shape[3])
+    strides = (0, unit, w.strides[0], w.strides[3])
+    stored = replace(w, shape=shape, strides=strides, offset=w.offset - first * unit)
+    return (first, steps[0] // unit, steps[1] // unit), stored
+
+
+def windows(form: CanonicalForm, problem: Conv2d, x: Strided) -> Strided:
+    """The image as [group, output pixel, window], by a copy unless a window is one pixel."""
+    channels = problem.in_channels // problem.groups
     if any((*problem.padding, *problem.extra_padding)):
         sizes = [
             problem.size[i] + 2 * problem.padding[i] + problem.extra_padding[i] for i in (0, 1)
@@ -303,16 +374,15 @@ def _set_windows(form: CanonicalForm, problem: Conv2d, x: Strided, w: Strided) -
         for pair in (problem.stride, problem.dilation)
         for n, s in zip(pair, pixel, strict=True)
     ]
-    windows = replace(
+    view = replace(
         x,
-        shape=(problem.groups, problem.batch, *problem.out_size, *w.shape[1:]),
-        strides=(w.shape[3] * channel, image, *steps, channel),
+        shape=(problem.groups, problem.batch, *problem.out_size, *problem.filter, channels),
+        strides=(channels * channel, image, *steps, channel),
     )
-    filters = form.merged(w.cut(0, problem.groups), 1, 1, 3)
-    _set_matrices(form, form.merged(windows, 1, 3, 3), filters, (False, False))
+    return form.merged(view, 1, 3, 3)
 
 
-def _merged(array: Strided, counts: Sequence[int]) -> Strided | None:
+def merged_view(array: Strided, counts: Sequence[int]) -> Strided | None:
     shape, strides = [], []
     axes = iter(zip(array.shape, array.strides, strict=True))
     for count in counts:

@@ -63,7 +63,7 @@ def plan(
 ) -> Plan:
     settings = settings_of(config)
     form = canonical_form(problem, operands, settings.realign)
-    return plan_of(problem, operands, form, _nearest_launch(problem, form, settings, gpu), gpu)
+    return plan_of(problem, operands, form, nearest_launch(problem, form, settings, gpu), gpu)
 
 
 def notes(
@@ -75,7 +75,7 @@ def notes(
     """Where the launch differs from what the configuration says."""
     s = settings_of(config)
     form = canonical_form(problem, operands or problem.operands(), s.realign)
-    launch, found = _nearest_launch(problem, form, s, gpu), []
+    launch, found = nearest_launch(problem, form, s, gpu), []
     if launch.settings.tile_n != s.tile_n:
         found.append(
             f"tile_n={s.tile_n} is shrunk to {launch.settings.tile_n}: the way C or the output is "
@@ -120,7 +120,7 @@ def config_of(settings: Settings) -> Config:
     return Config.of("wgmma", **named)
 
 
-def _nearest_launch(
+def nearest_launch(
     problem: Matmul | Conv2d, form: CanonicalForm, s: Settings, gpu: Gpu
 ) -> GemmLaunch:
     """The launch for these settings, or for a narrower tile.
@@ -137,10 +137,14 @@ def _nearest_launch(
     return launch_of(problem, form, s, gpu)
 
 
-@functools.lru_cache(256)
-def _packed_form(problem: Matmul | Conv2d, gpu: Gpu, realign: str) -> CanonicalForm:
+def require_hopper(gpu: Gpu) -> None:
     if gpu.capability != (9, 0):
         raise Error(f"wgmma needs Hopper, and the {gpu.name} is {gpu.target}.")
+
+
+@functools.lru_cache(256)
+def _packed_form(problem: Matmul | Conv2d, gpu: Gpu, realign: str) -> CanonicalForm:
+    require_hopper(gpu)
     if problem.flops == 0:
         raise Error("there is nothing to multiply.")
     return canonical_form(problem, problem.operands(), realign)

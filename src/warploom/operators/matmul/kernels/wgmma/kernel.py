@@ -18,6 +18,7 @@ from warploom.tile import gemm
 from warploom.tile.epilogue import EpilogueOperands
 from warploom.tile.mainloop import BlockScales, MainLoop
 from warploom.tile.producer import Producer, TmaProducer
+from warploom.tile.scatter import PixelScatter, ScatteredStores
 from warploom.tile.scheduler import PersistentScheduler, StreamKScheduler, TileGrid
 from warploom.tile.spec import GemmSpec, Operand
 from warploom.tile.split_k import ClusterReduction, StreamKReduction, StreamKWorkspace
@@ -41,12 +42,14 @@ class WgmmaKernel:
         grid: TileGrid,
         block_scales: BlockScales | None = None,
         workspace: StreamKWorkspace | None = None,
-        geometry: Im2colGeometry | None = None,
+        geometry: Any = None,
+        scatter: PixelScatter | None = None,
     ) -> None:
         spec, t = self.spec, self.spec.tiling
         gemm.launch(spec, clusters)
         left, right = (self._producer(side, a, b, geometry, prefetch, lead) for side in (0, 1))
-        loop, stores = MainLoop(spec, (left, right), block_scales), Stores(spec, out)
+        loop = MainLoop(spec, (left, right), block_scales)
+        stores = ScatteredStores(spec, out, scatter) if scatter else Stores(spec, out)
         if workspace:
             stream_k = StreamKScheduler(spec, grid, workspace.take_ticket(t.cluster))
             gemm.run(stream_k, loop, stores, StreamKReduction(stream_k, workspace))

@@ -8,7 +8,7 @@ from warploom import lang
 from warploom.errors import Error
 from warploom.ir.dtypes import f32, i32
 from warploom.library import Config, Gpu
-from warploom.library.launching import Sized, step
+from warploom.library.launching import Argument, Sized, step
 from warploom.library.plan import Plan, Step, Strided
 from warploom.library.repack import zeroing
 from warploom.library.settings import POLICIES, read_settings
@@ -147,6 +147,10 @@ def launch_of(
         if fused
         else Output(Epilogue(f32), "direct" if s.direct else "tma")
     )
+    if form.scatter and not fused:
+        raise Error("pixels that lie apart cannot be summed in slices.")
+    if form.scatter and not s.direct:
+        output = replace(output, route="staged")
     a, b = form.layouts
     if s.policy_a or s.policy_b:
         a, b = replace(a, policy=s.policy_a), replace(b, policy=s.policy_b)
@@ -203,7 +207,10 @@ def plan_of(
     form: CanonicalForm,
     launch: GemmLaunch,
     gpu: Gpu,
+    kernel: type[WgmmaKernel] = WgmmaKernel,
+    **replaced: Argument,
 ) -> Plan:
+    """Another `kernel` may take some arguments in a form of its own."""
     spec, s = launch.spec, launch.settings
     if spec.output.epilogue.gated and not spec.b.widths:
         halve(form)
@@ -216,23 +223,24 @@ def plan_of(
         assert isinstance(problem, Matmul)
         first, guard = _guarded_bf16x3(problem, operands, form, gpu)
         last.append(guard)
-    if s.scheduled and scheduled.fits(spec, form):
+    if s.scheduled and not replaced and scheduled.fits(spec, form):
         return form.around([scheduled.main_step(spec, form, out.alpha, s.group)], gpu)
 
     weights, batches = (form.b, *form.later_weights), form.outputs["d"].shape[0]
-    main = step(
-        WgmmaKernel(spec),
-        a=factor_argument("a", form.a, spec.a),
-        b=tuple(factor_argument(f"b{n}", weight, spec.b) for n, weight in enumerate(weights)),
-        out=output_arguments(out, spec),
-        clusters=launch.clusters,
-        prefetch=s.prefetch,
-        lead=s.lead,
-        grid=TileGrid.of(batches, launch.grid, s.group, launch.steps, launch.slices, s.split_k),
-        block_scales=block_scales_of(problem, form.outputs),
-        workspace=_workspace(form, launch) if spec.tiling.stream_k else None,
-        geometry=form.geometry,
-    )
+    arguments: dict[str, Argument] = {
+        "a": factor_argument("a", form.a, spec.a),
+        "b": tuple(factor_argument(f"b{n}", weight, spec.b) for n, weight in enumerate(weights)),
+        "out": output_arguments(out, spec),
+        "clusters": launch.clusters,
+        "prefetch": s.prefetch,
+        "lead": s.lead,
+        "grid": TileGrid.of(batches, launch.grid, s.group, launch.steps, launch.slices, s.split_k),
+        "block_scales": block_scales_of(problem, form.outputs),
+        "workspace": _workspace(form, launch) if spec.tiling.stream_k else None,
+        "geometry": form.geometry,
+        "scatter": form.scatter,
+    }
+    main = step(kernel(spec), **arguments | replaced)
     return form.around([*first, main, *last], gpu)
 
 

@@ -114,7 +114,8 @@ class FilterProducer(TmaProducer):
                     y[()] += 1
 
     def part(self, tile: WorkTile, number: Any) -> Array:
-        return super().part(tile, self.tap_y * self.geometry.filter_width + self.tap_x)
+        first, down, across = self.geometry.tap_order or (0, self.geometry.filter_width, 1)
+        return super().part(tile, first + self.tap_y * down + self.tap_x * across)
 
 
 class ImageProducer(FilterProducer):
@@ -128,13 +129,20 @@ class ImageProducer(FilterProducer):
         """There is no prefetch in im2col mode."""
 
     def load(self, stage: Any, tile: WorkTile, k: Any, barrier: Array, **options: Any) -> None:
-        _, out_size, stride, padding, dilation = self.geometry
         box = self.tile(stage)[self.share_start : self.share_start + self.share_size]
-        isa.tma_load_im2col(
-            box, self.array, barrier,
-            pixel=self.first_line, channel=tile.batch * self.channels + k,
-            dy=self.tap_y * dilation[0], dx=self.tap_x * dilation[1],
-            height=out_size[0], width=out_size[1],
-            stride_y=stride[0], stride_x=stride[1],
-            padding_y=padding[0], padding_x=padding[1], **options,
-        )  # fmt: skip
+        place = self.first_line, tile.batch * self.channels + k, self.tap_y, self.tap_x
+        load_pixels(box, self.array, barrier, self.geometry, *place, **options)
+
+
+def load_pixels(
+    box: Array, image: Array, barrier: Array, geometry: Im2colGeometry, *place: Any, **options: Any
+) -> None:
+    """`place` is the first output pixel, the first channel, and the tap's row and column."""
+    (pixel, channel, tap_y, tap_x), (_, out_size, stride, padding, dilation, _) = place, geometry
+    isa.tma_load_im2col(
+        box, image, barrier, pixel=pixel, channel=channel,
+        dy=tap_y * dilation[0], dx=tap_x * dilation[1],
+        height=out_size[0], width=out_size[1],
+        stride_y=stride[0], stride_x=stride[1],
+        padding_y=padding[0], padding_x=padding[1], **options,
+    )  # fmt: skip

@@ -131,6 +131,8 @@ class _Space:
             snug = n % unit == 0 and (n - unit) * columns < right
             if self.accumulation == "scaled":
                 snug = n < max(2 * right, 16)
+            if (multiple := self.form.line_multiple) > unit and not swap:
+                snug = n % multiple == 0 and (n - multiple) * columns < right
             if (snug or ((m, n) in _STAPLES and n <= right)) and self._holds(m, n, swap, left):
                 for split, ways in self._splits(count, split_k):
                     yield _TileChoice(m, n, swap, rows, columns, split, ways)
