@@ -60,6 +60,11 @@ def test_the_four_bit_pages_code_runs(run, torch):
     assert run("docs/four-bit.md")["report"].taken
 
 
+def test_the_transformers_pages_code_runs(run, torch):
+    pytest.importorskip("transformers")
+    assert run("docs/transformers.md")["recording"].counts
+
+
 def test_the_tuning_pages_schedule_is_tuned(run):
     assert run("docs/tuning.md")["best"].parameters["threads"] in (64, 256, 1024)
 

@@ -44,6 +44,7 @@ class Case:
 
     `target` is the least speed against the baseline's, as CUDA graphs, and `memory` the most peak
     memory. `accelerated` is the least speed of `accelerate` against eager PyTorch, in plain calls.
+    With `four_bit`, our side's weights are quantized, and the baselines hold their values in bf16.
     """
 
     build: Callable[[int], tuple[torch.nn.Module, Step]]
@@ -51,6 +52,7 @@ class Case:
     target: float = 1.0
     memory: float | None = None
     accelerated: float | None = None
+    four_bit: bool = False
 
 
 def unmasked_attention() -> str:
@@ -230,6 +232,7 @@ class Loss(torch.nn.Module):
 CASES = {
     "1b-decode": Case(partial(decode, LLAMA_1B, 1), 16, 1.40),
     "8b-decode": Case(partial(decode, LLAMA_3_8B, 1), 16, 1.18),
+    "8b-decode-int4": Case(partial(decode, LLAMA_3_8B, 1), 16, 2.6, four_bit=True),
     "8b-prefill": Case(partial(prefill, LLAMA_3_8B, 8192), 4, 1.07),
     "moe-decode": Case(partial(decode, QWEN_3_30B_A3B, 8), 4, 1.25),
     "moe-prefill": Case(partial(prefill, QWEN_3_30B_A3B, 4096), 2, 1.30),

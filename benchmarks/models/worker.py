@@ -138,6 +138,8 @@ def _serve(
         torch.backends.cudnn.benchmark = True
         torch.cuda.set_stream(torch.cuda.Stream())  # the default stream cannot be captured
         model, step = CASES[case].build(min(CASES[case].layers, settings.layers))
+        if CASES[case].four_bit:
+            _round_weights(model, keep_packed="warploom" in sides)
         made, counts = {}, collections.Counter()
         for side in sides:
             call = partial(step, _prepared(model, side, settings))
@@ -158,6 +160,19 @@ def _serve(
             pipe.send(getattr(made[side], request)())
     except Exception:
         pipe.send(RuntimeError(traceback.format_exc()[-4000:]))
+
+
+def _round_weights(model: torch.nn.Module, keep_packed: bool) -> None:
+    """To 4 bits, in groups of 128. The output layer stays as it is, as in published checkpoints."""
+    import warploom as wl
+    import warploom.torch as wt
+
+    if keep_packed:
+        wt.quantize(model)
+        return
+    for layer in model.model.modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.weight.data = wl.quantize(layer.weight.data).dequantize().to(layer.weight.dtype)
 
 
 def _prepared(model, side: str, settings: argparse.Namespace):

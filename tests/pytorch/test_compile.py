@@ -266,3 +266,37 @@ def test_an_engine_that_drives_inductor_gets_the_same_kernels(hook, problems):
     model, x = Mlp().to(BF16), torch.randn(3, 64, dtype=BF16)
     assert_near(torch.compile(model, backend=backend)(x), model(x))
     assert [(p.activation, p.residual) for p in problems] == [("swiglu", False), (None, True)]
+
+
+@torch.no_grad()
+@pytest.mark.parametrize(
+    "readers, ops", [(1, ["normed_linear"]), (2, ["rms_norm", "matmul", "matmul"])]
+)
+def test_a_norm_of_few_rows_joins_its_product_and_survives_a_moved_weight(
+    device, readers, ops, problems
+):
+    def block(x, gain, weight):
+        normed = F.rms_norm(x, [64], gain, 1e-5)
+        return [F.linear(normed, weight).relu(), normed @ weight][:readers]
+
+    x, gain, weight = (
+        torch.randn(s, device=device, dtype=BF16) / 2 for s in [(2, 64), 64, (64, 64)]
+    )
+    compiled = wt.compile(block)
+    assert_near(compiled(x, gain, weight), block(x, gain, weight))
+    assert [p.op for p in problems] == ops
+    moved = torch.cat([gain[:1], weight.flatten()])[1:].view(64, 64)
+    assert_near(compiled(x, gain, moved), block(x, gain, weight))
+
+
+@torch.no_grad()
+def test_four_bit_layers_are_joined_and_take_their_residual(device, problems):
+    model, x = Mlp(128).to(device, BF16), torch.randn(1, 3, 128, device=device, dtype=BF16)
+    wt.quantize(model)
+    expected = model(x)
+    problems.clear()
+    assert_near(wt.compile(model, fullgraph=True)(x), expected)
+    assert [(p.n, p.activation, p.residual) for p in problems] == [
+        (512, "swiglu", False),
+        (128, None, True),
+    ]

@@ -146,7 +146,7 @@ def test_a_gradient_that_we_lack_is_refused(options, cause):
         result.sum().backward()
 
 
-@pytest.mark.parametrize("call", [wt.matmul, wt.dot, OPS.matmul, OPS.linear, OPS.dot], ids=str)
+@pytest.mark.parametrize("call", [wt.matmul, wt.dot, OPS.matmul, OPS.linear, OPS.dot])
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
 def test_a_tangent_is_refused_rather_than_dropped(call, mode):
     x = torch.randn(4, 4)
@@ -158,7 +158,7 @@ def test_a_tangent_is_refused_rather_than_dropped(call, mode):
         torch.func.jvp(lambda a: call(a, x), (x,), (x,))
 
 
-@pytest.mark.parametrize("call", [wt.matmul, OPS.matmul], ids=str)
+@pytest.mark.parametrize("call", [wt.matmul, OPS.matmul], ids=["wt", "ops"])
 @pytest.mark.parametrize("beta, factor", [({}, 1), ({"beta": 2.0}, 2), ({"beta": 0.0}, 0)])
 def test_c_is_added_unless_beta_is_zero(call, beta, factor):
     a, c = integers("cpu", 2, 4, 4, dtype=F32)
@@ -178,7 +178,7 @@ def test_a_gradient_of_zeros_with_no_memory_gives_zeros(device, name):
         assert not any(grad.any() for grad in torch.autograd.grad(call(x, y).sgn().sum(), (x, y)))
 
 
-@pytest.mark.parametrize("call", [wt.linear, OPS.linear], ids=str)
+@pytest.mark.parametrize("call", [wt.linear, OPS.linear], ids=["wt", "ops"])
 @pytest.mark.parametrize("position", range(3))
 def test_a_tensor_whose_memory_is_not_its_value_is_right_after_a_plain_call(device, call, position):
     def collective(x):
@@ -195,7 +195,7 @@ def test_a_tensor_whose_memory_is_not_its_value_is_right_after_a_plain_call(devi
         assert_exact(call(*given) + 0, product(meant[0], meant[1].T) + meant[2])
 
 
-@pytest.mark.parametrize("call", [wt.linear, OPS.linear], ids=str)
+@pytest.mark.parametrize("call", [wt.linear, OPS.linear], ids=["wt", "ops"])
 def test_a_freed_storage_is_refused_after_a_plain_call(device, call):
     x, weight = (torch.ones(8, 4, device=device) for _ in range(2))
     call(x, weight[4:])

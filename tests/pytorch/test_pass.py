@@ -10,6 +10,8 @@ from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.fx_passes.post_grad import remove_noop_ops, view_to_reshape
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from warploom.operators.matmul.torch_op import MATMUL
+from warploom.torch.aten import translate
 from warploom.torch.inductor import InductorPass, padding
 
 pytestmark = pytest.mark.usefixtures("reference_for_kernels")
@@ -306,3 +308,29 @@ def silu_slope(z, other=None):
 def test_what_only_looks_like_a_training_step_is_left(after, problems):
     rewritten(lambda x, weight, z, w: after(F.linear(x, weight), z, w), X, W, RESULT, RESULT)
     assert [(p.activation, p.training) for p in problems] == [(None, None)]
+
+
+def test_grouped_products_are_routed_in_both_directions(problems):
+    def block(a, stack, grad):
+        offsets = torch.tensor([8, 16], dtype=torch.int32)
+        return torch._grouped_mm(a, stack.mT, offsets), torch._grouped_mm(a.T, grad, offsets)
+
+    left = rewritten(block, (16, 8), (2, 16, 8), (16, 16))
+    assert left[-2:] == ["grouped_matmul", "grouped_gradient"] and len(problems) == 2
+
+
+def test_pytorchs_block_scales_are_ours():
+    a, b = (torch.empty(rows, 256, dtype=E4M3, device="meta") for rows in (4, 384))
+    scale_a, scale_b = torch.empty(2, 4, device="meta").T, torch.empty(3, 2, device="meta").T
+    name, given = translate(torch.ops.aten._scaled_mm.default, (a, b.T, scale_a, scale_b), {})
+    problem = MATMUL.request(**given).problem
+    assert (name, problem.scale_a, problem.scale_b) == ("matmul", "block", "block")
+
+
+def test_an_outer_product_is_left_for_inductor_to_fuse():
+    inputs = torch.randn(2, 8, 1), torch.randn(2, 1, 3)
+    module = make_fx(lambda a, b: torch.bmm(a, b), tracing_mode="fake")(*inputs)
+    InductorPass()(module.graph)
+    module.recompile()
+    assert "mul" in module.code and "bmm" not in module.code
+    torch.testing.assert_close(module(*inputs), torch.bmm(*inputs))

@@ -1,6 +1,9 @@
 """Models of the transformers package, called as their users call them."""
 
+import copy
 import pickle
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -83,3 +86,121 @@ def test_accelerate_takes_gpt2s_layers(device, problems):
     wt.restore(model)
     model(**batch)
     assert len(problems) == 5
+
+
+EXPERTS = {"moe_intermediate_size": 32, "num_experts": 4, "num_experts_per_tok": 2}
+KINDS = {
+    "llama": {},
+    "qwen3_moe": EXPERTS,
+    "gemma2": {"head_dim": 32, "sliding_window": 3, "attn_logit_softcapping": 0.02},
+    "gpt_oss": {
+        "head_dim": 32,
+        "sliding_window": 3,
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+    },
+}
+OURS = {"attn_implementation": "warploom", "experts_implementation": "warploom"}
+
+
+def twins(kind, device):
+    """A model that asks for our implementations, and one with its weights on transformers' own."""
+    eager = tiny(kind, device, **KINDS[kind], **dict.fromkeys(OURS, "eager"), initializer_range=0.1)
+    ours = tiny(kind, device, **KINDS[kind], **OURS)
+    ours.load_state_dict(eager.state_dict())
+    return ours, eager
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_our_implementations_generate_a_padded_batch_as_eager_does(device, kind, cache, problems):
+    (ours, eager), batch = twins(kind, device), padded_batch(device)
+    options = {"steps": 2, "cache_implementation": cache, "disable_compile": True}
+    assert_near(generated(ours, batch, **options), generated(eager, batch, **options))
+    experts = {"qwen3_moe": {"moe"}, "gpt_oss": {"grouped_matmul"}}.get(kind, set())
+    assert {p.op for p in problems} == {"attention"} | experts
+
+
+def test_continuous_batching_gives_eagers_tokens(device, problems):
+    (ours, eager), prompts = twins("llama", device), [[3, 4, 5, 6, 7], [8, 9], [10]]
+    settings = transformers.GenerationConfig(max_new_tokens=3, do_sample=False, eos_token_id=-1)
+    sizes = transformers.ContinuousBatchingConfig(num_blocks=8, block_size=16, max_batch_tokens=16)
+
+    outputs = ours.generate_batch(prompts, settings, sizes, progress_bar=False)
+
+    for output in outputs.values():
+        tokens = torch.tensor([output.prompt_ids + output.generated_tokens], device=device)
+        logits = eager(tokens).logits[0, -4:-1].float()
+        chosen = logits.gather(1, tokens[0, -3:, None])
+        assert (chosen >= logits.amax(1, keepdim=True) - 0.05).all()
+    assert len(outputs) == 3 and problems and all(p.packed_queries for p in problems)
+
+
+@pytest.mark.parametrize("first", ["warploom.torch", "transformers.modeling_utils"])
+def test_the_implementations_are_known_in_either_order_of_import(first):
+    script = f"""
+import sys, {first}
+assert {first!r} != "warploom.torch" or "transformers" not in sys.modules
+import warploom.torch
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.integrations.moe import ExpertsInterface
+for kind in AttentionInterface, AttentionMaskInterface, ExpertsInterface:
+    assert "warploom" in kind()
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen3_moe"])
+def test_compile_reaches_all_of_a_model_that_asks_for_nothing(kind, problems):
+    model, batch = tiny(kind, **KINDS[kind]), padded_batch("cpu")
+    found = wt.coverage(model, **batch)
+    assert found.operations_share == 1 and not found.graph_breaks
+    assert ("moe" in {row.operator for row in found.rows}) is (kind == "qwen3_moe")
+    (seen,) = (p for p in problems if p.op == "attention")
+    assert (seen.causal, seen.kv_heads, seen.mask) == (True, 1, "boolean")
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen3_moe"])
+def test_training_tracks_an_untouched_twin(device, kind, monkeypatch, problems):
+    monkeypatch.setattr("warploom.torch.pre_grad.loss.LEAST_LOGITS", 0)
+    twin = tiny(kind, device, **KINDS[kind]).train()
+    model, tokens = copy.deepcopy(twin), torch.randint(64, (2, 64), device=device)
+    steps = 50 if device == "cuda" else 3  # the simulator is slow
+
+    def losses(model, compiler):
+        optimizer = torch.optim.AdamW(model.parameters(), 3e-3)
+        loss_of = compiler(lambda: model(tokens, labels=tokens, use_cache=False).loss)
+        for _ in range(steps):
+            (loss := loss_of()).backward()
+            optimizer.step(), optimizer.zero_grad()
+            yield loss.item()
+
+    ours, theirs = list(losses(model, wt.compile)), list(losses(twin, lambda f: f))
+    assert ours == pytest.approx(theirs, abs=0.05) and ours[-1] < ours[0] - 0.04 * steps
+    reached = {"matmul", "attention", "attention_gradient", "cross_entropy"}
+    assert {p.op for p in problems} >= reached | ({"moe"} if kind == "qwen3_moe" else set())
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("kind", ["llama", "qwen3", "qwen2"])
+def test_a_decoding_layer_is_a_chain_of_our_launches(device, kind, problems):
+    model, batch = tiny(kind, device, head_dim=32, num_hidden_layers=2), padded_batch(device)
+    for parameter in model.parameters():
+        parameter += 0.1 * torch.randn_like(parameter)
+    caches = [transformers.StaticCache(model.config, 8) for _ in range(2)]
+    for cache in caches:
+        model(batch["input_ids"], past_key_values=cache)
+    fast, token = wt.compile(model, fullgraph=True), batch["input_ids"][:, -1:].clone()
+
+    for _ in range(2):
+        problems.clear()
+        result, expected = (
+            f(token, past_key_values=c) for f, c in zip((fast, model), caches, strict=True)
+        )
+        assert_near(result.logits, expected.logits)
+
+    layer = ["normed_linear", "rotary", "attention", "matmul", "normed_linear", "matmul"]
+    assert [p.op for p in problems] == [*layer, *layer, "normed_linear"]
+    for ours, theirs in zip(*(cache.layers for cache in caches), strict=True):
+        assert_near(ours.keys, theirs.keys), assert_near(ours.values, theirs.values)
+        assert ours.cumulative_length == 7

@@ -71,7 +71,7 @@ def build_program(request: Request, signature: Signature, device: int | None) ->
     if request.choice:
         return build(*request.choice)
     if device is None:
-        _refuse_if_large(request)
+        refuse_if_large(request)
     gpu = H100 if device is None else dispatch.gpu_at(device)
     config, program = dispatch.serve(request.problem, gpu, lambda c: (c, build(c, gpu)))
     _warn_once(request.problem, config, gpu)
@@ -216,7 +216,7 @@ def _build_store() -> Proc:
     return store_scale.trace(lang.tensor(f32, 1), f32)
 
 
-def _refuse_if_large(request: Request) -> None:
+def refuse_if_large(request: Request) -> None:
     problem, repeats = request.problem, request.repeats
     for amount, most, unit in [
         (problem.flops // 2 * repeats, MOST_SIMULATED_PRODUCTS, "multiply-adds"),

@@ -52,7 +52,8 @@ class TorchOp:
 
     `kernel` and `fake` take every argument, by position. The kernel makes one call of a plain
     operator and does nothing else to its tensors. That lets `request` check a call on fake
-    tensors, and compiled code launch it directly. One that does more must say `one_call=False`.
+    tensors, and compiled code launch it directly. One that does more must say `one_call=False`,
+    and one that only looks at its tensors first, `checked=False`.
 
     Autocast casts the arguments that `autocast` names. `flops` counts operations for
     `FlopCounterMode`, from the arguments and `out_shape`, with each tensor given as its shape.
@@ -70,9 +71,10 @@ class TorchOp:
         flops: Callable[..., int] | None = None,
         exact_strides: bool = False,
         one_call: bool = True,
+        checked: bool = True,
     ) -> None:
         self.kernel, self.gradient, self.one_call = kernel, gradient, one_call
-        self._fake, self._autocast_names = fake, autocast
+        self._fake, self._autocast_names, self._checked = fake, autocast, checked and one_call
         # Held to exact strides, Inductor computes an operand twice if anything else reads it too.
         layout = torch.Tag.needs_exact_strides if exact_strides else torch.Tag.flexible_layout
         self.name = _library.define(schema, tags=[torch.Tag.pt2_compliant_tag, layout])
@@ -115,7 +117,7 @@ class TorchOp:
 
     def request(self, *arguments: Any, **keywords: Any) -> Request | None:
         """What a call would compute, if that can be known. It raises what the call would."""
-        if not self.one_call:
+        if not self._checked:
             return None
         return torch_checks.request_of(self.kernel, self.names, *self.bind(*arguments, **keywords))
 

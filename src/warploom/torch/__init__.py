@@ -16,6 +16,7 @@ from warploom.operators.norm.torch_op import layer_norm, rms_norm, softmax
 from warploom.torch.accelerating import accelerate, restore
 from warploom.torch.compiling import compile, inductor_options
 from warploom.torch.covering import coverage
+from warploom.torch.huggingface import register_when_imported
 from warploom.torch.quantizing import quantize
 from warploom.torch.recording import record
 from warploom.torch.user_kernels import kernel_op
@@ -47,10 +48,12 @@ __all__ = [
     "softmax",
 ]
 
+register_when_imported()
+
 
 def __getattr__(name: str) -> Any:
     if name != "InductorPass":
         raise AttributeError(f"module 'warploom.torch' has no attribute {name!r}")
-    return importlib.import_module(
-        "warploom.torch.inductor"
-    ).InductorPass  # Inductor is slow to load
+    from warploom.torch.inductor import InductorPass  # only now, since Inductor is slow to load
+
+    return InductorPass

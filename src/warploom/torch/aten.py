@@ -1,16 +1,21 @@
 """PyTorch's own products, read as calls of ours. The recorder and the Inductor pass share this."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Node
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from torch.utils._pytree import tree_leaves
 
 from warploom.calls import torch_checks
-from warploom.calls.torch_ops import Arguments
+from warploom.calls.programs import refuse_if_large
+from warploom.calls.torch_ops import PLAIN_TYPES, Arguments
+from warploom.errors import Error, SimulationError
 from warploom.operators.matmul.torch_op import beta_of
+from warploom.torch.patterns import same_shape
 
 aten = torch.ops.aten
 
@@ -24,6 +29,8 @@ PRODUCTS = {
     "_cudnn_rnn", "mkldnn_rnn_layer",
 }  # fmt: skip
 COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+BESIDE_A_GPU = "it is on the CPU, in a graph that has work for a GPU"
+TOO_LARGE = "it is too large for the simulator"
 
 _PLAIN = (aten.mm.default, aten.bmm.default, aten.mv.default)
 _ADDING = (aten.addmm.default, aten.baddbmm.default, aten.addmv.default)
@@ -72,10 +79,20 @@ def translate(
         steps = {"stride": stride, "padding": padding, "dilation": dilation}
         geometry = {name: [values[0], values[-1]] for name, values in steps.items()}
         return "conv2d", {"x": x, "weight": weight, "bias": bias, "groups": groups} | geometry
+    if op is aten._grouped_mm.default:
+        given = named(op, args, kwargs)
+        a, b, offsets = given["self"], given["mat2"], given["offs"]
+        plain = given["bias"] is None and given["out_dtype"] in (None, tensor(a).dtype)
+        if plain and offsets is not None and tensor(a).ndim == 2:
+            name = "grouped_matmul" if tensor(b).ndim == 3 else "grouped_gradient"
+            return name, {"a": a, "b": b, "offsets": offsets}
     if op is aten._scaled_mm.default:
         given = named(op, args, kwargs)
         scales = {name: given[name] for name in ("scale_a", "scale_b")}
-        if given["scale_result"] is not None or not _are_simple(*map(tensor, scales.values())):
+        fakes = [tensor(given[name]) for name in ("self", "mat2", *scales)]
+        if given["scale_result"] is not None or not (
+            _are_simple(*fakes[2:]) or _are_blocks(*fakes)
+        ):
             return None
         return "matmul", scales | {
             "a": given["self"],
@@ -93,11 +110,60 @@ def why_not(operand: torch.Tensor, convolution: bool) -> str | None:
         return f"{operand.dtype} is not supported"
     if not operand.is_cuda:
         return None if operand.is_cpu or operand.is_meta else f"it is on {operand.device}"
-    if torch.cuda.get_device_capability(operand.device) != (9, 0):
+    if not _is_hopper(operand.device.index):
         return f"{operand.device} is not a Hopper GPU"
     setting = torch.backends.cudnn.conv if convolution else torch.backends.cuda.matmul
     if operand.dtype == torch.float32 and setting.fp32_precision == "tf32":
         return "PyTorch is allowed TF32 here, which is faster than our full float32"
+    return None
+
+
+def serves_halves(x: Tensor) -> bool:
+    """Whether attention and experts take operands like this one, once autocast has cast them."""
+    where = x.device.type
+    if where not in ("cuda", "cpu") or type(x) not in PLAIN_TYPES:
+        return False
+    is_cast = torch.is_autocast_enabled(where) and x.dtype == torch.float32
+    is_half = is_cast or x.dtype in (torch.float16, torch.bfloat16)
+    return is_half and (where == "cpu" or _is_hopper(x.device.index))
+
+
+@torch.compiler.assume_constant_result
+def _is_hopper(device: int) -> bool:
+    return _capability(device) == (9, 0)
+
+
+@functools.cache
+def _capability(device: int) -> tuple[int, int]:
+    return torch.cuda.get_device_capability(device)
+
+
+def why_refused(call: Callable[..., Any], on_gpu: bool, **tensors: Tensor | None) -> str | None:
+    """Why a compiled graph should not make this call of a plain operator, on fake tensors.
+
+    `on_gpu` says that the graph has work for a GPU. Otherwise its calls go to the simulator.
+    """
+    first = next(x for x in tensors.values() if x is not None)
+    if reason := why_not(first, convolution=False):
+        return reason
+    if first.is_cuda != on_gpu:
+        return BESIDE_A_GPU
+    if any(is_traceable_wrapper_subclass(x) for x in tensors.values()):
+        return "an operand is of a subclass of Tensor"
+
+    def by_name(*values: Any) -> Any:
+        return call(**dict(zip(tensors, values, strict=True)))
+
+    try:
+        request = torch_checks.request_of(by_name, list(tensors), *tensors.values())
+        if request is None:
+            return "a size depends on data"
+        if first.is_cpu:
+            refuse_if_large(request)
+    except SimulationError:
+        return TOO_LARGE
+    except Error as error:
+        return str(error).rstrip(".")
     return None
 
 
@@ -121,9 +187,16 @@ def why_left(node: Node) -> str | None:
 
 
 def _are_simple(scale_a: torch.Tensor, scale_b: torch.Tensor) -> bool:
-    """For each tensor, or each row and column. Block scales have other conventions there."""
+    """For each tensor, or each row and column."""
     return all(
         scale.dtype == torch.float32
         and (scale.numel() == 1 or (scale.ndim == 2 and scale.shape[axis] == 1))
         for scale, axis in [(scale_a, 1), (scale_b, 0)]
     ) and (scale_a.numel() == 1) == (scale_b.numel() == 1)
+
+
+def _are_blocks(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor) -> bool:
+    """One scale for each 128 of a row of `a`, and one for each 128 by 128 of `b`."""
+    depth, columns = (-(-size // 128) for size in b.shape)
+    wanted = [(scale_a, (a.shape[0], depth)), (scale_b, (depth, columns))]
+    return all(x.dtype == torch.float32 and same_shape(x.shape, shape) for x, shape in wanted)

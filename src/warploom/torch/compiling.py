@@ -7,7 +7,7 @@ import torch
 
 from warploom.errors import Error
 
-_POST_GRAD_HOOK = "post_grad_custom_pre_pass"
+_PRE_GRAD_HOOK, _POST_GRAD_HOOK = "pre_grad_custom_pass", "post_grad_custom_pre_pass"
 
 
 def compile(
@@ -47,6 +47,7 @@ def inductor_options(
     A pass that is already on one of the hooks stays, and runs before ours.
     """
     from warploom.torch.inductor import InductorPass  # which loads Inductor, in seconds
+    from warploom.torch.pre_grad import PreGradPass
 
     # Padding is decided by timing cuBLAS, which will not run these products.
     settings = {"shape_padding": False, **(options or {})}
@@ -56,5 +57,6 @@ def inductor_options(
         return (*earlier,) if isinstance(earlier, list | tuple) else (earlier,) * bool(earlier)
 
     return settings | {
+        _PRE_GRAD_HOOK: PreGradPass(passes_on(_PRE_GRAD_HOOK)),
         _POST_GRAD_HOOK: InductorPass(constant_weights, passes_on(_POST_GRAD_HOOK)),
     }

@@ -133,12 +133,17 @@ class _Tally(TorchDispatchMode):
 
         from warploom.torch.inductor.editing import Editor
         from warploom.torch.inductor.routing import route
+        from warploom.torch.pre_grad import PreGradPass
 
         def interpreted(graph_module: GraphModule, inputs: Any) -> Any:
             view_to_reshape(graph_module)
             route(Editor(graph_module.graph))
             return torch._functorch.aot_autograd.make_boxed_func(_Run(graph_module, self).run)
 
+        for part in module.modules():  # such as the body of a checkpoint
+            if isinstance(part, GraphModule):
+                PreGradPass()(part.graph)
+                part.recompile()
         backend = aot_autograd(fw_compiler=interpreted, decompositions=select_decomp_table())
         return backend(module, inputs)
 

@@ -14,6 +14,8 @@ import torch
 from torch import nn
 from torch._dynamo.eval_frame import OptimizedModule
 
+from warploom.torch.aten import serves_halves
+
 # Prompt or step, masked or not, and fixed or varying sizes soon pass Dynamo's usual limit of 8.
 _MOST_COMPILATIONS = 64
 
@@ -58,6 +60,9 @@ def _stand_in(model: nn.Module, keywords: Keywords, stack: contextlib.ExitStack)
         "forward": _compiled_forward(model, keywords, captured=False),
         "get_compiled_call": get_compiled_call,
     }
+    if all(serves_halves(weight) for weight in model.parameters() if weight.ndim == 3):
+        # transformers would leave its grouped products for copies of the experts' weights.
+        changes["_optimize_model_for_decode"] = contextlib.nullcontext
     return stack.enter_context(_standing_in(model, changes))
 
 

@@ -3,9 +3,15 @@
 import torch
 
 from warploom.calls.torch_ops import TorchOp
+from warploom.operators.attention import torch_op as attention
 from warploom.operators.conv import torch_op as conv
+from warploom.operators.decoding.normed import torch_op as normed
+from warploom.operators.decoding.rotary import torch_op as rotary
 from warploom.operators.dot import torch_op as dot
 from warploom.operators.matmul import torch_op as matmul
+from warploom.operators.moe import torch_op as moe
+from warploom.operators.norm import torch_op as norm
+from warploom.operators.quantized import torch_op as quantized
 
 MATMUL = matmul.MATMUL.op
 LINEAR = matmul.LINEAR.op
@@ -14,6 +20,19 @@ MATMUL_FORWARD = matmul.MATMUL_FORWARD.op
 MATMUL_BACKWARD = matmul.MATMUL_BACKWARD.op
 CONV2D = conv.CONV2D.op
 DOT = dot.DOT.op
+GROUPED_MATMUL = moe.GROUPED_MATMUL.op
+GROUPED_GRADIENT = moe.GROUPED_GRADIENT.op
+QUANTIZED_LINEAR = quantized.LINEAR.op
+QUANTIZED_JOINED_LINEAR = quantized.JOINED_LINEAR.op
+RMS_NORM = norm.RMS_NORM.op
+NORMED_LINEAR = normed.NORMED_LINEAR.op
+ROTATE_AND_CACHE = rotary.ROTATE_AND_CACHE.op
+ATTENTION = attention.ATTENTION.op
+ATTENTIONS = (
+    ATTENTION,
+    attention.ATTENTION_AND_LSE.op,
+    attention.ATTENTION_GRADIENT.op,
+)
 
 # A copy that Inductor cannot look into, so that the dispatcher applies a lazy negation.
 RESOLVE_NEG = TorchOp(

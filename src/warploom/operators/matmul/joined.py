@@ -38,20 +38,22 @@ def joined_linear(
     return perform(_JOINED, arrays, [1.0], (activation, constant_weights))
 
 
-def _request(arrays: Mapping[str, Array], activation: str | None, constant: bool) -> Request:
-    def linear(weight: Array, activation: str | None = None, **bias: Any) -> Request:
-        given = {"a": arrays["a"], "b": weight, **bias}
+def joined_request(arrays: Mapping[str, Array], activation: str | None, constant: bool) -> Request:
+    def linear(weight: Array, activation: str | None = None, **others: Any) -> Request:
+        given = {"a": arrays["a"], "b": weight, **others}
         return product_request(True, given, activation, None, False, constant, None)
 
     weights = list(parts(arrays, WEIGHTS).values())
     shapes = [weight.shape for weight in weights]
     if any(len(shape) != 2 for shape in shapes) or len({w.dtype for w in weights}) > 1:
         raise Error(f"joined weights are matrices of one type, and these have shapes {shapes}.")
-    if activation == "swiglu" and shapes != [shapes[0]] * 2:
+    if activation == "swiglu" and shapes not in ([shapes[0]], [shapes[0]] * 2):
         raise Error(f"swiglu takes two weights of one shape, and these have shapes {shapes}.")
 
     total = sum(shape[0] for shape in shapes)
-    whole = linear(replace(weights[0], shape=(total, shapes[0][1])), activation)
+    whole = linear(
+        replace(weights[0], shape=(total, shapes[0][1])), activation, **parts(arrays, ["d"])
+    )
     assert isinstance(whole.problem, Matmul)
     operands, unaligned = dict(whole.operands), set(whole.problem.unaligned or "")
     for weight, role, bias in zip(weights, WEIGHTS, BIASES, strict=False):
@@ -68,7 +70,7 @@ def _request(arrays: Mapping[str, Array], activation: str | None, constant: bool
 
 _JOINED = Signature(
     "linear",
-    _request,
+    joined_request,
     inputs={"a": FLOATS} | dict.fromkeys((*WEIGHTS, *BIASES), optional(FLOATS)),
     outputs={"d": FLOATS},
     numbers=("alpha",),

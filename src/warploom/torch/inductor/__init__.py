@@ -16,9 +16,11 @@ from warploom.torch.inductor.editing import Editor
 from warploom.torch.inductor.folding import fold
 from warploom.torch.inductor.joining import fold_gated_pairs, join_siblings
 from warploom.torch.inductor.lowering import launch_directly
+from warploom.torch.inductor.norms import route_norms
 from warploom.torch.inductor.padding import pad
 from warploom.torch.inductor.prefetching import mark_constant_weights
-from warploom.torch.inductor.routing import resolve_negations, route
+from warploom.torch.inductor.rotating import fuse_rotations, join_counters
+from warploom.torch.inductor.routing import accept_present_strides, resolve_negations, route
 from warploom.torch.inductor.training import fold_for_training
 
 
@@ -45,6 +47,10 @@ class InductorPass(CustomGraphPass):
         fold_for_training(editor)
         join_siblings(editor)
         pad(editor)
+        fuse_rotations(editor)
+        join_counters(editor)
+        route_norms(editor)
+        accept_present_strides(editor)
         mark_constant_weights(editor, self.constant_weights)
         launch_directly(graph)
         graph.lint()

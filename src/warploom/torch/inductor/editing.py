@@ -10,17 +10,19 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
 from torch._ops import HigherOrderOperator, OpOverload
 from torch.fx import Graph, Node, map_arg
-from torch.fx.experimental.symbolic_shapes import is_concrete_int, statically_known_true
+from torch.fx.experimental.symbolic_shapes import is_concrete_int
 from torch.utils._pytree import tree_leaves
 
 from warploom.torch import targets
 from warploom.torch.aten import Arguments, named
+from warploom.torch.patterns import same_shape
 
 aten = torch.ops.aten
 
 RESHAPES = (aten.reshape.default, aten.view.default, aten._unsafe_view.default)
 CONVERSIONS = (torch.ops.prims.convert_element_type.default,)
-PRODUCTS = (targets.MATMUL, targets.CONV2D)
+PRODUCTS = (targets.MATMUL, targets.CONV2D, targets.QUANTIZED_LINEAR)
+_VIEWS = (aten.reshape.default, aten.permute.default, aten.slice.Tensor, aten.unsqueeze.default)
 _BY_STRIDES = (aten.as_strided.default, aten.as_strided_scatter.default, aten.as_strided_.default)
 _CONTROL_FLOW = ("cond", "while_loop", "while_loop_stack_output", "scan", "map_impl")
 _INHERITED = ("stack_trace", "nn_module_stack", "custom")  # the last holds the node's stream
@@ -84,7 +86,7 @@ class Editor:
         fakes = map_arg((args, kwargs), value)
         with self._mode, enable_python_dispatcher():
             node.meta["val"] = op(*fakes[0], **fakes[1])
-        if op is targets.CONV2D:  # Inductor then lays the operands out with just these strides
+        if torch.Tag.needs_exact_strides in getattr(op, "tags", ()):  # and these are the ones
             node.meta["eager_input_vals"] = fakes
         node.meta |= {key: copy.copy(before.meta[key]) for key in _INHERITED if key in before.meta}
         self._regions[node] = self.region(before)
@@ -105,13 +107,23 @@ class Editor:
 
     def replace(self, old: Node, new: Node) -> None:
         """Put `new`, reshaped, in the place of `old`, and erase what only `old` needed."""
-        old.replace_all_uses_with(self.reshaped(old, new, value(old).shape))
+        new = self.reshaped(old, new, value(old).shape)
+        old.replace_all_uses_with(new)
+        self._update_views(new)
         unused = [old]
         while unused:
             node = unused.pop()
             if not (node.users or node._erased or node.op != "call_function" or node.is_impure()):
                 unused += node.all_input_nodes
                 self.graph.erase_node(node)
+
+    def _update_views(self, node: Node) -> None:
+        for user in node.users:
+            if user.target in _VIEWS:
+                args, kwargs = map_arg((user.args, user.kwargs), value)
+                with self._mode, enable_python_dispatcher():
+                    user.meta["val"] = user.target(*args, **kwargs)
+                self._update_views(user)
 
 
 def value(node: Node) -> Any:
@@ -120,12 +132,6 @@ def value(node: Node) -> Any:
 
 def arguments(node: Node) -> Arguments:
     return named(node.target, node.args, node.kwargs)
-
-
-def same_shape(first: Sequence[Any], second: Sequence[Any]) -> bool:
-    """Whether the shapes are equal for every size. Asking adds no guard."""
-    pairs = zip(first, second, strict=False)
-    return len(first) == len(second) and all(statically_known_true(a == b) for a, b in pairs)
 
 
 def is_transpose(node: Node) -> bool:

@@ -103,9 +103,11 @@ def _fold_addend(editor: Editor, product: Node) -> Node | None:
     if product.target is targets.CONV2D:
         if given["residual"] is None and _have_one_shape(product, add, others[0]):
             changes = {"residual": others[0]}
-    elif same_shape(addend.shape, result.shape[-1:]) and value(given["b"]).ndim > 1:
+    elif same_shape(addend.shape, result.shape[-1:]) and (
+        "b" not in given or value(given["b"]).ndim > 1
+    ):
         changes = {"bias": others[0]} if given["bias"] is None else None
-    elif not given["beta"] and _have_one_shape(add, others[0]) and editor.spell(result.shape):
+    elif given["c"] is None and _have_one_shape(add, others[0]) and editor.spell(result.shape):
         changes = {"c": others[0], "beta": 1.0}
     return changes and _refit(editor, product, add, changes)
 

@@ -7,6 +7,7 @@ from torch.fx import Node
 
 from warploom.library.problem import TMA_ALIGNMENT_BYTES
 from warploom.torch import targets
+from warploom.torch.aten import Arguments
 from warploom.torch.inductor.editing import (
     RESHAPES,
     Editor,
@@ -19,6 +20,8 @@ from warploom.torch.inductor.editing import (
 from warploom.torch.inductor.folding import can_replace, gating
 
 _MOST_LAYERS = 4  # the kernels take this many weights
+_PACKED_PARTS = ("codes", "scales", "zeros")  # of a 4-bit weight
+_PACKED_ROWS = 16  # which it stores together
 
 
 def fold_gated_pairs(editor: Editor) -> None:
@@ -60,31 +63,50 @@ def _join(editor: Editor, layers: Sequence[Node]) -> None:
 
 def _kind(editor: Editor, product: Node) -> Hashable | None:
     """Equal for plain linear layers on one input, whose parameters are inputs of the graph."""
-    if product.target is not targets.MATMUL:
+    if product.target is targets.CONV2D:
         return None
     given = arguments(product)
     extras = ("c", "scale_a", "scale_b", "activation", "epilogue")
     if any(given[name] is not None for name in extras) or given["alpha"] != 1:
         return None
-    x, b, bias = given["a"], given["b"], given["bias"]
-    if not is_transpose(b):
+    x, bias, result = product.args[0], given["bias"], value(product)
+    if not (weight := _weight_kind(given)) or type(columns := result.shape[-1]) is not int:
         return None
-    columns, result = value(b).shape[1], value(product)
-    if any(node.op != "placeholder" for node in (b.args[0], bias) if node is not None):
+    if result.dtype != value(x).dtype or result.element_size() == 1:
         return None
-    if type(columns) is not int or result.dtype != value(x).dtype or result.element_size() == 1:
-        return None
-    if bias is not None and not same_shape(value(bias).shape, [columns]):
+    if bias and (bias.op != "placeholder" or not same_shape(value(bias).shape, [columns])):
         return None
     shape = str(value(x).shape)
     while x.target in RESHAPES:  # each layer flattens the input for itself
         x = x.args[0]
-    return x, shape, bias and value(bias).dtype, given["constant_weights"], editor.region(product)
+    promised = given["constant_weights"]
+    return x, shape, weight, bias and value(bias).dtype, promised, editor.region(product)
+
+
+def _weight_kind(given: Arguments) -> Hashable | None:
+    """Equal for weights that one kernel can read together."""
+    if "b" in given:
+        is_parameter = is_transpose(given["b"]) and given["b"].args[0].op == "placeholder"
+        return "plain" if is_parameter else None
+    parts = [given[name] for name in _PACKED_PARTS if given[name]]
+    if (
+        given["order"]
+        or given["shape"][0] % _PACKED_ROWS
+        or any(x.op != "placeholder" for x in parts)
+    ):
+        return None
+    scales = value(given["scales"])
+    return scales.dtype, scales.shape[1], len(parts)
 
 
 def _joined(editor: Editor, before: Node, layers: Sequence[Node], activation: str | None) -> Node:
     given = [arguments(layer) for layer in layers]
-    weights = [each["b"].args[0] for each in given]
-    biases = [each["bias"] for each in given if each["bias"] is not None]
-    x, constant = given[0]["a"], given[0]["constant_weights"]
-    return editor.add(before, targets.JOINED_LINEAR, x, weights, biases, activation, constant)
+
+    def each(name: str) -> list[Node]:
+        return [layer[name] for layer in given if layer[name] is not None]
+
+    x, options = layers[0].args[0], (each("bias"), activation, given[0]["constant_weights"])
+    if layers[0].target is targets.QUANTIZED_LINEAR:
+        parts = map(each, _PACKED_PARTS)
+        return editor.add(before, targets.QUANTIZED_JOINED_LINEAR, x, *parts, *options)
+    return editor.add(before, targets.JOINED_LINEAR, x, [b.args[0] for b in each("b")], *options)

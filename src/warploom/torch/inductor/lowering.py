@@ -17,11 +17,11 @@ _registered: set[Any] = set()
 
 
 def launch_directly(graph: Graph) -> None:
-    """Marks the graph's calls of ours. Graphs that never met our pass keep Inductor's own way."""
-    for node in graph.nodes:
-        if node.op == "call_function" and node.target in DEFINED and DEFINED[node.target].one_call:
-            node.meta[_MARK] = True
-            _register(node.target)
+    """Marks the graph. One that never met our pass keeps Inductor's own way of calling us."""
+    graph.owning_module.meta[_MARK] = True
+    for op in DEFINED.values():
+        if op.one_call:
+            _register(op.op)
 
 
 def _register(op: Any) -> None:
@@ -34,7 +34,7 @@ def _register(op: Any) -> None:
 
     def lower(*args: Any, **kwargs: Any) -> Any:
         is_python = not (V.graph.cpp_wrapper or V.graph.fx_wrapper)
-        if not (is_python and V.graph.current_node.meta.get(_MARK)):
+        if not (is_python and V.graph.module.meta.get(_MARK)):
             return through_dispatcher(*args, **kwargs)
         results = _DirectCall.create(op, *DEFINED[op].bind(*args, **kwargs))
         for result in tree_leaves(results):

@@ -11,6 +11,7 @@ import operator
 import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.utils._pytree import tree_leaves
 
 from warploom.calls.torch_ops import DEFINED
 from warploom.torch import targets
@@ -25,11 +26,14 @@ from warploom.torch.inductor.editing import (
     writes,
 )
 
-# For each operator, the argument that holds its weights, and their rank.
+# For each operator, the arguments that hold its weights, and their rank if they have a usual one.
 WEIGHTS = {
-    targets.MATMUL: ("b", 2),
-    targets.CONV2D: ("weight", 4),
-    targets.JOINED_LINEAR: ("weights", 2),
+    targets.MATMUL: (["b"], 2),
+    targets.CONV2D: (["weight"], 4),
+    targets.JOINED_LINEAR: (["weights"], 2),
+    targets.QUANTIZED_LINEAR: (["codes", "scales", "zeros", "order"], None),
+    targets.QUANTIZED_JOINED_LINEAR: (["codes", "scales", "zeros"], None),
+    targets.NORMED_LINEAR: (["weights"], 2),
 }
 # Inductor cannot do these without a kernel, as it might a copy or a conversion.
 _ORDINARY = (aten.embedding.default, aten.rsqrt.default, aten.index.Tensor)
@@ -46,9 +50,9 @@ def mark_constant_weights(editor: Editor, promised: bool) -> None:
             after_ordinary.add(node)
         if node.target not in WEIGHTS:
             continue
-        role, rank = WEIGHTS[node.target]
+        roles, rank = WEIGHTS[node.target]
         given = arguments(node)
-        weights = [viewed(w) for w in (given[role] if role == "weights" else [given[role]])]
+        weights = [viewed(w) for w in tree_leaves([given[role] for role in roles]) if w]
         waited = node in after_ordinary
         if all(_is_constant(weight, rank, promised, waited) for weight in weights):
             node.update_arg(list(given).index("constant_weights"), True)
@@ -69,10 +73,10 @@ def _needs_values(node: Node) -> bool:
     return node.target in (aten.add.Tensor, aten.mul.Tensor) and len(node.all_input_nodes) == 2
 
 
-def _is_constant(weight: Node, rank: int, promised: bool, waited: bool) -> bool:
+def _is_constant(weight: Node, rank: int | None, promised: bool, waited: bool) -> bool:
     if weight.op == "get_attr":
         return str(weight.target).startswith("_frozen_param")
-    if weight.op != "placeholder" or value(weight).ndim != rank or _is_written(weight):
+    if weight.op != "placeholder" or rank not in (None, value(weight).ndim) or _is_written(weight):
         return False
     return waited or (promised and _is_parameter(weight))
 

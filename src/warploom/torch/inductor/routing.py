@@ -10,8 +10,18 @@ from torch.fx.experimental.symbolic_shapes import guard_or_true
 from warploom.calls import torch_checks
 from warploom.calls.torch_ops import DEFINED
 from warploom.errors import Error
+from warploom.operators.moe import api as moe
 from warploom.torch import targets
-from warploom.torch.aten import Arguments, leave, translate, why_not, with_beta
+from warploom.torch.aten import (
+    BESIDE_A_GPU,
+    TOO_LARGE,
+    Arguments,
+    leave,
+    translate,
+    why_not,
+    why_refused,
+    with_beta,
+)
 from warploom.torch.inductor.editing import (
     CONVERSIONS,
     Editor,
@@ -22,8 +32,11 @@ from warploom.torch.inductor.editing import (
     viewed,
     writes,
 )
+from warploom.torch.patterns import same_shape
 
 _OPS = {"matmul": targets.MATMUL, "conv2d": targets.CONV2D, "dot": targets.DOT}
+_GROUPED = {"grouped_matmul": targets.GROUPED_MATMUL, "grouped_gradient": targets.GROUPED_GRADIENT}
+_FIXED_LAYOUTS = "its graph counts on fixed layouts, and our result's might differ"
 _FACTORS = {"matmul": ("a", "b"), "conv2d": ("x", "weight"), "dot": ("x", "y")}
 
 
@@ -40,6 +53,16 @@ def resolve_negations(editor: Editor) -> None:
                 node.replace_all_uses_with(resolved, readers.__contains__)
 
 
+def accept_present_strides(editor: Editor) -> None:
+    """Let attention read its operands as they now lie, such as in a joined layer's result.
+
+    Inductor would otherwise copy them to the strides that they were traced with.
+    """
+    for node in editor.graph.nodes:
+        if node.target in targets.ATTENTIONS and editor.free_layouts:
+            node.meta["eager_input_vals"] = map_arg((node.args, node.kwargs), value)
+
+
 def route(editor: Editor) -> None:
     """CPU products go to the simulator, unless the graph has work for a GPU."""
     tensors = [node.meta.get("val") for node in editor.graph.nodes]
@@ -53,6 +76,12 @@ def route(editor: Editor) -> None:
             call := translate(node.target, node.args, node.kwargs, value)
         ):
             name, given = call
+            if name in _GROUPED:
+                _route_grouped(editor, node, name, given, on_gpu)
+                continue
+            if _is_outer_product(node):  # Inductor then fuses it with its neighbours
+                editor.replace(node, editor.add(node, aten.mul.Tensor, *node.args))
+                continue
             if reason := _why_left(name, dict(map_arg(given, value)), value(node), on_gpu):
                 leave(node, reason)
                 continue
@@ -68,11 +97,29 @@ def route(editor: Editor) -> None:
                 given["constant_weights"] = False
             given |= {"x": x, "weight": weight}
         elif name == "conv2d" and node.target is aten.convolution.default:
-            leave(node, "its graph counts on fixed layouts, and our result's might differ")
+            leave(node, _FIXED_LAYOUTS)
             continue
         if name == "matmul":
             given |= {role: _with_fixed_order(editor, node, given[role]) for role in "ab"}
         editor.replace(node, editor.add(node, _OPS[name], **given))
+
+
+def _is_outer_product(node: Node) -> bool:
+    is_plain = node.target in (aten.mm.default, aten.bmm.default) and value(node).element_size() > 1
+    return (
+        is_plain and same_shape(value(node.args[0]).shape[-1:], [1]) and value(node).is_contiguous()
+    )
+
+
+def _route_grouped(editor: Editor, node: Node, name: str, given: Arguments, on_gpu: bool) -> None:
+    op = _GROUPED[name]
+    if name == "grouped_gradient":  # PyTorch's form has the groups along the columns of `a`
+        given["a"] = editor.add(node, aten.permute.default, given["a"], [1, 0])
+    reason = why_refused(getattr(moe, name), on_gpu, **map_arg(given, value))
+    if reason or not (editor.free_layouts or value(node).is_contiguous()):
+        leave(node, reason or _FIXED_LAYOUTS)
+    else:
+        editor.replace(node, editor.add(node, op, **given))
 
 
 def _why_left(name: str, given: Arguments, result: torch.Tensor, on_gpu: bool) -> str | None:
@@ -81,7 +128,7 @@ def _why_left(name: str, given: Arguments, result: torch.Tensor, on_gpu: bool) -
     if reason := why_not(first, name == "conv2d"):
         return reason
     if first.is_cuda != on_gpu:
-        return "it is on the CPU, in a graph that has work for a GPU"
+        return BESIDE_A_GPU
     try:
         DEFINED[_OPS[name]].request(**given)
     except Error as error:
@@ -92,7 +139,7 @@ def _why_left(name: str, given: Arguments, result: torch.Tensor, on_gpu: bool) -
         if not guard_or_true(
             torch_checks.fits_simulator(result.numel() * depth, elements, first.dtype)
         ):
-            return "it is too large for the simulator"
+            return TOO_LARGE
     return None
 
 

@@ -1,0 +1,100 @@
+"""Reading an FX graph with `match` statements, whether Dynamo made it or it holds ATen's operators.
+
+match Call(node):
+    case Call("mul", [Call("silu", [gate]), value]): ...
+"""
+
+import functools
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+_SYNONYMS = {
+    "bitwise_and": "and", "logical_and": "and", "view": "reshape", "unsafe_view": "reshape",
+    "convert_element_type": "to", "to_copy": "to", "type_as": "to", "float": "to", "int": "to",
+    "long": "to", "bool": "to", "half": "to", "bfloat16": "to",
+}  # fmt: skip
+
+
+class Call:
+    """A node as a name and positional arguments, among which each node is a `Call` too.
+
+    The name is the same for a function, a method and an operator: `a & b`, `a.__and__(b)` and
+    `torch.bitwise_and(a, b)` are all "and". A conversion that changes nothing is looked through.
+    """
+
+    __match_args__ = ("name", "args")
+
+    def __init__(self, node: Node) -> None:
+        while _changes_nothing(node):
+            node = node.args[0]
+        self.node, self.name = node, name_of(node)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Call) and other.node is self.node
+
+    def __hash__(self) -> int:
+        return hash(self.node)
+
+    @functools.cached_property
+    def args(self) -> list[Any]:
+        return [_wrapped(each) for each in self.node.args]
+
+    @property
+    def fake(self) -> Any:
+        return fake_of(self.node)
+
+    def argument(self, position: int, keyword: str, default: Any = None) -> Any:
+        if position < len(self.args):
+            return self.args[position]
+        return _wrapped(self.node.kwargs.get(keyword, default))
+
+    def past(self, *names: str) -> "Call":
+        """The first argument, again and again, for as long as the call has one of these names."""
+        call = self
+        while call.name in names:
+            call = call.args[0]
+        return call
+
+
+def name_of(node: Node) -> str:
+    """In-place forms keep their last underscore. What is no call has its kind for a name."""
+    if node.op not in ("call_function", "call_method"):
+        return node.op
+    target = node.target
+    name = getattr(target, "_opname", None) or getattr(target, "__name__", str(target))
+    name = name.strip("_") if name.endswith("__") or name in ("and_", "or_") else name.lstrip("_")
+    return _SYNONYMS.get(name, name)
+
+
+def fake_of(value: Any) -> Any:
+    """The fake tensor or symbolic number of a node or a `Call`. Anything else stands for itself."""
+    node = value.node if isinstance(value, Call) else value
+    return node.meta.get("example_value", node.meta.get("val")) if isinstance(node, Node) else node
+
+
+def same_shape(first: Any, second: Any) -> bool:
+    """Whether the shapes are equal for every size. Asking adds no guard."""
+    pairs = zip(first, second, strict=False)
+    return len(first) == len(second) and all(statically_known_true(a == b) for a, b in pairs)
+
+
+def is_last_axis(call: Call, axis: Any) -> bool:
+    return axis in (-1, call.fake.ndim - 1)
+
+
+def _wrapped(argument: Any) -> Any:
+    if isinstance(argument, list | tuple):
+        return [_wrapped(each) for each in argument]
+    return Call(argument) if isinstance(argument, Node) else argument
+
+
+def _changes_nothing(node: Node) -> bool:
+    if name_of(node) != "to" or not node.args or node.kwargs.get("copy"):
+        return False
+    after, before = fake_of(node), fake_of(node.args[0])
+    if not (isinstance(after, torch.Tensor) and isinstance(before, torch.Tensor)):
+        return False
+    return (after.dtype, after.device) == (before.dtype, before.device)
