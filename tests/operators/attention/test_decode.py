@@ -45,6 +45,17 @@ def test_packed_sequences_with_more_queries_than_a_tile_take_more_laps(place, se
 
 
 @everywhere
+def test_a_peak_may_come_at_any_step(place):
+    def rising_and_falling(arrays):
+        arrays["q"][...] = abs(arrays["q"])
+        arrays["k"][0, 0] += np.linspace(4, -4, 400)[:, None].astype(np.float16)
+        arrays["k"][0, 1] += np.linspace(-4, 4, 400)[:, None].astype(np.float16)
+
+    problem = Attention(1, 2, 2, 1, 400, 64, wl.f16, lse=True)
+    check_ragged(problem, Config.of("decode", warps=2), place, edit=rising_and_falling)
+
+
+@everywhere
 def test_a_warp_looks_up_more_pages_than_it_has_lanes(place):
     problem = Attention(1, 1, 1, 1, 16 * 150, 8, page_size=16)
     check_ragged(problem, Config.of("decode", warps=2, stages=3), place)

@@ -25,7 +25,7 @@ _MOST_ROWS = 2**31 - 1
 class Flattened(NamedTuple):
     """A kernel parameter: `k` or `v`, as overlapping rows, one wherever a key could start.
 
-    A key is then found by 32-bit arithmetic, and checked against one bound. The steps count rows.
+    A key is then found by 32-bit arithmetic. The steps count rows.
     """
 
     rows: Any
@@ -124,6 +124,13 @@ class Walk(NamedTuple):
         return self.first + step * self.stride
 
 
+class KeyPlace(NamedTuple):
+    row: Value  # of the tile
+    page: Value
+    token: Value
+    exists: Value
+
+
 class TileLoader:
     """Loads the tiles of one walk.
 
@@ -165,31 +172,46 @@ class TileLoader:
         return isa.ballot(differs) != 0
 
     def fill(self) -> None:
-        """Starts a step in every stage."""
+        """Starts a step's loads in every stage, each as one group. Past the last, it is empty."""
         for stage in lang.loops(stage=self.stages.keys.shape[1]):
-            self.start(stage, stage)
+            with lang.when(self.walk.tile(stage) < self.walk.end):
+                places = self._places(stage)
+                self.load_keys(stage, places)
+                self.load_values(stage, places)
+            isa.cp_async_commit()
 
-    def start(self, step: Value, stage: Value) -> None:
-        """Starts the loads of one step, as one group. Past the last step, the group is empty."""
-        with lang.when(self.walk.tile(step) < self.walk.end):
-            page = None
-            if self.pages is not None:
-                with lang.when((step > 0) & (step % 32 == 0)):
-                    self._look_up(step)
-                page = isa.shuffle(self.pages[()], step % 32)
-            for first_row in range(0, self.tile_keys, _ROWS_AT_ONCE):
-                row = first_row + isa.lane_index() // 8
-                self._copy_row(stage, row, self.walk.tile(step) * self.tile_keys + row, page)
-        isa.cp_async_commit()
+    def locate(self, step: Value) -> list[KeyPlace]:
+        """Where this lane's keys of a step lie. Call it for each step after `fill`, in order."""
+        if self.pages is not None:
+            with lang.when(step % 32 == 0):
+                self._look_up(step)
+        return self._places(step)
 
-    def _copy_row(self, stage: Value, row: Value, key: Value, page: Value | None) -> None:
-        cache, stages = self.reader.cache, self.stages
-        page = lang.let(self.reader.page(self.walk.sequence, key) if page is None else page)
-        exists = lang.let((key < self.walk.keys) & (page >= 0))
-        for ring, array in (stages.keys, cache.k), (stages.values, cache.v):
-            number = lang.select(exists, array.row(page, self.head, self.reader.token(key)), -1)
-            source = array.rows[lang.let(number)]
-            for strip in range(0, ring.shape[3], STRIP):
+    def _places(self, step: Value) -> list[KeyPlace]:
+        reader, walk, places = self.reader, self.walk, []
+        first = lang.let(walk.tile(step) * self.tile_keys)
+        if self.pages is not None:
+            page = isa.shuffle(self.pages[()], step % 32)
+        for row in range(0, self.tile_keys, _ROWS_AT_ONCE):
+            row_in_tile = row + isa.lane_index() // 8
+            key = first + row_in_tile
+            if self.pages is None:
+                page = lang.let(reader.page(walk.sequence, key))
+            exists = lang.let((key < walk.keys) & (page >= 0))
+            places.append(KeyPlace(row_in_tile, page, reader.token(key), exists))
+        return places
+
+    def load_keys(self, stage: Value, places: list[KeyPlace]) -> None:
+        self._copy(self.stages.keys[isa.warp_index(), stage], self.reader.cache.k, places)
+
+    def load_values(self, stage: Value, places: list[KeyPlace]) -> None:
+        self._copy(self.stages.values[isa.warp_index(), stage], self.reader.cache.v, places)
+
+    def _copy(self, tile: Array, array: Flattened, places: list[KeyPlace]) -> None:
+        policy = self.stages.policy
+        for row, page, token, exists in places:
+            source = array.rows[lang.let(array.row(page, self.head, token))]
+            for strip in range(0, tile.shape[1], STRIP):
                 first = strip + isa.lane_index() % 8 * _PIECE
-                into = ring[isa.warp_index(), stage, row, first : first + _PIECE]
-                isa.cp_async(into, source[first : first + _PIECE], policy=stages.policy)
+                piece, valid = slice(first, first + _PIECE), exists & (first < source.shape[0])
+                isa.cp_async(tile[row, piece], source[piece], valid, policy, inside=True)

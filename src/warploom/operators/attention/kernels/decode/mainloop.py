@@ -32,6 +32,10 @@ from warploom.operators.attention.kernels.decode.settings import (
 )
 from warploom.operators.attention.kernels.sequences import Window
 
+# A row's peak moves only when a score passes it by this much. That is rare after the first tile, so
+# most steps skip the shuffles and the rescaling. The weights stay below 256, which float16 holds.
+_SLACK = 5.5
+
 
 class Scores(NamedTuple):
     """A kernel parameter: what turns a product into a score. `mask` has all four axes."""
@@ -89,23 +93,37 @@ class MainLoop:
         totals = lang.alloc(f32, self.s.tile_keys, height, space="fragment")
         peak = lang.alloc(f32, height, space="fragment")
         sums[...], totals[...], peak[...] = 0.0, 0.0, -math.inf
-        for step in lang.loops(step=walk.steps):
+
+        def attend(step: Value, refills: bool) -> None:
             stage = lang.let(step % stages)
+            places = loader.locate(step + stages) if refills else []
             bias = self._bias(rows, walk.keys, walk.tile(step))
             isa.cp_async_wait(stages - 1)
             isa.sync_warp()
 
             S = self._scores(Q, self.stages.keys[warp, stage], bias)
-            new_peak = lang.maximum(peak, lang.max(S, axis=0))
-            shift = finite_peak(new_peak)
-            factor, P = weight_of(peak, shift), weight_of(S, shift)
-            peak[...] = new_peak
-            totals[...] = totals * factor + P
-            sums *= factor
+            if refills:
+                isa.sync_warp()
+                loader.load_keys(stage, places)
+            with lang.when(_any_in_warp(peak + _SLACK < S)):
+                new_peak = lang.maximum(peak, lang.max(S, axis=0))
+                factor = weight_of(peak, finite_peak(new_peak))
+                peak[...], totals[...], sums[...] = new_peak, totals * factor, sums * factor
+            P = weight_of(S, finite_peak(peak))
+            totals[...] = totals + P
             self._add_values(sums, P, self.stages.values[warp, stage])
+            if refills:
+                isa.sync_warp()
+                loader.load_values(stage, places)
+            isa.cp_async_commit()
 
-            isa.sync_warp()
-            loader.start(step + stages, stage)
+        # Two loops, so that no branch parts the loads from the arithmetic that they can overlap.
+        steps = lang.let(walk.steps)
+        refilled = lang.let(lang.maximum(steps - stages, 0))
+        for step in lang.loops(step=refilled):
+            attend(step, refills=True)
+        for step in lang.loops(step=steps - refilled):
+            attend(refilled + step, refills=False)
         self._publish(peak, lang.sum(totals, axis=0), sums)
 
     def result(self, vector: Value) -> Partial:
@@ -137,12 +155,16 @@ class MainLoop:
         return bias
 
     def _scores(self, Q: Array, keys: Array, bias: Array) -> Array:
-        S = lang.alloc(f32, *bias.shape, space="fragment")
-        S[...] = 0.0
+        chains = [lang.alloc(f32, *bias.shape, space="fragment") for _ in range(2)]
+        for chain in chains:
+            chain[...] = 0.0
         for strip in _strips(self.depth):
             K = lang.alloc(Q.dtype, *keys[:, strip].shape, space="fragment")
             isa.ldmatrix(K, keys[:, strip])
-            isa.mma(S, K, Q[strip])
+            for first in range(0, K.shape[1], 16):  # in turn, so no product waits for the last
+                depth = slice(strip.start + first, strip.start + first + 16)
+                isa.mma(chains[first // 16 % 2], K[:, first : first + 16], Q[depth])
+        S = chains[0] + chains[1]
         scale, softcap = self.scores.scale, self.scores.softcap
         scaled = S * scale if softcap is None else softcap * lang.tanh(S * (scale / softcap))
         return lang.where(bias == -math.inf, -math.inf, scaled + bias)
@@ -164,6 +186,14 @@ class MainLoop:
             with lang.when(row < rows):
                 self.warp_sums[warp, row, column] = sums[column, row]
         isa.sync_threads()
+
+
+def _any_in_warp(conditions: Array) -> Value:
+    found = lang.alloc(boolean)
+    found[()] = False
+    for i, j in isa.elements(conditions):
+        found[()] |= conditions[i, j]
+    return isa.ballot(found[()]) != 0
 
 
 def _as_second_factor(tile: Array, dtype: DType) -> Array:
