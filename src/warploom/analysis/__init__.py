@@ -13,11 +13,11 @@ from warploom.analysis.dependences import (
     unmatched,
     unwritten,
 )
-from warploom.analysis.regions import Box, box_of
+from warploom.analysis.regions import BoundingBox, box_of
 from warploom.analysis.solver import Point, Query, all_of, any_of, earlier
 
 __all__ = [
-    "Access", "Box", "Collision", "Point", "Query", "accesses", "all_of", "always", "any_of",
-    "apart", "box_of", "carried", "collision", "conflicting", "counterexample", "earlier",
+    "Access", "BoundingBox", "Collision", "Point", "Query", "accesses", "all_of", "always",
+    "any_of", "apart", "box_of", "carried", "collision", "conflicting", "counterexample", "earlier",
     "inlined", "precedes", "unmatched", "unwritten",
 ]  # fmt: skip

@@ -12,7 +12,7 @@ from warploom.ir.simplify import from_linear, linear
 
 
 @dataclass(frozen=True, slots=True)
-class Box:
+class BoundingBox:
     """`moving` lists the dimensions that an inner loop indexes, even a loop that runs once."""
 
     origin: tuple[ir.Expr, ...]
@@ -20,7 +20,7 @@ class Box:
     moving: tuple[int, ...]
 
 
-def box_of(uses: Sequence[Access], depth: int, lets: Collection[ir.Var] = ()) -> Box:
+def box_of(uses: Sequence[Access], depth: int, lets: Collection[ir.Var] = ()) -> BoundingBox:
     """A box around what accesses to one buffer touch, in an iteration of their first `depth` loops.
 
     `lets` are the other variables that change within such an iteration.
@@ -47,7 +47,7 @@ def box_of(uses: Sequence[Access], depth: int, lets: Collection[ir.Var] = ()) ->
         shape.append(extent)
         if extent != ir.Const(1) or any(not isinstance(rest, ir.Const) for _, rest in parts):
             moving.append(dim)
-    return Box(tuple(origin), tuple(shape), tuple(moving))
+    return BoundingBox(tuple(origin), tuple(shape), tuple(moving))
 
 
 def separated(index: ir.Expr, inner: Collection[ir.Var]) -> tuple[ir.Expr, ir.Expr]:

@@ -33,7 +33,7 @@ def prmt(low: Any, high: Any, selector: Any) -> Value:
     return apply("prmt", low, high, selector)
 
 
-class Packed:
+class PackedFloats:
     """Arithmetic on a u32 that holds two 16-bit floats, the first in its low half.
 
     Each operation is one instruction, and rounds each half once, to nearest even.
@@ -78,4 +78,4 @@ class Packed:
         return self._apply("maximum", a, b)
 
 
-f16x2, bf16x2 = Packed(f16), Packed(bf16)
+f16x2, bf16x2 = PackedFloats(f16), PackedFloats(bf16)

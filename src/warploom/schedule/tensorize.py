@@ -47,7 +47,7 @@ def blockize(proc: ir.Proc, loop: str, name: str | None = None) -> ir.Proc:
                 "Split the loop of that extent, and blockize its inner half.",
             )
 
-        def cell(at: tuple[ir.Expr, ...], box: analysis.Box = box) -> tuple[ir.Expr, ...]:
+        def cell(at: tuple[ir.Expr, ...], box: analysis.BoundingBox = box) -> tuple[ir.Expr, ...]:
             return tuple(simplify(at[dim] - box.origin[dim]) for dim in box.moving)
 
         params.append(param := ir.Buffer(buffer.name, buffer.dtype, view.shape, buffer.space))
@@ -361,7 +361,7 @@ def _grouped(uses: list[Access], keys: list[Any]) -> list[list[Access]]:
     return [[u for u, k in zip(uses, keys, strict=True) if k == key] for key in dict.fromkeys(keys)]
 
 
-def _view(buffer: ir.Buffer, box: analysis.Box, dims: Sequence[int]) -> ir.View:
+def _view(buffer: ir.Buffer, box: analysis.BoundingBox, dims: Sequence[int]) -> ir.View:
     return ir.View(buffer, box.origin, tuple(box.shape[dim] for dim in dims), tuple(dims))
 
 

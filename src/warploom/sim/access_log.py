@@ -9,9 +9,9 @@ import numpy as np
 
 from warploom.sim.clocks import NEVER
 
-if TYPE_CHECKING:  # the race detector is built on this log
+if TYPE_CHECKING:
+    from warploom.sim.accesses import TimedAccess
     from warploom.sim.machine import Block
-    from warploom.sim.race_detector import TimedAccess
 
 # An earlier access, which of its cells are among some new ones, and their places there.
 Overlap = tuple["TimedAccess", np.ndarray, np.ndarray]

@@ -14,13 +14,13 @@ import numpy as np
 from warploom import ir
 from warploom.ir import walk
 from warploom.isa.atomics import WINNING_NAN
+from warploom.sim.accesses import TimedAccess
 from warploom.sim.barriers import Wait
 from warploom.sim.clocks import Clock
-from warploom.sim.instructions import Signature
+from warploom.sim.instructions import CallSignature
 from warploom.sim.lanes import WARP, Lanes
 from warploom.sim.machine import Block
 from warploom.sim.memory import MemoryArray
-from warploom.sim.race_detector import TimedAccess
 from warploom.sim.reports import ProgramSite
 from warploom.sim.tiles import Issue
 
@@ -64,7 +64,7 @@ class Element:
         self._releases.pop(self._key, None)
 
 
-class AtomicCall(Signature):
+class AtomicCall(CallSignature):
     """`isa.atomic` and `isa.flag_set`. The threads of one call take their turns in order."""
 
     def __call__(self, block: Block, lanes: Lanes, *numbers: Any) -> None:
@@ -150,7 +150,7 @@ def _rank(value: Any) -> int:
     return bits if bits >= 0 else bits ^ 0x7FFFFFFF
 
 
-class FlagWait(Signature):
+class FlagWait(CallSignature):
     def __call__(self, block: Block, lanes: Lanes, *numbers: Any) -> Iterator[Wait]:
         array = block.arrays[self.operands["flag"].name]
         cells = array.locate(self.site, block, lanes, numbers[:-1])

@@ -14,7 +14,7 @@ from warploom.sim.atomics import AtomicCall, FlagWait
 from warploom.sim.barriers import NamedBarrier, Wait
 from warploom.sim.clocks import DONE, FENCED, INITIALISED, PREVIOUS_KERNEL, SEEN, Clock
 from warploom.sim.host import POISON
-from warploom.sim.instructions import DataCall, Handler, Signature, require_whole, together
+from warploom.sim.instructions import CallSignature, DataCall, Handler, require_whole, together
 from warploom.sim.lanes import WARP, Lanes, entry
 from warploom.sim.machine import Block
 from warploom.sim.program_info import ProgramInfo
@@ -53,7 +53,7 @@ def handler_of(site: ProgramSite, call: ir.Call, info: ProgramInfo) -> Handler |
     return together(site, signature.unit, handler)
 
 
-class _Effects(Signature):
+class _Effects(CallSignature):
     """A method for each effect, under its name."""
 
     def sync_warp(self, block: Block, lanes: Lanes) -> None:

@@ -14,6 +14,7 @@ import numpy as np
 
 from warploom import ir
 from warploom.ir.instr import UNIT_THREADS
+from warploom.sim.accesses import TimedAccess
 from warploom.sim.barriers import Rendezvous, Wait
 from warploom.sim.clocks import NEVER
 from warploom.sim.lanes import WARP, WARPGROUP, Lanes, collapsed
@@ -21,7 +22,6 @@ from warploom.sim.machine import Block
 from warploom.sim.mbarriers import Mbarrier, barrier_at
 from warploom.sim.memory import MemoryArray
 from warploom.sim.program_info import ProgramInfo, frozen
-from warploom.sim.race_detector import TimedAccess
 from warploom.sim.reports import ProgramSite, fault, party
 from warploom.sim.semantics import OperandValues, semantics_of
 from warploom.sim.tiles import CallOperand, GlobalTile, Issue, RegisterTile, SharedTile
@@ -41,7 +41,7 @@ def numbers_of(call: ir.Call) -> list[ir.Expr]:
     ]
 
 
-class Signature:
+class CallSignature:
     """Where each port's numbers stand among a call's."""
 
     def __init__(self, site: ProgramSite, call: ir.Call, info: ProgramInfo) -> None:
@@ -133,7 +133,7 @@ def together(site: ProgramSite, unit: int, handler: Handler) -> Handler:
     return handler if unit == 1 else issue
 
 
-class DataCall(Signature):
+class DataCall(CallSignature):
     def __init__(self, site: ProgramSite, call: ir.Call, info: ProgramInfo) -> None:
         super().__init__(site, call, info)
         self.semantics = semantics_of(self.instr)

@@ -16,7 +16,7 @@ from warploom.sim.arithmetic import number
 from warploom.sim.limits import MAX_STEPS
 from warploom.sim.machine import Machine
 from warploom.sim.program import PythonKernel
-from warploom.sim.scheduler import Scheduler
+from warploom.sim.scheduler import ThreadScheduler
 
 SMS = 4
 _MOST_PROGRAMS = 64
@@ -90,7 +90,7 @@ def run(
     try:
         with np.errstate(all="ignore"):
             while True:
-                scheduler = Scheduler(program, machine, resident, apart, reverse)
+                scheduler = ThreadScheduler(program, machine, resident, apart, reverse)
                 if scheduler.run(scalars):
                     break
                 # Warps that share a role run in step, which is fast and is one legal order. Where

@@ -10,6 +10,7 @@ import numpy as np
 
 from warploom import ir
 from warploom.errors import SimulationError
+from warploom.sim.accesses import TimedAccess
 from warploom.sim.barriers import ClusterBarrier, NamedBarrier, Rendezvous
 from warploom.sim.clocks import DONE, PREVIOUS_KERNEL, Clock, ThreadClocks, Time
 from warploom.sim.lanes import Lanes
@@ -17,7 +18,7 @@ from warploom.sim.mbarriers import Mbarrier
 from warploom.sim.memory import GlobalMemory, MemoryArray, shared_arrays
 from warploom.sim.program_info import ProgramInfo
 from warploom.sim.queues import Queue
-from warploom.sim.race_detector import TimedAccess, Writes
+from warploom.sim.race_detector import Writes
 from warploom.sim.registers import RegisterArray, RegisterFile
 from warploom.sim.reports import ProgramSite, fault, party
 

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, NoReturn
 
 from warploom import ir
 from warploom.ir import walk
+from warploom.sim.accesses import TimedAccess
 from warploom.sim.barriers import Event, Wait
 from warploom.sim.clocks import DONE, INITIALISED, SEEN, Clock
 from warploom.sim.lanes import WARP, WARPGROUP, Lanes
 from warploom.sim.program_info import CellTable
-from warploom.sim.race_detector import TimedAccess
 from warploom.sim.reports import ProgramSite, fault, party
 
 if TYPE_CHECKING:  # a block holds its barriers

@@ -11,9 +11,10 @@ from warploom import ir
 from warploom.lower.layouts import size_bytes
 from warploom.lower.memory import span
 from warploom.sim import host
+from warploom.sim.accesses import TimedAccess
 from warploom.sim.lanes import Lanes, entry
 from warploom.sim.program_info import CellTable, ProgramInfo, check_bounds
-from warploom.sim.race_detector import RaceDetector, TimedAccess, Writes
+from warploom.sim.race_detector import RaceDetector, Writes
 from warploom.sim.reports import ProgramSite, element
 
 if TYPE_CHECKING:  # a block holds its arrays

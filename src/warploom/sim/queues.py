@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from warploom.sim.accesses import TimedAccess
 from warploom.sim.lanes import Lanes
-from warploom.sim.race_detector import TimedAccess
 from warploom.sim.reports import ProgramSite
 
 

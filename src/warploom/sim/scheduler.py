@@ -25,7 +25,7 @@ class ThreadGroup:
     wait: Wait | None = None
 
 
-class Scheduler:
+class ThreadScheduler:
     def __init__(
         self, program: PythonKernel, machine: Machine, resident: int, apart: int, reverse: bool
     ) -> None:

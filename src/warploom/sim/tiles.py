@@ -12,11 +12,11 @@ import numpy as np
 from warploom import ir
 from warploom.ir.dtypes import i64
 from warploom.isa.encoding import layout_of
+from warploom.sim.accesses import TimedAccess
 from warploom.sim.lanes import Lanes
 from warploom.sim.machine import Block
 from warploom.sim.memory import GlobalArray, MemoryArray, SharedArray
 from warploom.sim.program_info import CellTable, check_bounds, frozen, remember
-from warploom.sim.race_detector import TimedAccess
 from warploom.sim.registers import BUSY, Box, RegisterArray
 from warploom.sim.reports import ProgramSite, element, fault, party
 

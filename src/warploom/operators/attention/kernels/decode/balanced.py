@@ -14,14 +14,14 @@ from warploom.ir.dtypes import i32
 from warploom.lang import Array, Value
 from warploom.operators.attention.kernels.decode.cache import Cache, CacheReader, TileLoader, Walk
 from warploom.operators.attention.kernels.decode.line import Line
-from warploom.operators.attention.kernels.decode.mainloop import MainLoop, Scores
+from warploom.operators.attention.kernels.decode.mainloop import KeyLoop, Scores
 from warploom.operators.attention.kernels.decode.partials import (
     Partial,
     Results,
     merged,
     shared_among_threads,
 )
-from warploom.operators.attention.kernels.decode.rows import Rows
+from warploom.operators.attention.kernels.decode.rows import QueryRows
 from warploom.operators.attention.kernels.decode.settings import (
     VECTOR,
     Settings,
@@ -69,7 +69,7 @@ class Balanced:
         isa.launch(runs * sections, threads=threads, dependent=True)
         run, section = map(lang.let, divmod(isa.block_index(), sections))
         reader = CacheReader(cache, self.shape, bypass_l1=False)
-        loop = MainLoop(q, scores, self.shape, s)
+        loop = KeyLoop(q, scores, self.shape, s)
         line = Line(sequences, scores, self.shape, tiles, s)
         wait_and_launch_dependents(True)
 
@@ -90,7 +90,7 @@ class Balanced:
             first = lang.let(lang.maximum(stretch.end - (lap_end - start), stretch.first))
             end = lang.let(lang.minimum(stretch.end - (lap_end - stop), stretch.end))
 
-            rows = Rows(
+            rows = QueryRows(
                 self.shape, section, tiles, _batch(sequences, sequence), stretch.queries, lap
             )
             cached = clamp(sequence, 0, sequences.count - 1)
@@ -146,7 +146,7 @@ class Merge:
         with lang.when(count > 0):
             sequence, lap = (lang.let(workspace.cuts[run, field]) for field in (_SEQUENCE, _LAP))
             queries = sequences.query_span(sequence)
-            rows = Rows(self.shape, section, tiles, _batch(sequences, sequence), queries, lap)
+            rows = QueryRows(self.shape, section, tiles, _batch(sequences, sequence), queries, lap)
             statistics, sums = Partial(-math.inf, 0.0, [0.0] * VECTOR).in_registers()
 
             def so_far() -> Partial:

@@ -7,14 +7,14 @@ from warploom import isa, lang
 from warploom.ir.dtypes import f32
 from warploom.lang import Array, Value
 from warploom.operators.attention.kernels.decode.cache import Cache, CacheReader, TileLoader, Walk
-from warploom.operators.attention.kernels.decode.mainloop import MainLoop, Scores
+from warploom.operators.attention.kernels.decode.mainloop import KeyLoop, Scores
 from warploom.operators.attention.kernels.decode.partials import (
     Partial,
     Results,
     merged,
     shared_among_threads,
 )
-from warploom.operators.attention.kernels.decode.rows import Rows
+from warploom.operators.attention.kernels.decode.rows import QueryRows
 from warploom.operators.attention.kernels.decode.settings import VECTOR, Settings, Shape
 from warploom.operators.attention.kernels.sequences import Sequences, Span, clamp
 from warploom.tile.pipeline import wait_and_launch_dependents
@@ -46,8 +46,8 @@ class Clustered:
         blocks = q.shape[0] * sections * s.splits
         isa.launch(blocks, threads=threads, cluster=s.splits, dependent=True)
         sequence, section = map(lang.let, divmod(isa.block_index() // s.splits, sections))
-        rows = Rows(self.shape, section, tiles, sequence, Span(0, q.shape[2]))
-        loop = MainLoop(q, scores, self.shape, s)
+        rows = QueryRows(self.shape, section, tiles, sequence, Span(0, q.shape[2]))
+        loop = KeyLoop(q, scores, self.shape, s)
         exchange = _Exchange(self.shape, s) if s.splits > 1 else None
 
         def loader_of(lengths: Array | None, table: Array | None) -> TileLoader:
@@ -99,7 +99,7 @@ class _Exchange:
             isa.fence_mbarrier_init()
         isa.cluster_arrive(relaxed=True)
 
-    def send(self, loop: MainLoop) -> None:
+    def send(self, loop: KeyLoop) -> None:
         isa.cluster_wait()
         for vector in shared_among_threads(self.vectors, self.threads):
             owner, place = divmod(vector, self.share)
@@ -108,7 +108,7 @@ class _Exchange:
                 into = inbox[isa.cluster_rank(), place].at(owner)
                 isa.store_async(into, part, self.arrived.at(owner))
 
-    def receive(self, results: Results, rows: Rows) -> None:
+    def receive(self, results: Results, rows: QueryRows) -> None:
         isa.mbarrier_wait(self.arrived, 0, scope="cluster")
         for place in shared_among_threads(self.share, self.threads):
             with lang.when(self.first + place < self.vectors):

@@ -22,7 +22,7 @@ from warploom.operators.attention.kernels.decode.partials import (
     shared_among_threads,
     weight_of,
 )
-from warploom.operators.attention.kernels.decode.rows import Rows
+from warploom.operators.attention.kernels.decode.rows import QueryRows
 from warploom.operators.attention.kernels.decode.settings import (
     STRIP,
     VECTOR,
@@ -53,7 +53,7 @@ class Scores(NamedTuple):
         return lang.maximum(self.window.first_key(keys - queries), 0) // tile_keys, end
 
 
-class MainLoop:
+class KeyLoop:
     def __init__(self, q: Array, scores: Scores, shape: Shape, s: Settings) -> None:
         self.q, self.scores, self.shape, self.s = q, scores, shape, s
         self.depth, self.columns = round_up(shape.width, 16), round_up(shape.value_width, 16)
@@ -72,12 +72,12 @@ class MainLoop:
             for row, columns in self._query_pieces(shape.rows, shape.mma_rows):
                 isa.copy(self.q_tile[row, columns], zeros)
 
-    def load_queries(self, rows: Rows) -> None:
+    def load_queries(self, rows: QueryRows) -> None:
         for row, columns in self._query_pieces(0, self.shape.rows):
             isa.cp_async(self.q_tile[row, columns], self.q[(*rows.place(row), columns)])
         isa.cp_async_commit()
 
-    def run(self, rows: Rows, loader: TileLoader) -> None:
+    def run(self, rows: QueryRows, loader: TileLoader) -> None:
         """Follows `load_queries` and the loader's `fill`. Each warp has its own loader.
 
         Afterwards `result` reads what the whole block has found.
@@ -137,7 +137,7 @@ class MainLoop:
         for piece in shared_among_threads((end_row - first_row) * across, self.s.warps * 32):
             yield first_row + piece // across, slice(piece % across * 8, piece % across * 8 + 8)
 
-    def _bias(self, rows: Rows, keys: Value, tile: Value) -> Array:
+    def _bias(self, rows: QueryRows, keys: Value, tile: Value) -> Array:
         """What is added to a tile's scores: minus infinity hides a key."""
         window, mask = self.scores.window, self.scores.mask
         bias = lang.alloc(f32, self.s.tile_keys, self.shape.mma_rows, space="fragment")

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from warploom import isa, lang
 from warploom.ir.dtypes import f32
 from warploom.lang import Array, Value
-from warploom.operators.attention.kernels.decode.rows import Rows
+from warploom.operators.attention.kernels.decode.rows import QueryRows
 from warploom.operators.attention.kernels.decode.settings import VECTOR, Shape
 
 _LOG2_E = math.log2(math.e)
@@ -90,7 +90,7 @@ class Results(NamedTuple):
     lse: Any
     sinks: Any
 
-    def store(self, rows: Rows, vector: Value, whole: Partial) -> None:
+    def store(self, rows: QueryRows, vector: Value, whole: Partial) -> None:
         row, column = row_and_column(rows.shape, vector)
         with lang.when(rows.exists(row)):
             place = rows.place(row)

@@ -8,7 +8,7 @@ from warploom.operators.attention.kernels.decode.settings import Shape
 from warploom.operators.attention.kernels.sequences import Span
 
 
-class Rows:
+class QueryRows:
     """A tile of the rows that share a head of keys, in one sequence.
 
     A row is a query and a head, and the heads are the faster axis. Each head of keys has `tiles`
