@@ -22,6 +22,7 @@ def attention(q: Heads, k: Heads, v: Heads, o: Heads):
     K, V = (wl.alloc(q.dtype, STAGES, TILE, WIDTH, space="shared") for _ in "KV")
     rings = isa.Ring(1, releases=1), isa.Ring(STAGES, releases=2), isa.Ring(STAGES, releases=2)
     with wl.when(isa.thread_index() == 0):
+        isa.prefetch_tensor_maps()
         for ring in rings:
             ring.init()
     isa.sync_threads()
@@ -72,13 +73,12 @@ def attention(q: Heads, k: Heads, v: Heads, o: Heads):
             start(values, out, P, V[values.stage], True)
             finish(keys, pending=1)
             factor = softmax()  # while the tensor cores multiply the last step's P by V
-            isa.schedule_barrier()
             finish(values, pending=0)
             P[...] = S
             out *= factor[:, None]
         start(values, out, P, V[values.stage], True)
         finish(values, pending=0)
-        wl.copy(o[*head, m + top : m + top + 64], out * (1 / total)[:, None])
+        wl.copy(o[*head, m + top : m + top + 64], out * isa.fast_reciprocal(total)[:, None])
 
 
 def reference(q, k, v):

@@ -1,6 +1,6 @@
-"""Untuned speed on 100 random GEMMs and 30 convolutions that no table or fit has seen.
+"""Untuned speed on random GEMMs, convolutions and attention that no table or fit has seen.
 
-    python -m benchmarks.speed.untuned [--json FILE] [--list]
+    python -m benchmarks.speed.untuned [--json FILE] [--list] [--group GROUP]
 
 Never tune these problems, nor fit the cost model to their times. If that happens, change SEED.
 """
@@ -15,13 +15,14 @@ from benchmarks.verdicts import at_least, finish
 from warploom.cli.bench import run_and_print
 from warploom.ir.dtypes import bf16, f16
 from warploom.library import spell
+from warploom.operators.attention.problem import Attention
 from warploom.operators.conv.problem import Conv2d
 from warploom.operators.matmul.problem import Matmul
 from warploom.tuning.bench import Settings
 from warploom.tuning.scores import Ratios, Row
 
 SEED = 20261227
-WORST = {"gemm": 0.85, "conv": 0.80}
+TARGETS = {"gemm": (1.0, 0.85), "conv": (1.0, 0.80), "attention": (1.05, 0.90)}  # mean, worst
 
 # Input size, input channels, output channels, filter, stride, groups; padding is half the filter.
 # Layers that ResNet-50 also has are left out, as are those with unaligned channel counts.
@@ -86,6 +87,7 @@ def draw_rows() -> list[Row]:
     layers = draw.sample([layer for network in LAYERS.values() for layer in network], 30)
     problems = [("gemm", draw_gemm(draw)) for _ in range(100)]
     problems += [("conv", draw_conv(draw, *layer)) for layer in layers]
+    problems += [("attention", draw_attention(draw)) for _ in range(30)]
     return [Row(problem, spell(problem), group) for group, problem in problems]
 
 
@@ -108,19 +110,39 @@ def draw_conv(
     )
 
 
+def draw_attention(draw: random.Random) -> Attention:
+    """Self-attention, cross-attention or a decoding step, of at most 32,768 queries in all."""
+
+    def tokens(least: int, most: int) -> int:
+        return round(least * math.pow(most / least, draw.random()))
+
+    kind = draw.choice(["causal", "causal", "full", "cross", "decoding"])
+    queries = 1 if kind == "decoding" else tokens(128, 12288)
+    keys = queries if kind in ("causal", "full") else tokens(77, 16384 if queries == 1 else 4096)
+    batch = tokens(1, max(1, min(64, 32768 // queries, 2**17 // keys)))
+    kv_heads, group = draw.choice([(8, 4), (4, 7), (8, 8), (12, 1), (16, 1), (24, 1)])
+    width = draw.choice([64, 64, 80, 96, 128, 128, 128, 256])
+    sizes = batch, kv_heads * group, kv_heads, queries, keys, width
+    return Attention(*sizes, draw.choice([bf16, f16]), causal=kind == "causal")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--json", type=Path, help="write each row there, as `warploom bench` does")
     parser.add_argument("--list", action="store_true", help="print the problems, and time nothing")
+    parser.add_argument("--group", action="append", choices=list(TARGETS), help="only this one")
     options = parser.parse_args()
+    groups = options.group or list(TARGETS)
+    drawn = [row for row in draw_rows() if row.group in groups]
     if options.list:
-        print("\n".join(row.name for row in draw_rows()))
+        print("\n".join(row.name for row in drawn))
         return
-    rows = run_and_print(draw_rows(), Settings(), " ".join(["python", *sys.argv]), options.json)
+    rows = run_and_print(drawn, Settings(), " ".join(["python", *sys.argv]), options.json)
     met = [at_least("rows with a right answer", sum(not row.faults for row in rows), len(rows))]
-    for group, worst in WORST.items():
+    for group in groups:
+        mean, worst = TARGETS[group]
         score = Ratios.of(row.untuned_ratio for row in rows if row.group == group) or Ratios(0, 0)
-        met += [at_least(f"{group} mean", score.mean, 1.0)]
+        met += [at_least(f"{group} mean", score.mean, mean)]
         met += [at_least(f"{group} worst", score.worst, worst)]
     finish(met)
 

@@ -25,7 +25,11 @@ def test_the_untuned_problems_are_aligned_and_none_is_a_layer_of_the_suite():
 
     problems = [row.problem for row in draw_rows()]
 
-    assert collections.Counter(p.op for p in set(problems)) == {"matmul": 100, "conv2d": 30}
+    assert collections.Counter(p.op for p in set(problems)) == {
+        "matmul": 100,
+        "conv2d": 30,
+        "attention": 30,
+    }
     assert not any(p.unaligned for p in problems if isinstance(p, Matmul))
     assert not set(map(layer, problems)) & {layer(entry.problem) for entry in SUITE.entries}
 
@@ -33,7 +37,7 @@ def test_the_untuned_problems_are_aligned_and_none_is_a_layer_of_the_suite():
 def test_the_untuned_problems_are_those_drawn_before_any_was_timed():
     sizes = repr([(row.problem.flops, row.problem.bytes_moved) for row in draw_rows()])
 
-    assert hashlib.sha256(sizes.encode()).hexdigest()[:16] == "ea7070ebfbdcd599"
+    assert hashlib.sha256(sizes.encode()).hexdigest()[:16] == "9f6b187c88657b0d"
 
 
 def test_the_random_problems_vary_every_field():

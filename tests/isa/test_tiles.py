@@ -8,6 +8,7 @@ from conformance import counting, integers, product
 
 import warploom as wl
 from warploom import isa
+from warploom.isa.fragments import accumulator_layout
 
 CANARY = 112
 
@@ -206,6 +207,19 @@ def test_operands_of_mma_come_by_ldmatrix(conforms):
 
     a, b = integers(wl.f16, 32, 32), integers(wl.f16, 32, 16)
     assert "LDSM" in conforms(small, a, b, gives=[product(a, b)]).sass
+
+
+@pytest.mark.parametrize("rows", [3, 4, 16])
+def test_the_first_rows_of_an_accumulator_are_a_tile(conforms, rows):
+    @wl.kernel
+    def top(x, y):
+        isa.launch(1, threads=128)
+        held = wl.alloc(wl.f32, 64, 16, space="fragment", layout=accumulator_layout(16))
+        wl.copy(held, x)
+        wl.copy(y, held[:rows] - wl.sum(held[:rows], axis=0))
+
+    x = integers(wl.f32, 64, 16)
+    conforms(top, x, gives=[x[:rows] - x[:rows].sum(0)])
 
 
 def test_tma_counts_its_own_bytes(conforms):

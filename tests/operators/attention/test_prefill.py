@@ -17,15 +17,15 @@ SMALL = {"consumers": 2, "tile_keys": 64, "takes_turns": True, "holds_queries": 
     [
         {},
         {"consumers": 1, "takes_turns": False, "stages": 1, "query_stages": 1},
-        {"consumers": 3, "tile_keys": 48, "query_stages": 2, "lazy": False, "tma_stores": True},
+        {"consumers": 3, "tile_keys": 48, "query_stages": 2, "tma_stores": True},
         {"holds_queries": True, "query_stages": 1, "takes_turns": False, "pinned": False},
-        {"holds_queries": True, "query_stages": 2, "cluster": 2, "section_mib": 0},
+        {"holds_queries": True, "query_stages": 2, "section_mib": 0},
     ],
     ids=str,
 )
-@pytest.mark.parametrize("group", [1, 2])
-def test_a_block_runs_on_from_tile_to_tile(place, settings, group):
-    problem = Attention(2, 3 * group, 3, 270, 300, 32, causal=True, lse=True)
+def test_a_block_runs_on_from_tile_to_tile(place, settings):
+    batch = 1 if place == "sim" else 100  # several tiles for each block
+    problem = Attention(batch, 6, 3, 270, 300, 32, causal=True, lse=True)
     check_ragged(problem, configured("prefill", problem, **SMALL | settings), place)
 
 
@@ -39,15 +39,14 @@ def test_any_strides_are_right(place, name):
 
 
 @everywhere
-@pytest.mark.parametrize("lazy", [False, True])
-def test_a_peak_may_come_at_any_step(place, lazy):
+def test_a_peak_may_come_at_any_step(place):
     def rising_and_falling(arrays):
         arrays["q"][...] = abs(arrays["q"])
         arrays["k"][0, 0] += np.linspace(3, -3, 400)[:, None].astype(arrays["k"].dtype)
         arrays["k"][0, 1] += np.linspace(-3, 3, 400)[:, None].astype(arrays["k"].dtype)
 
     problem = Attention(1, 2, 2, 20, 400, 64, lse=True)
-    config = configured("prefill", problem, **SMALL, lazy=lazy)
+    config = configured("prefill", problem, **SMALL)
     check_ragged(problem, config, place, edit=rising_and_falling)
 
 

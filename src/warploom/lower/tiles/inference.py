@@ -147,7 +147,10 @@ class _Inference:
         if extent == access.buffer.extents[dim]:
             return layout.dims[dim]
         multiple = math.gcd(*self.facts.congruence(access.origin[dim]))
-        return digits_within(layout.dims[dim], extent, multiple)
+        whole, inner = layout.dims[dim], digits_within(layout.dims[dim], extent, multiple)
+        in_fewer_threads = inner is None or digits.on_threads(inner) != digits.on_threads(whole)
+        # The start of an axis is all of it, padded. The threads that lack it then stay idle.
+        return whole if in_fewer_threads and access.origin[dim] == ir.Const(0) else inner
 
     def default(self, buffer: ir.Buffer) -> ir.Layout:
         self.sharing = self.sharing or sharing_threads(self.proc)

@@ -18,10 +18,11 @@ from warploom.operators.attention.kernels.loads import KeyStream
 from warploom.operators.attention.kernels.sequences import Sequences, Window
 from warploom.operators.attention.kernels.softmax import OnlineSoftmax, Scoring, hide_outside
 from warploom.operators.attention.kernels.work import Order, Scheduler, Work
-from warploom.tile.pipeline import initialize_barriers, producer_tail
+from warploom.tile.pipeline import initialize_barriers
 
 ROWS = 64  # of one consumer
 _WARP_ROWS = 16
+_STORED_COLUMNS = 128  # at a time, since their rounded copies take registers
 # The producer may be two tiles ahead, and a tile is stored during the first step of the next.
 _WORK_SLOTS = 4
 _REGISTERS = {1: (None, None), 2: (40, 232), 3: (32, 160)}  # a producer's and a consumer's
@@ -41,9 +42,7 @@ class Forward:
     query_stages: int
     holds_queries: bool
     takes_turns: bool
-    lazy: bool
     pinned: bool
-    cluster: int
     tma_stores: bool
     page_box_rows: int
     clears_tail: bool
@@ -63,13 +62,7 @@ class Forward:
         lse: Array | None = None,
     ) -> None:
         warps, tile_rows = 4 * self.consumers, ROWS * self.consumers
-        isa.launch(
-            order.total * self.cluster,
-            threads=32 * (warps + 4),
-            cluster=self.cluster,
-            persistent=True,
-            dependent=True,
-        )
+        isa.launch(order.total, threads=32 * (warps + 4), persistent=True, dependent=True)
         queries = _QueryQueue(q, (self.query_stages, tile_rows, self.width), warps)
         keys, values = (
             KeyStream(
@@ -78,14 +71,13 @@ class Forward:
                 self.consumers,
                 page_table=page_table,
                 box_rows=self.page_box_rows,
-                cluster=self.cluster,
                 clears_tail=self.clears_tail and array is v,
             )
             for array, width in ((k, self.width), (v, self.value_width))
         )
-        initialize_barriers(self.cluster, queries.ring, keys, values)
+        initialize_barriers(1, queries.ring, keys, values)
         isa.wait_for_previous_kernel()
-        scheduler = Scheduler(order, sequences, window, tile_rows, self.tile_keys, self.cluster)
+        scheduler = Scheduler(order, sequences, window, tile_rows, self.tile_keys)
         producer_registers, consumer_registers = _REGISTERS[self.consumers]
 
         with isa.role("producer", range(warps, warps + 4), producer_registers):
@@ -104,8 +96,6 @@ class Forward:
             for step in lang.loops(step=work.steps):
                 stream.load(*source, work.last_key - step * self.tile_keys)
         isa.let_next_kernel_start()
-        if self.cluster > 1:
-            producer_tail(stream.cursor)
 
 
 class _QueryQueue:
@@ -180,14 +170,13 @@ class _Consumer:
         if kernel.tma_stores:
             shape = 4 * kernel.consumers, _WARP_ROWS, kernel.value_width
             self.outgoing = lang.alloc(o.dtype, *shape, space="shared", name="outgoing")
-        self.softmax = OnlineSoftmax(ROWS, scoring, kernel.lazy)
+        self.softmax = OnlineSoftmax(ROWS, scoring)
 
         self.tile = lang.alloc(i32)  # how many the block has had before this one
         self.steps_left, self.key = lang.alloc(i32), lang.alloc(i32)
         # A step whose keys lie within these has no edge to mask.
         self.seen_from, self.seen_to = lang.alloc(i32), lang.alloc(i32)
         self.is_first = lang.alloc(boolean)  # of its tile's steps
-        self.accumulates = lang.alloc(boolean)  # whether `sums` holds part of the weights' tile
 
     def run(self) -> None:
         self.tile[()] = 0
@@ -200,6 +189,7 @@ class _Consumer:
             self.weights[...] = self.scores
             self.advance()
             self.open_turns()
+            self.sums[...] = 0.0
             for _ in lang.while_(lambda: self.steps_left[()] > 0):
                 self.step()
                 self.advance()
@@ -227,11 +217,11 @@ class _Consumer:
         self.weights[...] = self.scores
         with lang.when(self.is_first[()]):
             self.store()
+            self.sums[...] = 0.0
         with lang.otherwise():
             self.softmax.rescale(self.sums)
 
     def advance(self) -> None:
-        self.accumulates[()] = ~self.is_first[()]
         self.is_first[()] = False
         self.steps_left[()] -= 1
         self.key[()] -= self.kernel.tile_keys
@@ -252,26 +242,23 @@ class _Consumer:
         ]:
             state[()] = value if isinstance(value, int) else isa.shuffle(value, 0)
         self.is_first[()] = True
-        if self.held is not None:
-            with lang.when(self.steps_left[()] > 0):
-                copy(self.held, self.own_queries())
-
-    def own_queries(self) -> Array:
-        return self.queries.stages[self.query_cursor.stage, self.top : self.top + ROWS]
 
     def start_scores(self, in_turn: bool = False) -> None:
         self.key_cursor.wait()
         if in_turn and self.kernel.takes_turns:
             isa.barrier_sync(1 + self.index, 256)
-        queries = self.own_queries() if self.held is None else self.held
+        queries = self.queries.stages[self.query_cursor.stage, self.top : self.top + ROWS]
+        if self.held is not None:
+            with lang.when(self.is_first[()]):
+                copy(self.held, queries)
+            queries = self.held
         isa.wgmma_fence()
         isa.wgmma(self.scores, queries, self.keys.stages[self.key_cursor.stage].T, accumulate=False)
         isa.wgmma_commit()
 
     def finish_scores(self, pending: int) -> None:
         isa.wgmma_wait(pending)
-        self.keys.release(self.key_cursor.stage, isa.thread_index() % 128)
-        self.key_cursor.advance()
+        self.keys.release(self.key_cursor)
         # Held queries are sure to have left their stage only once a product has used them.
         with lang.when(self.steps_left[()] == 1 if self.held is None else self.is_first[()]):
             self.queries.release(self.query_cursor)
@@ -280,13 +267,12 @@ class _Consumer:
         self.value_cursor.wait()
         values = self.values.stages[self.value_cursor.stage]
         isa.wgmma_fence()
-        isa.wgmma(self.sums, self.weights, values, accumulate=self.accumulates[()])
+        isa.wgmma(self.sums, self.weights, values)
         isa.wgmma_commit()
 
     def finish_sums(self) -> None:
         isa.wgmma_wait(0)
-        self.values.release(self.value_cursor.stage, isa.thread_index() % 128)
-        self.value_cursor.advance()
+        self.values.release(self.value_cursor)
 
     def open_turns(self) -> None:
         with lang.when(self.index == self.kernel.consumers - 1):
@@ -328,15 +314,19 @@ class _Consumer:
             copy(self.finished_rows(self.lse), lse)
 
     def store(self) -> None:
-        width, result = self.kernel.value_width, self.sums * self.inverse[:, None]
+        width = self.kernel.value_width
+        self.sums *= self.inverse[:, None]
         if self.outgoing is None:
-            return copy(self.finished_rows(self.o)[:, 0:width], result)
+            for first in range(0, width, _STORED_COLUMNS):
+                columns = slice(first, min(first + _STORED_COLUMNS, width))
+                copy(self.finished_rows(self.o)[:, columns], self.sums[:, columns])
+            return
         work, warp = self.queries.work(self.tile[()] - 1), isa.warp_index()
         own, row = warp % 4 * _WARP_ROWS, work.row + warp * _WARP_ROWS
         with lang.when(isa.elect()):
             isa.bulk_wait(0, read=True)
         isa.sync_warp()
-        isa.stmatrix(self.outgoing[warp], result[own : own + _WARP_ROWS])
+        isa.stmatrix(self.outgoing[warp], self.sums[own : own + _WARP_ROWS])
         isa.fence_proxy_async()
         isa.sync_warp()
         with lang.when(isa.elect()):

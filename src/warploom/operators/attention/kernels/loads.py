@@ -1,9 +1,8 @@
 """One warp streams tiles of keys or values into a ring, from a contiguous or a paged array."""
 
-from typing import Any
-
 from warploom import isa, lang
 from warploom.ir.dtypes import i32
+from warploom.isa.ring import Cursor
 from warploom.lang import Array, Value
 from warploom.operators.attention.kernels.sequences import Span, clamp
 
@@ -11,9 +10,9 @@ from warploom.operators.attention.kernels.sequences import Span, clamp
 class KeyStream:
     """The stages and barriers for `array`, which is [batch or pages, heads, tokens, width].
 
-    With a `page_table`, each TMA box has `box_rows` rows, which divide both a page and a tile. In
-    a cluster of 2, each block loads half of a tile for both. With `clears_tail`, rows past the
-    sequence's end become zeros: they may hold NaN, which even a weight of 0 would pass on.
+    With a `page_table`, each TMA box has `box_rows` rows, which divide both a page and a tile.
+    With `clears_tail`, rows past the sequence's end become zeros: they may hold NaN, which even a
+    weight of 0 would pass on.
     """
 
     def __init__(
@@ -24,13 +23,12 @@ class KeyStream:
         *,
         page_table: Array | None = None,
         box_rows: int = 0,
-        cluster: int = 1,
         clears_tail: bool = False,
     ) -> None:
         self.array, self.page_table, self.box_rows = array, page_table, box_rows
-        self.cluster, (stages, self.rows, self.width) = cluster, shape
+        stages, self.rows, self.width = shape
         self.stages = lang.alloc(array.dtype, *shape, space="shared")
-        self.ring = isa.Ring(stages, releases * cluster)
+        self.ring = isa.Ring(stages, releases)
         self.landed = lang.alloc(isa.mbarrier, space="shared") if clears_tail else None
 
     def init(self) -> None:
@@ -59,21 +57,19 @@ class KeyStream:
                 self._clear_tail(tile, real_rows, full)
         self.cursor.advance()
 
-    def release(self, stage: Any, thread: Value) -> None:
-        """One arrival in each block. `thread` numbers those that have finished with the stage."""
-        with lang.when(thread < self.cluster):
-            self.ring.release(stage, thread if self.cluster > 1 else None)
+    def release(self, cursor: Cursor) -> None:
+        """A warpgroup runs this when its product has read the stage."""
+        with lang.when(isa.thread_index() % 128 == 0):
+            self.ring.release(cursor.stage)
+        cursor.advance()
 
     def _start(self, tile: Array, barrier: Array, batch: Value, head: Value, first: Value) -> None:
         with lang.when(isa.elect()):
             size_bytes = self.rows * self.width * tile.dtype.size_bytes
             isa.mbarrier_arrive(barrier, expect_bytes=size_bytes)
             if self.page_table is None:
-                rows = self.rows // self.cluster
-                own = isa.cluster_rank() * rows if self.cluster > 1 else 0
-                box = self.array[batch, head, first + own : first + own + rows, 0 : self.width]
-                multicast = 2**self.cluster - 1 if self.cluster > 1 else None
-                isa.tma_load(tile[own : own + rows], box, barrier, multicast)
+                box = self.array[batch, head, first : first + self.rows, 0 : self.width]
+                isa.tma_load(tile, box, barrier)
         if self.page_table is not None:
             isa.sync_warp()
             self._start_pages(tile, barrier, self.page_table[batch], head, first)

@@ -2,8 +2,9 @@
 
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from statistics import fmean
 
 from warploom.errors import Error, TargetError
 from warploom.lang import ceil_div
@@ -20,12 +21,20 @@ from warploom.operators.attention.kernels.operands import (
 )
 from warploom.operators.attention.kernels.sequences import Sequences, Window
 from warploom.operators.attention.kernels.work import Order
-from warploom.operators.attention.problem import Attention
+from warploom.operators.attention.problem import MAX_TOKENS, Attention
 
 FAMILY = "prefill"
-_TILE_KEYS = range(32, 257, 16)
-_TILE_REGISTERS = {1: 216, 2: 200, 3: 132}  # what a consumer can spare for its fragments
+_TILE_KEYS = (48, 64, 80, 96, 128, 176, 208)
+_TILE_REGISTERS = {1: 216, 2: 204, 3: 128}  # what a consumer can spare for its fragments
 _BARRIER_BYTES = 1024
+
+# Microseconds, fitted to an H200's times at widths of 64 and 128.
+_STEP_US = {1: 0.3, 2: 0.3, 3: 0.45}  # a step's waits and bookkeeping, by consumers
+_KEY_US = {1: 0.0037, 2: 0.0064, 3: 0.007}  # the softmax of one key
+_TILE_US = 0.25
+_COLUMN_US = 0.004  # storing one column of the output
+_EDGE_KEY_US = 0.002
+_QUERY_WAIT_US = 1.8  # if the next queries can be loaded only once the last are done with
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,29 +45,25 @@ class Settings:
     query_stages: int = 1
     holds_queries: bool = False  # in registers
     takes_turns: bool = True  # the consumers issue their products in a fixed order
-    lazy: bool = True  # a row's peak moves only when a score passes it by far
     pinned: bool = True  # the exponentials stay ahead of the wait for the sums
-    cluster: int = 1  # blocks that share each load of keys and values
     tma_stores: bool = False  # the output leaves through shared memory, where TMA can write it
     section_mib: int = 16  # of keys and values that the tiles in flight read
 
 
 def candidates(problem: Attention, gpu: Gpu, split_k: int) -> list[Config]:
     found = []
-    for consumers, keys, holds in itertools.product((1, 2, 3), _TILE_KEYS, (False, True)):
-        settings = Settings(consumers, keys, holds_queries=holds, takes_turns=consumers > 1)
-        if _fragment_registers(problem, settings) <= _TILE_REGISTERS[consumers]:
-            found.append(as_config(FAMILY, _deepened(problem, settings, gpu)))
-    return found
+    for consumers, keys in itertools.product((1, 2, 3), _TILE_KEYS):
+        tile = Settings(consumers, keys, takes_turns=consumers > 1, pinned=consumers == 2)
+        if fitting := [s for s in _buffered(tile) if not _misfit(problem, s, gpu)]:
+            found.append(fitting[0])
+    return [as_config(FAMILY, settings) for settings in found]
 
 
 def variants(problem: Attention, config: Config, gpu: Gpu) -> list[Config]:
     s = _settings(config)
     changes = [
-        replace(s, cluster=3 - s.cluster),
         replace(s, pinned=not s.pinned),
         replace(s, takes_turns=not s.takes_turns),
-        replace(s, lazy=not s.lazy),
         replace(s, section_mib=s.section_mib // 4 or 16),
     ]
     return [as_config(FAMILY, changed) for changed in changes]
@@ -66,28 +71,25 @@ def variants(problem: Attention, config: Config, gpu: Gpu) -> list[Config]:
 
 def estimate(problem: Attention, config: Config, gpu: Gpu) -> float:
     s = _settings(config)
-    _require_fit(problem, s, gpu)
-    (queries, keys), rows = problem.mean_lengths, ROWS * s.consumers
-    tiles = problem.batch * problem.heads * ceil_div(queries, rows)
-    longest = mean = ceil_div(max(keys, 1), s.tile_keys)
-    edges = sum(side is not None for side in problem.window)
-    if edges:
-        seen = problem.visible_pairs / max(queries, 1)
-        mean = min(
-            longest, max(1, (seen + edges * (min(rows, queries) + s.tile_keys) / 2) / s.tile_keys)
-        )
-    width, value_width = _tile_widths(problem, s)
-    scores = s.consumers * ROWS * s.tile_keys
-    products = scores * (width + value_width) / 2048
-    softmax = scores * (1.3 + 0.8 * problem.softcap + 0.9 * bool(problem.mask)) / 16
-    step_cycles = roofline.slowest(products, softmax, sharpness=(1.2, 4, 6)[s.consumers - 1]) + 150
-    tile_cycles = mean * step_cycles + 2 * value_width
+    if gpu.capability != (9, 0):
+        raise TargetError(f"attention needs Hopper's wgmma, and the {gpu.name} is {gpu.target}.")
+    if reason := _misfit(problem, s, gpu):
+        raise Error(reason)
+    rows = ROWS * s.consumers
+    steps = _steps_of_tiles(problem, rows, s.tile_keys)
+    tiles = problem.batch * problem.heads * ceil_div(problem.mean_lengths[0], rows)
+    step_us = _step_us(problem, s, gpu, min(tiles, gpu.sms))
+    edges = sum(side is not None for side in problem.window) or problem.keys % s.tile_keys > 0
+    tile_us = _TILE_US + _COLUMN_US * problem.v_width + _EDGE_KEY_US * s.tile_keys * edges
+    if s.query_stages == 1 and not s.holds_queries and tiles > gpu.sms:
+        tile_us += _QUERY_WAIT_US
+    # Block 0 has the longest tile, and then one of each turn, going back and forth.
     turns = ceil_div(tiles, gpu.sms)
-    cycles = turns * tile_cycles
-    if problem.window[0] is None and edges and tiles > gpu.sms:  # short tiles fill the gaps
-        cycles = max((tiles / gpu.sms + 0.2) * tile_cycles, longest * step_cycles)
-    work_us = (cycles + step_cycles) / roofline.CYCLES_PER_US * (0.99 if s.holds_queries else 1)
-    return roofline.launch_us(work_us, roofline.memory_us(problem.bytes_moved, gpu))
+    least, mean, most = (tile_us + step_us * n for n in (min(steps), fmean(steps), max(steps)))
+    work_us = max(most, tiles / gpu.sms * mean + (turns - tiles / gpu.sms) * least)
+    return roofline.launch_us(
+        work_us + step_us, roofline.memory_us(problem.bytes_moved, gpu), sharpness=4
+    )
 
 
 def plan(problem: Attention, config: Config, operands: Mapping[str, Strided], gpu: Gpu) -> Plan:
@@ -100,20 +102,19 @@ def plan(problem: Attention, config: Config, operands: Mapping[str, Strided], gp
         s.query_stages,
         s.holds_queries,
         s.takes_turns,
-        s.lazy,
         s.pinned,
-        s.cluster,
         s.tma_stores and not problem.packed_queries and suits_tma(operands["o"]),
         _page_box_rows(problem, s),
         clears_tail=problem.has_ragged_keys,
     )
+    window = Window.of(problem)  # causal or not, the kernel is the same
     launch = step(
         kernel,
         **{name: staging.for_tma(name) for name in "qkv"},
         o=output_rows("o", operands["o"]),
-        order=Order.of(problem, ROWS * s.consumers, s.cluster, s.section_mib << 20),
+        order=Order.of(problem, ROWS * s.consumers, s.section_mib << 20),
         sequences=Sequences.of(problem, operands),
-        window=Window.of(problem),
+        window=window._replace(right=MAX_TOKENS) if window.right is None else window,
         scoring=scoring_of(problem, operands),
         **{name: operands.get(name) for name in ("page_table", "sinks", "lse")},
     )
@@ -125,33 +126,63 @@ def _settings(config: Config) -> Settings:
         Settings,
         config,
         consumers=(1, 2, 3),
-        tile_keys=_TILE_KEYS,
+        tile_keys=range(32, 257, 16),
         stages=range(1, 9),
         query_stages=(1, 2),
-        cluster=(1, 2),
         section_mib=range(1025),
     )
 
 
-def _require_fit(problem: Attention, s: Settings, gpu: Gpu) -> None:
-    if gpu.capability != (9, 0):
-        raise TargetError(f"attention needs Hopper's wgmma, and the {gpu.name} is {gpu.target}.")
+def _misfit(problem: Attention, s: Settings, gpu: Gpu) -> str | None:
     if (needed := _shared_bytes(problem, s)) > gpu.shared_bytes:
-        raise Error(f"its tiles take {needed} bytes of shared memory, of {gpu.shared_bytes}.")
-    if (needed := _fragment_registers(problem, s)) > _TILE_REGISTERS[s.consumers] + 16:
-        raise Error(f"its fragments take {needed} registers of each thread, which is too many.")
+        return f"its tiles take {needed} bytes of shared memory, of {gpu.shared_bytes}."
+    if (needed := _fragment_registers(problem, s)) > _TILE_REGISTERS[s.consumers]:
+        return f"its fragments take {needed} registers of each thread, which is too many."
     if s.takes_turns and s.consumers == 1:
-        raise Error("one consumer has none to take turns with.")
-    if s.cluster > 1 and (problem.has_ragged_keys or problem.packed_queries):
-        raise Error("a cluster shares only keys whose count the host knows.")
+        return "one consumer has none to take turns with."
+    return None
 
 
-def _deepened(problem: Attention, s: Settings, gpu: Gpu) -> Settings:
-    """With as many stages as fit and are of use."""
-    query_stages = (1,) if s.holds_queries else (2, 1)
-    choices = [replace(s, query_stages=q, stages=n) for q in query_stages for n in (4, 3, 2)]
-    fitting = (c for c in choices if _shared_bytes(problem, c) <= gpu.shared_bytes)
-    return next(fitting, s)
+def _buffered(tile: Settings) -> Iterator[Settings]:
+    """The ways to buffer a tile, best first. The next queries matter most, and then the output."""
+    for queries in [(True, 1), (False, 2)], [(False, 1)]:
+        for tma_stores, (holds, query_stages), stages in itertools.product(
+            (True, False), queries, (3, 2)
+        ):
+            yield replace(
+                tile,
+                stages=stages,
+                query_stages=query_stages,
+                holds_queries=holds,
+                tma_stores=tma_stores,
+            )
+
+
+def _steps_of_tiles(problem: Attention, rows: int, tile_keys: int) -> list[int]:
+    """Of one head's tiles, or of an even sample of them."""
+    (queries, keys), (left, right) = problem.mean_lengths, problem.window
+    count, found = max(1, ceil_div(queries, rows)), []
+    for tile in range(count - 1, -1, -ceil_div(count, 32)):
+        place = tile * rows + keys - queries
+        end = keys if right is None else min(keys, place + rows + right)
+        first = 0 if left is None else max(0, place - left)
+        found.append(max(1, ceil_div(end, tile_keys) - first // tile_keys))
+    return found
+
+
+def _step_us(problem: Attention, s: Settings, gpu: Gpu, blocks: int) -> float:
+    """The longer of what one consumer does in a row, and of all consumers' products."""
+    width, value_width = _tile_widths(problem, s)
+    column_us = 2 * ROWS * s.tile_keys * gpu.sms / gpu.flops_per_us  # of one product's depth
+    softmax_us = _KEY_US[s.consumers] * s.tile_keys
+    softmax_us *= 1 + 0.5 * problem.softcap + 0.6 * bool(problem.mask)
+    chain_us = _STEP_US[s.consumers] + softmax_us + 0.7 * width * column_us
+    # At the power limit, traffic is time: fewer queries reload keys, and fewer keys reread queries.
+    traffic = 0.8 * (1 + 0.6 / s.consumers) * (1 + 0.5 * (32 / s.tile_keys) ** 2)
+    products_us = s.consumers * (width + value_width) * column_us * traffic
+    # With few blocks at work, the card is under that limit and keeps its clock.
+    products_us *= 0.75 + 0.25 * blocks / gpu.sms
+    return roofline.slowest(chain_us, products_us, sharpness=12)
 
 
 def _page_box_rows(problem: Attention, s: Settings) -> int:

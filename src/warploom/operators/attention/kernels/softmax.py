@@ -65,14 +65,14 @@ def hide_outside(scores: Array, first: Any, end: Any) -> None:
 
 
 class OnlineSoftmax:
-    """The peak and the total weight of each row so far. With `lazy`, the peak has some slack.
+    """The peak and the total weight of each row so far.
 
     Peaks are exponents of 2. Under an additive mask they are scores, as a mask of the type's
     lowest value would overflow in any other unit.
     """
 
-    def __init__(self, rows: int, scoring: Scoring, lazy: bool) -> None:
-        self.scoring, self.lazy = scoring, lazy
+    def __init__(self, rows: int, scoring: Scoring) -> None:
+        self.scoring = scoring
         self.to_log2 = LOG2_E if scoring.is_additive else 1.0
         self.peak = lang.alloc(f32, rows, space="fragment")
         self.factor = lang.alloc(f32, rows, space="fragment")  # for what was summed before
@@ -93,10 +93,7 @@ class OnlineSoftmax:
         multiplier = lang.let(self.scoring.multiplier * LOG2_E)
         highest = lang.max(scores, axis=1)
         highest = highest if self.scoring.is_additive else highest * multiplier
-        if self.lazy:
-            peak = lang.where(highest > self.peak + _SLACK_LOG2 / self.to_log2, highest, self.peak)
-        else:
-            peak = lang.maximum(highest, self.peak)
+        peak = lang.where(highest > self.peak + _SLACK_LOG2 / self.to_log2, highest, self.peak)
         self.factor[...] = isa.fast_exp2((self.peak - peak) * self.to_log2)
         self.peak[...] = peak
         if self.scoring.is_additive:
@@ -109,7 +106,7 @@ class OnlineSoftmax:
 
     def rescale(self, sums: Array) -> None:
         """Brings sums that were weighted for the peak before `update` to the new one."""
-        with lang.when(self._any_peak_moved() if self.lazy else True):
+        with lang.when(self._any_peak_moved()):
             sums *= self.factor[:, None]
 
     def finish(self) -> tuple[Array, Array]:

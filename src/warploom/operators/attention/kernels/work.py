@@ -45,11 +45,8 @@ class KeySource(NamedTuple):
 
 
 class Order(NamedTuple):
-    """A kernel parameter. It counts what a cluster takes: two heads if it `pairs_heads`, else
-    one tile for each of its blocks.
-    """
+    """A kernel parameter: the tiles of all heads, in the order in which they are dealt."""
 
-    pairs_heads: bool
     tiles: Any  # of one head
     total: Any
     heads: Divisor  # of one sequence
@@ -60,35 +57,30 @@ class Order(NamedTuple):
     last_section_heads: Divisor
 
     @staticmethod
-    def of(problem: Attention, tile_rows: int, cluster: int, section_bytes: int) -> "Order":
-        pairs_heads = cluster > 1 and problem.group % cluster == 0
-        heads_each = cluster if pairs_heads else 1
-        tiles = lang.ceil_div(problem.queries, tile_rows * cluster // heads_each)
-        batch, heads, group = (
-            problem.batch,
-            problem.heads // heads_each,
-            problem.group // heads_each,
-        )
+    def of(problem: Attention, tile_rows: int, section_bytes: int) -> "Order":
+        batch, tiles = problem.batch, lang.ceil_div(problem.queries, tile_rows)
         if problem.packed_queries:
             batch, tiles = 1, packed_tiles(problem, tile_rows)
         head_bytes = problem.keys * (problem.width + problem.v_width) * problem.dtype.size_bytes
-        varies = problem.window[1] is not None and not problem.packed_queries
-        fitting = max(1, section_bytes // max(head_bytes, 1)) if varies else 1
-        kv_heads = batch * problem.kv_heads
+        is_triangle = problem.window[1] is not None and not problem.packed_queries
+        fitting = max(1, section_bytes // max(head_bytes, 1)) if is_triangle else 1
+        kv_heads, group = batch * problem.kv_heads, problem.group
         each = lang.ceil_div(kv_heads, lang.ceil_div(kv_heads, fitting))
         sections = lang.ceil_div(kv_heads, each)
         last = kv_heads - (sections - 1) * each
         return Order(
-            pairs_heads,
             tiles,
-            batch * heads * tiles,
-            *map(Divisor.of, (heads, problem.group)),
+            batch * problem.heads * tiles,
+            Divisor.of(problem.heads),
+            Divisor.of(group),
             sections,
-            *map(Divisor.of, (each * group * tiles, each * group, last * group)),
+            Divisor.of(each * group * tiles),
+            Divisor.of(each * group),
+            Divisor.of(last * group),
         )
 
     def locate(self, number: Value) -> tuple[Value, Value, Value]:
-        """The batch, head and tile, each in the units above."""
+        """Its batch, head and tile."""
         section, rest = self.section_tiles.divmod(number)
         is_last = section == self.sections - 1
         pairs = zip(self.last_section_heads, self.section_heads, strict=True)
@@ -103,39 +95,35 @@ class Scheduler(NamedTuple):
     window: Window
     tile_rows: int
     tile_keys: int
-    cluster: int
 
     def my_tiles(self) -> Iterator[tuple[Work, KeySource]]:
-        """A traced loop over this block's tiles. The blocks of a cluster read the same keys."""
-        own, clusters = isa.block_index() // self.cluster, isa.grid_size() // self.cluster
-        for turn in lang.loops(turn=lang.ceil_div(self.order.total, clusters)):
-            number = lang.let(turn * clusters + lang.select(turn % 2 == 0, own, clusters - 1 - own))
+        """A traced loop over this block's tiles."""
+        own, blocks = isa.block_index(), isa.grid_size()
+        for turn in lang.loops(turn=lang.ceil_div(self.order.total, blocks)):
+            number = lang.let(turn * blocks + lang.select(turn % 2 == 0, own, blocks - 1 - own))
             with lang.when(number < self.order.total):
                 yield from self._tile(*self.order.locate(number))
 
     def _tile(self, batch: Value, head: Value, tile: Value) -> Iterator[tuple[Work, KeySource]]:
-        sequences, rank = self.sequences, isa.cluster_rank() if self.cluster > 1 else 0
-        sequence, shared_rows, own_row = batch, self.tile_rows * self.cluster, rank * self.tile_rows
-        if self.order.pairs_heads:
-            head, shared_rows, own_row = head * self.cluster + rank, self.tile_rows, 0
+        sequences, sequence = self.sequences, batch
         if sequences.cu_seqlens_q is not None:
             sequence, tile = sequences.find_tile(tile, self.tile_rows)
         queries, keys = sequences.query_span(sequence), sequences.key_span(sequence)
-        first_row = lang.let(tile * shared_rows)
+        first_row = lang.let(tile * self.tile_rows)
         with lang.when((first_row >= 0) & (first_row < queries.length)):
             place = lang.let(first_row + keys.length - queries.length)
-            last_place = lang.minimum(place + shared_rows, keys.length) - 1
-            last = lang.let(lang.maximum(self.window.end_key(last_place, keys.length) - 1, 0))
+            last_place = lang.minimum(place + self.tile_rows, keys.length) - 1
+            last = lang.maximum(self.window.end_key(last_place, keys.length) - 1, 0)
             last_step = lang.let(last // self.tile_keys)
             first_step = lang.maximum(self.window.first_key(place), 0) // self.tile_keys
             work = Work(
                 steps=lang.let(lang.maximum(last_step - first_step + 1, 1), "steps"),
                 last_key=last_step * self.tile_keys,
                 keys=keys.length,
-                place=place + own_row,
+                place=place,
                 batch=batch,
                 head=head,
-                row=queries.start + first_row + own_row,
+                row=queries.start + first_row,
                 row_end=queries.start + queries.length,
             )
             is_packed = sequences.cu_seqlens_k is not None
