@@ -300,3 +300,15 @@ def test_four_bit_layers_are_joined_and_take_their_residual(device, problems):
         (512, "swiglu", False),
         (128, None, True),
     ]
+
+
+@pytest.mark.parametrize("training, ops", [(False, ["layer_norm"]), (True, [])])
+def test_a_layer_norm_between_products_is_ours_unless_a_gradient_reads_it(
+    device, training, ops, problems
+):
+    model = nn.Sequential(nn.Linear(16, 32), nn.LayerNorm(32), nn.Linear(32, 8)).to(device, BF16)
+    nn.init.normal_(model[1].weight), nn.init.normal_(model[1].bias)
+    x = torch.randn(2, 3, 16, device=device, dtype=BF16)
+    with torch.set_grad_enabled(training):
+        assert_near(wt.compile(model)(x), model(x))
+    assert [p.op for p in problems] == ["matmul", *ops, "matmul"]

@@ -283,14 +283,23 @@ def test_record_saves_on_ctrl_c_and_keeps_an_earlier_file_from_an_empty_or_crash
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
-def test_attention_on_meta_is_not_recorded_as_float32_products(mode):
-    q = torch.empty(2, 4, 16, 64, device="meta", dtype=BF16, requires_grad=True)
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize("where", ["meta", "cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_pytorchs_attention_is_recorded_as_attention_on_every_device(where, masked, mode):
+    leaf = torch.ones(2, 4, 16, 64, device=where, dtype=BF16, requires_grad=True)
+    options = {"attn_mask": leaf[0, 0, :, :16].detach()} if masked else {"is_causal": True}
     with mode(), wt.record() as recording:
-        y = nn.functional.scaled_dot_product_attention(q, q[:, :2], q[:, :2], enable_gqa=True)
+        q = leaf * 2
+        y = nn.functional.scaled_dot_product_attention(
+            q, q[:, :2], q[:, :2], enable_gqa=True, **options
+        )
         if y.requires_grad:
             y.sum().backward()
-    assert y.shape == q.shape
-    assert not any(isinstance(problem, Matmul) for problem in recording.counts)
+    passes = ["attention", "attention_gradient"][: 1 + y.requires_grad]
+    assert y.shape == q.shape and not recording.skipped
+    assert [(p.op, p.kv_heads, p.causal) for p in recording.counts] == [
+        (op, 2, not masked) for op in passes
+    ]
 
 
 @pytest.mark.gpu

@@ -171,3 +171,12 @@ def test_a_loss_whose_logits_nothing_else_reads_never_holds_them(name, monkeypat
     for ours, theirs in zip(*(torch.autograd.grad(x, inputs) for x in results), strict=True):
         assert (ours - theirs).norm() <= 0.03 * theirs.norm()
     assert any(p.op == "cross_entropy" for p in problems) is fused
+
+
+@pytest.mark.parametrize("grad", [False, True])
+def test_the_mask_of_our_own_attention_is_read_too(grad, problems):
+    def block(q, k, v):
+        return wt.attention(q, k, v, mask=MASKS["window"][0](*positions(q, k), None))
+
+    check(block, *heads(3, 7, grad=grad))
+    assert windows(problems) == [(1, 1, None), (None, None, "boolean")]

@@ -93,7 +93,7 @@ def restore(model: nn.Module) -> None:
         raise Error(f"restore takes a torch.nn.Module, not {a_type(model)}.")
     ours = _swaps().values()
     for layer in model.modules():
-        kind = type(layer)
+        kind: Any = type(layer)
         if kind in ours:
             layer.__class__ = _their_class(layer)
         elif parametrize.is_parametrized(layer) and kind.__base__ in ours:
@@ -142,8 +142,8 @@ def _bypassed(model: nn.Module) -> dict[nn.Module, str]:
     }
 
 
-def _why_not(layer: nn.Module) -> str | None:
-    if not isinstance(layer, tuple(_swaps())):
+def _why_not(layer: Any) -> str | None:
+    if not issubclass(type(layer), tuple(_swaps())):
         return f"no layer of ours stands for its class, {type(layer).__name__}. Use compile"
     if _their_class(layer) not in _swaps():
         return f"its class, {type(layer).__name__}, may compute something else"
@@ -170,12 +170,12 @@ def _inputs(
     found: dict[str, _Input] = {}
 
     def note(name: str, layer: nn.Module, args: Any, kwargs: Any) -> None:
-        (x,), weight = (*args, *kwargs.values()), layer.weight
+        x, weight = next(iter(args or kwargs.values())), layer.weight
         if name not in found and type(x) in PLAIN_TYPES and torch_checks.is_dense(x):
             where = x.device.type
             cast = torch.get_autocast_dtype(where) if torch.is_autocast_enabled(where) else None
             facts = ((each.shape, each.stride(), each.dtype, each.device) for each in (x, weight))
-            kind = type(layer), layer.extra_repr(), cast, *facts
+            kind: Hashable = type(layer), layer.extra_repr(), cast, *facts
             found[name] = kind, kinds.setdefault(kind, x), cast
 
     with contextlib.ExitStack() as stack, torch.no_grad(), _evaluating(model):

@@ -14,14 +14,16 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from warploom import calls, workloads
-from warploom.calls.torch_ops import DEFINED
+from warploom.calls.torch_ops import DEFINED, Arguments
 from warploom.errors import Error
 from warploom.files import check_writable
 from warploom.library import Problem, spell
 from warploom.library.request import Request
+from warploom.operators.attention.torch_op import ATTENTION, ATTENTION_AND_LSE, ATTENTION_GRADIENT
 from warploom.torch import aten, conv_gradients
 
-_ATTENTION = torch.ops.aten.scaled_dot_product_attention.default
+_FUSED_ATTENTION = tuple(f"_scaled_dot_product_{kind}" for kind in ("flash", "efficient", "cudnn"))
+_SDPA = torch.ops.aten.scaled_dot_product_attention.default
 
 
 class Recording:
@@ -102,7 +104,7 @@ class _Watcher(TorchDispatchMode):
         if any(hasattr(kind, "__tensor_flatten__") for kind in types):
             return NotImplemented  # the wrapper goes first, and we see what it does to its parts
         # Under inference_mode, operators such as linear arrive whole.
-        if op is _ATTENTION and args[0].is_meta:
+        if op is _SDPA and args[0].is_meta:
             with self:
                 return _attention_on_meta(*args, **kwargs)
         if not types and aten.is_made_of_others(op, args):
@@ -123,27 +125,55 @@ def _request_of(op: Any, args: Any, kwargs: Any) -> Request | None:
     name = op._opname.removesuffix("_")
     if op in DEFINED and args[0].is_meta:  # on any other device, the call reports itself
         return DEFINED[op].request(*args, **kwargs)
+    if op.namespace == "aten" and name.startswith(_FUSED_ATTENTION):
+        return _attention_request(op, aten.named(op, args, kwargs))
     if op.namespace != "aten" or name not in aten.PRODUCTS:
         return None
     if op._overloadname in ("default", "out"):  # Inductor calls the forms that take `out`
         op = getattr(torch.ops.aten, name).default
     if call := aten.translate(op, args, {k: v for k, v in kwargs.items() if k != "out"}):
-        return DEFINED[getattr(torch.ops.warploom, call[0]).default].request(**call[1])
+        name, given = call
+        if name == "grouped_gradient":  # PyTorch's form has the groups along the columns of `a`
+            given["a"] = given["a"].T
+        return DEFINED[getattr(torch.ops.warploom, name).default].request(**given)
     raise Error("none of our operators does this.")
+
+
+def _attention_request(op: Any, given: Arguments) -> Request | None:
+    """For either pass of any of PyTorch's fused attentions, whose arguments have common names."""
+    if given.get("dropout_p"):
+        raise Error("our attention has no dropout.")
+    q, k, v = (given[name] for name in ("query", "key", "value"))
+    mask, causal = given.get("attn_bias", given.get("attn_mask")), given["is_causal"]
+    if causal and q.shape[2] < k.shape[2]:  # PyTorch lines up the first query with the first key
+        k, v = k[:, :, : q.shape[2]], v[:, :, : q.shape[2]]
+    options = {"q": q, "k": k, "v": v, "mask": mask, "causal": causal}
+    if "out" in given:
+        lse = q.new_empty(q.shape[:-1], dtype=torch.float32)
+        return ATTENTION_GRADIENT.request(given["out"], lse, given["out"], None, **options)
+    tracked = any(x.requires_grad for x in (q, k, v))
+    return (ATTENTION_AND_LSE if tracked else ATTENTION).request(**options)
 
 
 def _attention_on_meta(*args: Any, **kwargs: Any) -> Tensor:
     """Attention as a GPU runs it. PyTorch's own choice for "meta" is plain float32 products."""
-    given = aten.named(_ATTENTION, args, kwargs)
+    given = aten.named(_SDPA, args, kwargs)
     query, key, value, mask = (given[name] for name in ("query", "key", "value", "attn_mask"))
     cuda = torch.backends.cuda
     allowed = cuda.flash_sdp_enabled() or cuda.mem_efficient_sdp_enabled()
     if not (allowed or cuda.cudnn_sdp_enabled()) or {query.ndim, key.ndim, value.ndim} != {4}:
-        return _ATTENTION._op_dk(aten.COMPOSITE, *args, **kwargs)
-    key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
-    learned = mask is not None and mask.requires_grad
-    bias = mask.expand(*query.shape[:-1], key.shape[2]) if learned else None
-    return torch.ops.aten._scaled_dot_product_efficient_attention(query, key, value, bias, True)[0]
+        return _SDPA._op_dk(aten.COMPOSITE, *args, **kwargs)
+    options = given["dropout_p"], given["is_causal"]
+    if mask is None:
+        return torch.ops.aten._scaled_dot_product_flash_attention(query, key, value, *options)[0]
+    bias = mask.to(query.dtype).expand(*query.shape[:-1], key.shape[2])
+    if bias.requires_grad:  # only this kernel gives a mask a gradient, and it takes no groups
+        key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
+        efficient = torch.ops.aten._scaled_dot_product_efficient_attention
+        return efficient(query, key, value, bias, True, *options)[0]
+    return torch.ops.aten._scaled_dot_product_cudnn_attention(
+        query, key, value, bias, True, *options
+    )[0]
 
 
 class _FusedAttentionOnMeta:
@@ -159,7 +189,7 @@ class _FusedAttentionOnMeta:
         with self._lock:
             if not self._users:
                 self._library = torch.library.Library("aten", "IMPL")
-                self._library.impl(_ATTENTION, _attention_on_meta, "AutogradMeta")
+                self._library.impl(_SDPA, _attention_on_meta, "AutogradMeta")
             self._users += 1
 
     def __exit__(self, *_: object) -> None:

@@ -83,7 +83,7 @@ class KernelOp:
             if isinstance(how, str) and how in self._dynamic:
                 self._dynamic.setdefault(name, self._dynamic[how])
         self._kernels = Specializations(kernel, tuple(outputs), self._dynamic, space, schedule)
-        self._backward = backward and self._as_backward(backward)
+        self._backward = None if backward is None else self._as_backward(backward)
 
         arguments = ", ".join(f"{kind} {name}" for name, kind in types.items())
         results = ", ".join(["Tensor"] * len(outputs))
@@ -187,9 +187,10 @@ class KernelOp:
         for name, grad, (shape, dtype, device) in zip(self.outputs, grads, likes, strict=True):
             if f"grad_{name}" in backward.inputs:
                 # A gradient is often expanded from a sum, and kernels want rows that lie in order.
-                unused = grad is None
                 kept[f"grad_{name}"] = (
-                    torch.zeros(shape, dtype=dtype, device=device) if unused else grad.contiguous()
+                    torch.zeros(shape, dtype=dtype, device=device)
+                    if grad is None
+                    else grad.contiguous()
                 )
         found = zip(backward.outputs, _as_list(backward(**kept)), strict=True)
         return {name.removeprefix("grad_"): grad for name, grad in found}
@@ -198,7 +199,7 @@ class KernelOp:
         """PyTorch's caches know an operator by its name, so that changes with its definition."""
         functions = [kernel.function, *self.outputs.values()]
         parts = [getattr(each, "__code__", None) or str(each) for each in functions]
-        backward = self._backward and str(self._backward.op)
+        backward = str(self._backward.op) if self._backward else None
         digest = hashlib.sha256(marshal.dumps((*parts, *self.outputs, backward), 2)).hexdigest()
         stem = f"{self.name.encode('ascii', 'ignore').decode()}_{digest[:8]}"
         taken = {each.name for each in DEFINED.values()}

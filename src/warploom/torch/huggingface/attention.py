@@ -37,7 +37,7 @@ def forward(
                 "attention with a softcap or sinks needs 16-bit floats on a Hopper GPU, and no "
                 'dropout or position bias. Load this model with attn_implementation="eager".'
             )
-        given = {"dropout": dropout, "scaling": scaling, "is_causal": is_causal}
+        given: dict[str, Any] = {"dropout": dropout, "scaling": scaling, "is_causal": is_causal}
         return sdpa_attention_forward(module, query, key, value, attention_mask, **given, **others)
 
     queries, causal = query.shape[2], False

@@ -89,7 +89,7 @@ class Editor:
         if torch.Tag.needs_exact_strides in getattr(op, "tags", ()):  # and these are the ones
             node.meta["eager_input_vals"] = fakes
         node.meta |= {key: copy.copy(before.meta[key]) for key in _INHERITED if key in before.meta}
-        self._regions[node] = self.region(before)
+        self._regions[node] = self._regions[before]
         return node
 
     def spell(self, shape: Sequence[Any]) -> list[Any] | None:

@@ -1,4 +1,4 @@
-"""RMSNorm in a graph with no gradient: folded into the product after it, or a launch of ours.
+"""A norm in a graph with no gradient: folded into the product after it, or a launch of ours.
 
 Inductor's own kernel is as fast on many rows. On a few, the launch is all of the cost.
 """
@@ -19,6 +19,7 @@ from warploom.library import H100, Gpu, Problem, families
 from warploom.operators.decoding.normed.api import normed_linear
 from warploom.operators.decoding.normed.problem import NormedLinear
 from warploom.torch import targets
+from warploom.torch.aten import why_not
 from warploom.torch.inductor.editing import (
     RESHAPES,
     Editor,
@@ -31,7 +32,7 @@ from warploom.torch.inductor.editing import (
 from warploom.torch.patterns import Call, is_last_axis, same_shape
 
 SAVED_US = 2.0  # about what a norm's own launch adds to a chain of products
-_MOST_ROWS_APART = 256
+_MOST_ROWS_APART, _MOST_WIDTH = 256, 32768
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,11 @@ class Norm:
     x: Node
     gain: Node
     eps: float
+    bias: Node | None = None  # only a LayerNorm has one
+
+    @property
+    def operands(self) -> list[Node]:
+        return [node for node in (self.x, self.gain, self.bias) if node]
 
 
 def read_norm(call: Call) -> Norm | None:
@@ -53,6 +59,34 @@ def read_norm(call: Call) -> Norm | None:
                     fits = is_last_axis(x, axis) and same_shape(gain.fake.shape, x.fake.shape[-1:])
                     if fits and _is_square_of(squares, x) and x.fake.dtype == call.fake.dtype:
                         return Norm(x.node, gain.node, eps)
+    return None
+
+
+def _read_layer_norm(call: Call) -> Norm | None:
+    """If the call is what Inductor makes of `layer_norm` with a weight and a bias."""
+    match _past_widening(call):
+        case Call(
+            "add", [Call("mul", [Call("mul", [centred, scale]), Call() as gain]), Call() as bias]
+        ):
+            pass
+        case _:
+            return None
+    match centred, scale:
+        case (
+            Call("sub", [x, Call("getitem", [moments, 1])]),
+            Call("rsqrt", [Call("add", [Call("getitem", [same, 0]), float(eps)])]),
+        ) if same == moments:
+            x, gain, bias = map(_past_widening, (x, gain, bias))
+        case _:
+            return None
+    match moments:
+        case Call("var_mean", [rows, [axis]]) if _past_widening(rows) == x and is_last_axis(
+            x, axis
+        ):
+            plain = moments.node.kwargs == {"correction": 0, "keepdim": True}
+            fits = all(same_shape(each.fake.shape, x.fake.shape[-1:]) for each in (gain, bias))
+            if plain and fits and x.fake.dtype == call.fake.dtype:
+                return Norm(x.node, gain.node, eps, bias.node)
     return None
 
 
@@ -80,23 +114,28 @@ def _is_square_of(squares: Call, x: Call) -> bool:
 
 def route_norms(editor: Editor) -> None:
     for node in reversed(list(editor.graph.nodes)):
-        if node._erased or not _has_few_rows(node) or not (norm := read_norm(Call(node))):
+        if node._erased or not _has_few_rows(node):
+            continue
+        if not (norm := read_norm(Call(node)) or _read_layer_norm(Call(node))):
             continue
         # Only between kernels of ours is there nothing for Inductor to fuse it with.
         readers = _readers(node)
         if not editor.free_layouts or not all(reader.target in DEFINED for reader in readers):
             continue
-        if not _is_only_for(node, norm) or not editor.may_fuse(node, [norm.x, norm.gain]):
+        if not _is_only_for(node, norm) or not editor.may_fuse(node, norm.operands):
             continue
-        if len(readers) == 1 and _fold(editor, readers[0], node, norm):
+        if not norm.bias and len(readers) == 1 and _fold(editor, readers[0], node, norm):
             continue
-        if _is_in_memory(norm.x) and _is_in_memory(norm.gain):
-            editor.replace(node, editor.add(node, targets.RMS_NORM, norm.x, norm.gain, norm.eps))
+        if all(map(_is_in_memory, norm.operands)) and value(norm.x).shape[-1] <= _MOST_WIDTH:
+            op = targets.LAYER_NORM if norm.bias else targets.RMS_NORM
+            editor.replace(node, editor.add(node, op, *norm.operands, norm.eps))
 
 
 def _has_few_rows(node: Node) -> bool:
     fake = node.meta.get("val")
     if node.op != "call_function" or not isinstance(fake, torch.Tensor) or fake.element_size() != 2:
+        return False
+    if why_not(fake, convolution=False):
         return False
     rows = hint(math.prod(fake.shape[:-1]))
     return rows is not None and 0 < rows <= _MOST_ROWS_APART and bool(node.users)
@@ -117,9 +156,10 @@ def _only_reshapes(node: Node) -> bool:
 
 def _is_only_for(end: Node, norm: Norm) -> bool:
     """Whether nothing else, such as a backward pass, reads a step of the norm."""
-    steps, waiting = set(), [end]
+    steps: set[Node] = set()
+    waiting = [end]
     while waiting:
-        if (node := waiting.pop()) not in (norm.x, norm.gain, *steps):
+        if (node := waiting.pop()) not in (*norm.operands, *steps):
             steps.add(node)
             waiting += node.all_input_nodes
     return all(user in steps for node in steps - {end} for user in node.users)

@@ -1,6 +1,7 @@
 """Turning PyTorch's products into ours."""
 
 import math
+from typing import Any
 
 import torch
 from torch._inductor import inductor_prims
@@ -85,7 +86,7 @@ def route(editor: Editor) -> None:
             if reason := _why_left(name, dict(map_arg(given, value)), value(node), on_gpu):
                 leave(node, reason)
                 continue
-            bias = given.get("bias")
+            bias: Any = given.get("bias")
             converted = bias and bias.target in CONVERSIONS and keeps_values(bias)
             if converted and editor.region(bias) == editor.region(node):
                 given["bias"] = bias.args[0]  # we read any type, which saves autocast's kernel

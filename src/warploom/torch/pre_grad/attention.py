@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.utils._pytree import tree_leaves
 
 from warploom.calls.torch_checks import hint
 from warploom.operators.attention import api
-from warploom.operators.attention.torch_op import attention
-from warploom.torch.aten import leave, why_refused
+from warploom.operators.attention.torch_op import ATTENTION, ATTENTION_AND_LSE, attention
+from warploom.torch.aten import leave, named, why_refused
 from warploom.torch.patterns import Call, fake_of, same_shape
 from warploom.torch.pre_grad.masks import Mask, makers, read_mask
 from warploom.torch.pre_grad.rewriting import Rewriter, composite
@@ -33,11 +34,27 @@ def route_attention(rewriter: Rewriter) -> None:
         if reason := _why_left(rewriter, call, (q, k, v, mask), dropout, is_causal, scale):
             leave(call.node, reason)
             continue
-        structure, mask, lengths = masks.read(call, mask, q.fake.shape[2], k.fake.shape[2])
+        structure, mask, lengths = masks.read(call, mask, q.fake, k.fake)
         result = call.fake
         order = sorted(range(4), key=lambda axis: -(hint(result.stride(axis)) or 0))
         options = is_causal, structure.left, structure.right, scale, result.dtype, order
         rewriter.replace(call, _ATTENTION, q, k, v, mask, lengths, *options)
+    for call in rewriter.calls_of(ATTENTION.op, ATTENTION_AND_LSE.op):
+        _simplify_own(masks, call)
+
+
+def _simplify_own(masks: "_Masks", call: Call) -> None:
+    """Reads the mask of a call that is ours already, as under `attn_implementation="warploom"`."""
+    given = named(call.node.target, call.node.args, call.node.kwargs)
+    placing = ("cache_seqlens", "page_table", "cu_seqlens_q", "left", "right")
+    if given["mask"] is None or given["causal"] or any(given[name] is not None for name in placing):
+        return
+    queries_and_keys = (fake_of(given[name]) for name in "qk")
+    structure, mask, lengths = masks.read(call, Call(given["mask"]), *queries_and_keys)
+    given |= {"mask": mask and mask.node, "cache_seqlens": lengths and lengths.node}
+    given |= {"causal": structure.right == 0, "left": structure.left}
+    given["right"] = structure.right or None
+    call.node.args, call.node.kwargs = tuple(given.values()), {}
 
 
 def _why_left(
@@ -65,13 +82,11 @@ def _why_left(
 
 def _without_repeats(rewriter: Rewriter, user: Call, k: Call, v: Call) -> tuple[Call, Call]:
     """The keys and values from before each head was copied for its group of queries."""
-    sources = [_unrepeated(each) for each in (k, v)]
-    if not (sources[0] and sources[1]) or sources[0].fake.shape[1] != sources[1].fake.shape[1]:
+    keys, values = _unrepeated(k), _unrepeated(v)
+    if not (keys and values) or keys.fake.shape[1] != values.fake.shape[1]:
         return k, v
-    pairs = zip(sources, (k, v), strict=True)
-    if all(rewriter.is_stable([source], repeated, user) for source, repeated in pairs):
-        return sources[0], sources[1]
-    return k, v
+    unchanged = rewriter.is_stable([keys], k, user) and rewriter.is_stable([values], v, user)
+    return (keys, values) if unchanged else (k, v)
 
 
 def _unrepeated(heads: Call) -> Call | None:
@@ -108,23 +123,21 @@ class _Masks:
         self._known: dict[Any, tuple[Mask, Call | None, Call | None]] = {}
 
     def read(
-        self, user: Call, mask: Call | None, queries: Any, keys: Any
+        self, user: Call, mask: Call | None, q: Tensor, k: Tensor
     ) -> tuple[Mask, Call | None, Call | None]:
         """The mask's window, what remains of it as a tensor, and each sequence's count of keys."""
         if mask is None or any(self._rewriter.writers(makers(mask), user)):
             return Mask(), mask, None
-        key = mask, str(queries), str(keys), user.fake.requires_grad, str(user.fake.shape[0])
+        (batch, _, queries, _), keys = q.shape, k.shape[2]
+        tracked = any(result.requires_grad for result in tree_leaves(user.fake))
+        key = mask, str((batch, queries, keys)), tracked
         if key not in self._known:
             structure, rest, lengths = read_mask(mask, queries, keys), None, None
             for term in structure.rest:
                 rest = self._rewriter.add(user, torch.bitwise_and, rest, term) if rest else term
             has_window = (structure.left, structure.right) != (None, None)
-            if (
-                rest
-                and not (has_window or user.fake.requires_grad)
-                and _is_for_a_cache(rest, queries, keys)
-            ):
-                lengths = self._rewriter.add(user, _FILLED_LENGTHS, rest)
+            if rest and not (has_window or tracked) and _is_for_a_cache(rest, queries, keys):
+                lengths = self._rewriter.add(user, _FILLED_LENGTHS, rest, user.argument(0, "query"))
             self._known[key] = structure, rest, lengths
         return self._known[key]
 
@@ -136,10 +149,10 @@ def _is_for_a_cache(mask: Call, queries: Any, keys: Any) -> bool:
     return spare >= _LEAST_SKIPPED_KEYS and statically_known_true(mask.fake.shape[3] == keys)
 
 
-def _filled_lengths(mask: Tensor) -> Tensor:
+def _filled_lengths(mask: Tensor, q: Tensor) -> Tensor:
     """For each sequence, one more than the last key that any query sees."""
     counts = torch.arange(1, mask.shape[3] + 1, dtype=torch.int32, device=mask.device)
-    return torch.where(mask, counts, 0).amax((1, 2, 3))
+    return torch.where(mask, counts, 0).amax((1, 2, 3)).expand(q.shape[0])
 
 
 def _attention(
@@ -164,14 +177,13 @@ def _attention(
         right = int(queries - keys) if queries > keys else 0
     causal = right == 0
     window = None if left is None and not right else (left, None if causal else right)
-    lengths = None if lengths is None else lengths.expand(q.shape[0])
     result = attention(
         q, k, v, causal=causal, window=window, scale=scale, mask=mask, cache_seqlens=lengths
     )
     return result.permute(order).contiguous().permute([order.index(axis) for axis in range(4)])
 
 
-_FILLED_LENGTHS = composite("filled_lengths(Tensor mask) -> Tensor", _filled_lengths)
+_FILLED_LENGTHS = composite("filled_lengths(Tensor mask, Tensor q) -> Tensor", _filled_lengths)
 _ATTENTION = composite(
     "routed_attention(Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? lengths, bool is_causal, "
     "int? left, int? right, float? scale, ScalarType dtype, int[] order) -> Tensor",

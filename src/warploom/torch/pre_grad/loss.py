@@ -119,7 +119,7 @@ def _loss(
     dtype: torch.dtype,
 ) -> Tensor:
     x, weight = x.reshape(-1, x.shape[-1]).to(product_dtype), weight.to(product_dtype)
-    options = {"ignore_index": ignore_index, "reduction": reduction}
+    options: dict[str, Any] = {"ignore_index": ignore_index, "reduction": reduction}
     return linear_cross_entropy(x, weight, target, **options).to(dtype)
 
 

@@ -41,6 +41,9 @@ class Rewriter:
         nodes = (node for node in self.graph.nodes if name_of(node) == name)
         return [Call(node) for node in nodes if isinstance(fake_of(node), Tensor)]
 
+    def calls_of(self, *ops: Any) -> list[Call]:
+        return [Call(node) for node in self.graph.nodes if node.target in ops]
+
     def writers(self, sources: Iterable[Call], until: Call) -> Iterator[Call]:
         """The calls, from the first of `sources` that is computed, that may write any of them."""
         nodes = [each.node for each in sources]

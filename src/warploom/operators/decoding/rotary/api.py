@@ -42,7 +42,7 @@ def rotate_and_cache(
 
 
 def public_call(problem: Rotary, operands: Operands, **options: Any) -> Callable[[], Any]:
-    given = {name: operands.get(name) for name in (*_INPUTS, "keys", "values")}
+    given: Operands = {name: operands.get(name) for name in (*_INPUTS, "keys", "values")}
     return partial(rotate_and_cache, **given, **problem.numbers(), out=operands["rotated"])
 
 

@@ -1,5 +1,7 @@
 """The formula in PyTorch, under torch.compile."""
 
+import torch
+
 from warploom.library.baseline import Baseline
 from warploom.library.reference import Operands
 from warploom.operators.decoding.rotary.problem import Rotary
@@ -9,7 +11,7 @@ from warploom.operators.decoding.rotary.reference import terms
 def baselines(problem: Rotary, on_gpu: bool) -> dict[str, Baseline]:
     def run(operands: Operands) -> Operands:
         wide, eps = {name: x.float() for name, x in operands.items()}, problem.numbers()["eps"]
-        q, k = (sum(terms(wide, name, eps)).to(operands[name].dtype) for name in "qk")  # type: ignore[attr-defined]
+        q, k = (torch.add(*terms(wide, name, eps)).to(operands[name].dtype) for name in "qk")
         return {"rotated": q, "keys": k, "values": operands["v"].clone()}
 
     return {"torch": Baseline(run, compiled=on_gpu)}

@@ -1,5 +1,6 @@
 """One warp for each head of each token. Every load is issued before the first is needed."""
 
+import functools
 import math
 import operator
 from collections.abc import Mapping
@@ -96,7 +97,8 @@ class _Kernel:
         x, cosines, sines = map(self._load, (row, cos, sin))
         if gain is not None:
             gains = self._load(gain)
-            squares = all_reduce(sum(each * each for each in x), operator.add, 32, 32 * self.warps)
+            own = functools.reduce(operator.add, (each * each for each in x))
+            squares = all_reduce(own, operator.add, 32, 32 * self.warps)
             scale = lang.let(lang.rsqrt(squares / self.width + eps))
             x = [lang.let(each * scale * factor) for each, factor in zip(x, gains, strict=True)]
         half = len(x) // 2
