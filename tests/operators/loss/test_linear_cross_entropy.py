@@ -2,11 +2,13 @@
 
 import numpy as np
 import pytest
-from plans import check, everywhere, filled
+from plans import Memory, check, everywhere, filled
 
 import warploom as wl
-from warploom.library import H100, families
+from warploom.library import H100, Config, families
+from warploom.library.reference import reference
 from warploom.operators.loss.problem import CrossEntropy
+from warploom.tuning.operands import host_operands
 
 torch = pytest.importorskip("torch")
 wt = pytest.importorskip("warploom.torch")
@@ -118,6 +120,21 @@ def test_the_kernel_makes_only_a_bad_targets_row_nan():
 def test_a_long_row_lies_in_a_cluster(place):
     problem = CrossEntropy(2, 50304, backward=True, unused=47)
     check(problem, families.candidates(problem, H100)[0], place)
+
+
+def test_a_cluster_may_overwrite_its_logits():
+    problem = CrossEntropy(2, 4096, backward=True)
+    given = host_operands(problem)
+    given["target"][...] = 5, 4000
+    expected = reference(problem, given)
+    config = Config.of("rows", tile_n=2048, threads=64, cluster=2)
+    named = problem.operands() | {"dx": problem.operands()["x"]}
+    plan = families.plan(problem, config, named, H100)
+    memory = Memory(named.values())
+    for name in "x", "target", "scale":
+        memory[named[name]][...] = given[name]
+    memory.run(plan.steps, "sim")
+    assert expected["dx"].compare(memory[named["x"]]).fault is None
 
 
 @pytest.mark.parametrize(

@@ -30,8 +30,11 @@ class Kernel(TileKernel):
         tile = self.start(x)
         logits, wanted = tile.load(x), lang.let(target[tile.rows])[:, None]
         _, columns = lang.indices(logits)
-        is_target = columns == wanted - tile.columns.start
-        chosen = tile.sum(lang.where(is_target, logits, 0.0))
+        chosen = lang.full((self.tiling.tile_m, 1), 0.0)
+        for i, _ in isa.elements(chosen):
+            row = lang.minimum(tile.rows.start + i, x.shape[1] - 1)
+            chosen[i, 0] = x[0, row, lang.minimum(lang.maximum(target[row], 0), classes - 1)]
+        isa.sync_threads()  # with the reductions, this orders those reads before any block's stores
         logits = lang.where(columns < classes - tile.columns.start, logits, -math.inf)
         peak = tile.max(logits)
         weights = isa.fast_exp2((logits - peak) * math.log2(math.e))

@@ -34,6 +34,10 @@ class CrossEntropy(Rows):
     def classes(self) -> int:
         return self.width - self.unused
 
+    @property
+    def reductions_of_a_row(self) -> int:
+        return 2
+
     def matrices(self) -> list[str]:
         return ["x", "dx"] if self.backward else ["x"]
 

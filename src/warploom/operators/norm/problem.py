@@ -41,6 +41,10 @@ class Rows(Problem):
     def flops(self) -> int:
         return (8 if self.backward else 4) * self.rows * self.width
 
+    @property
+    def reductions_of_a_row(self) -> int:
+        return 1 if self.backward else 2
+
     def matrices(self) -> list[str]:
         return ["x", "dy", "dx"] if self.backward else ["x", "y"]
 
@@ -79,6 +83,10 @@ class RmsNorm(Rows):
 
     weight: bool = True
     residual: bool = False
+
+    @property
+    def reductions_of_a_row(self) -> int:
+        return (1 + isinstance(self, LayerNorm)) * (1 + self.backward)
 
     def matrices(self) -> list[str]:
         added = ["residual"] if self.backward else ["residual", "sum"]

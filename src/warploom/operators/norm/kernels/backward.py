@@ -12,7 +12,7 @@ from warploom.operators.norm.kernels.tiling import RowKernel, RowTile, own_colum
 from warploom.tile.pipeline import wait_and_launch_dependents
 
 MOST_HELD = 24  # with more elements a thread, the column sums live in shared memory
-_SUMMED_ROWS, _SUMMED_COLUMNS = 128, 32
+_SUMMED_ELEMENTS = 4096  # that a block loads at once
 
 
 class SoftmaxGradient(TileKernel):
@@ -23,7 +23,7 @@ class SoftmaxGradient(TileKernel):
 
 
 class NormGradient(RowKernel):
-    """Each of `clusters` takes every so-manieth tile, and writes its own row of column sums."""
+    """The `clusters` take the tiles in turn, and each writes its own row of column sums."""
 
     def __call__(
         self,
@@ -46,9 +46,8 @@ class NormGradient(RowKernel):
         for turn in lang.loops(turn=lang.ceil_div(tiles - first, clusters)):
             tile = RowTile(self, width, first + turn * clusters)
             row, slope = tile.load(x), tile.load(dy)
-            if tiling.prefetch:
-                for array in x, dy:
-                    RowTile(self, width, first + (turn + 1) * clusters).prefetch(array)
+            for array in x, dy:
+                RowTile(self, width, first + (turn + 1) * clusters).prefetch(array)
             scaled = slope if weight is None else slope * tile.per_column(weight)
             row = (
                 tile.centred(row, x.dtype)
@@ -90,17 +89,17 @@ class ColumnSums:
 
     name = "column_sums"
 
+    tile_m: int
     dependent: bool
 
     def __call__(self, parts: tuple[Array, ...], totals: tuple[Array, ...]) -> None:
-        rows, width = parts[0].shape
-        isa.launch(lang.ceil_div(width, _SUMMED_COLUMNS), threads=256, dependent=self.dependent)
+        (rows, width), tile_m, tile_n = parts[0].shape, self.tile_m, _SUMMED_ELEMENTS // self.tile_m
+        isa.launch(lang.ceil_div(width, tile_n), threads=256, dependent=self.dependent)
         wait_and_launch_dependents(self.dependent)
-        first = isa.block_index() * _SUMMED_COLUMNS
-        columns = slice(first, first + _SUMMED_COLUMNS)
-        sums = [lang.full((_SUMMED_ROWS, _SUMMED_COLUMNS), 0.0) for _ in parts]
-        for turn in lang.loops(turn=lang.ceil_div(rows, _SUMMED_ROWS)):
+        columns = slice(isa.block_index() * tile_n, isa.block_index() * tile_n + tile_n)
+        sums = [lang.full((tile_m, tile_n), 0.0) for _ in parts]
+        for turn in lang.loops(turn=lang.ceil_div(rows, tile_m)):
             for own, part in zip(sums, parts, strict=True):
-                own += part[turn * _SUMMED_ROWS : turn * _SUMMED_ROWS + _SUMMED_ROWS, columns]
+                own += part[turn * tile_m : turn * tile_m + tile_m, columns]
         for own, total in zip(sums, totals, strict=True):
             copy(total[columns], lang.sum(own, axis=0))

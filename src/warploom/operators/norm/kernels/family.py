@@ -1,9 +1,10 @@
 """The one family of the row operators: its tilings, their estimates and their launches."""
 
 import itertools
+import math
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from warploom.errors import Error, TargetError
 from warploom.ir.dtypes import f32
@@ -18,7 +19,7 @@ from warploom.tile.vectors import VECTOR_BYTES
 
 _THREADS = (32, 64, 128, 256, 512, 1024)
 _CLUSTERS = (1, 2, 4, 8, 16)
-_REGISTERS = 65536
+_REGISTERS, _MOST_HELD = 65536, 80
 _KERNELS = {  # by whether the problem is a softmax, and whether it is a gradient
     (True, False): forward.Softmax,
     (True, True): backward.SoftmaxGradient,
@@ -28,34 +29,81 @@ _KERNELS = {  # by whether the problem is a softmax, and whether it is a gradien
 
 
 def candidates(problem: Rows, gpu: Gpu, split_k: int) -> list[Config]:
-    vector, found = 16 // problem.dtype.size_bytes, []
+    large = problem.bytes_moved > gpu.l2_bytes // 2 and not _loops(problem)
+    has_weights = problem.vectors() and not problem.backward
+    found = []
+    for shape, early, ahead in itertools.product(
+        _shapes(problem), (False, True) if has_weights else (False,), (0, 5) if large else (0,)
+    ):
+        tiling = replace(shape, early_weights=early, lookahead_mib=ahead)
+        resident = max(1, _resident_blocks(problem, tiling, gpu))
+        found.append(as_config("rows", replace(tiling, blocks_per_sm=resident)))
+    return found
+
+
+def _shapes(problem: Rows) -> list[Tiling]:
+    """Those that give each thread whole vectors, and leave under half of a tile empty."""
+    vector, found = VECTOR_BYTES // problem.dtype.size_bytes, []
     for cluster, row_threads in itertools.product(_CLUSTERS, (1, 2, 4, 8, 16, *_THREADS)):
-        vectors = -(-problem.width // (cluster * row_threads * vector))
-        tile_n = max(vectors, 1) * row_threads * vector
-        if tile_n * cluster >= 2 * max(problem.width, vector) or (cluster > 1 and tile_n < 1024):
+        vectors = max(1, -(-problem.width // (cluster * row_threads * vector)))
+        tile_n = vectors * row_threads * vector
+        too_wide = tile_n * cluster >= 2 * max(problem.width, vector)
+        too_narrow = (cluster > 1 and tile_n < 2048) or (row_threads < 32 and vectors > 1)
+        if too_wide or too_narrow or vectors * vector > _MOST_HELD:
             continue
-        if vectors > 8 or (row_threads < 32 and vectors > 1):
-            continue
-        for threads, repeats in itertools.product((128, 256), (1, 2, 4)):
+        for threads, repeats in itertools.product((64, 128, 256), (1, 2, 4)):
             threads = max(threads, row_threads)
-            if repeats == 1 or (vectors * repeats <= 4 and cluster == 1):
-                tiling = Tiling(threads // row_threads * repeats, tile_n, threads, cluster)
-                found += _with_options(problem, tiling)
-    return [as_config("rows", tiling) for tiling in dict.fromkeys(found)]
-
-
-def _with_options(problem: Rows, tiling: Tiling) -> list[Tiling]:
-    if not isinstance(problem, RmsNorm):
-        return [tiling]
-    if problem.backward:
-        return [replace(tiling, blocks_per_sm=max(1, _resident_blocks(problem, tiling)))]
-    return [replace(tiling, early_weights=early) for early in (False, True)]
+            if repeats * vectors * vector <= (_MOST_HELD if cluster > 1 else 32) or repeats == 1:
+                found.append(Tiling(threads // row_threads * repeats, tile_n, threads, cluster))
+    return list(dict.fromkeys(found))
 
 
 def estimate(problem: Rows, config: Config, gpu: Gpu) -> float:
-    tiling = _tiling(problem, config, gpu)
-    unusual = 0.01 * tiling.cluster + 0.001 * abs(tiling.held - 24) + 0.00001 * tiling.threads
-    return roofline.launch_us(roofline.memory_us(problem.bytes_moved, gpu)) * (1 + unusual)
+    return time_us(demands(problem, config, gpu))
+
+
+class Demands(NamedTuple):
+    memory_us: float
+    weights_us: float  # the same, for weights that are too long to stay in L1
+    waves: float
+    held: float
+    reductions: float
+    warps: float  # doublings of those that share a row
+    blocks: float  # the same, for the blocks of a cluster
+    ahead: float
+    late_weights: float
+    crowd: float  # thousands of elements that share an SM
+
+
+def demands(problem: Rows, config: Config, gpu: Gpu) -> Demands:
+    t = _tiling(problem, config, gpu)
+    blocks = -(-problem.rows // t.tile_m) * t.cluster
+    weights = 0 if problem.backward else len(problem.vectors())
+    weight_bytes = weights * problem.width * problem.dtype.size_bytes
+    missed = min(1.0, weight_bytes / (256 << 10))
+    return Demands(
+        memory_us=roofline.memory_us(problem.bytes_moved, gpu, efficiency=1),
+        weights_us=roofline.memory_us(missed * weight_bytes * blocks / t.cluster, gpu, 1),
+        waves=max(1.0, blocks / (gpu.sms * t.blocks_per_sm)),
+        held=t.held * (1 + ("dy" in problem.matrices())),
+        reductions=problem.reductions_of_a_row,
+        warps=math.log2(max(1.0, t.threads / t.tile_m / 32)),
+        blocks=math.log2(t.cluster),
+        ahead=t.lookahead_mib > 0 or _loops(problem),
+        late_weights=weights > 0 and not t.early_weights,
+        crowd=min(t.blocks_per_sm, -(-blocks // gpu.sms)) * t.tile_m * t.tile_n / 1000,
+    )
+
+
+def time_us(d: Demands, rates: Any = (0.8, 0.3, 0.1, 0.03, 0.08, 0.004, 0.1, 0.01, 0.5)) -> float:
+    load, saved, reduction, warps, blocks, held, late, crowd, weights = rates
+    waits = d.reductions * (reduction + warps * d.warps + blocks * d.blocks)
+    life = load - saved * d.ahead + waits + held * d.held + late * d.late_weights + crowd * d.crowd
+    return roofline.slowest(d.memory_us, weights * (d.memory_us + d.weights_us), d.waves * life)
+
+
+def _loops(problem: Rows) -> bool:
+    return isinstance(problem, RmsNorm) and problem.backward
 
 
 def _column_sums(problem: Rows) -> int:
@@ -63,17 +111,23 @@ def _column_sums(problem: Rows) -> int:
 
 
 def _registers(problem: Rows, tiling: Tiling) -> int:
-    """About how many a thread needs."""
-    if "dy" not in problem.matrices():
-        early = len(problem.vectors()) * problem.dtype.size_bytes / 4 * tiling.early_weights
-        return int(24 + tiling.held * (1.15 + early))
-    sums = _column_sums(problem) * (tiling.held <= backward.MOST_HELD)
-    return int(40 + tiling.held * (2.7 + sums))
+    """About how many a thread needs, so as not to spill."""
+    words = problem.dtype.size_bytes / 4
+    if _loops(problem):
+        sums = _column_sums(problem) * (tiling.held <= backward.MOST_HELD)
+        return int(36 + tiling.held * (2.2 + words + sums))
+    if problem.width * problem.dtype.size_bytes % VECTOR_BYTES:  # each element has an address
+        return 32 + 2 * tiling.held
+    others = words * (len(problem.matrices()) > 2) * 1.5
+    weights = len(problem.vectors()) * (words if tiling.early_weights else 0.12)
+    return int(22 + 4 * problem.reductions_of_a_row + tiling.held * (1 + others + weights))
 
 
-def _resident_blocks(problem: Rows, tiling: Tiling) -> int:
-    by_registers = _REGISTERS // (_registers(problem, tiling) * tiling.threads)
-    return min(by_registers, 2048 // tiling.threads)
+def _resident_blocks(problem: Rows, tiling: Tiling, gpu: Gpu) -> int:
+    """Each of an SM's four quarters has its own registers, which it deals to warps in eights."""
+    warps = 4 * min(16, _REGISTERS // 128 // (-(-_registers(problem, tiling) // 8) * 8))
+    shared_bytes = 2048 + 4 * tiling.tile_m * tiling.tile_n * _column_sums(problem)
+    return min(warps * 32 // tiling.threads, gpu.shared_bytes // shared_bytes, 32)
 
 
 def plan(problem: Rows, config: Config, operands: Mapping[str, Strided], gpu: Gpu) -> Plan:
@@ -121,7 +175,7 @@ def _gradient_plan(
     }
     steps = [step(kernel, clusters=clusters, **arguments, **parts)]
     if totals:
-        adder = backward.ColumnSums(kernel.dependent)
+        adder = backward.ColumnSums(512 if clusters > 64 else 64, kernel.dependent)
         steps.append(step(adder, parts=(*parts.values(),), totals=(*totals.values(),)))
     return Plan(tuple(steps), dict.fromkeys(parts, clusters * problem.width * f32.size_bytes))
 
@@ -135,7 +189,12 @@ def _argument(array: Strided, width: int, ragged: bool) -> Sized:
 
 
 def _tiling(problem: Rows, config: Config, gpu: Gpu) -> Tiling:
-    allowed = {"tile_m": range(1, 1025), "tile_n": range(1, 65537), "blocks_per_sm": range(1, 33)}
+    allowed = {
+        "tile_m": range(1, 1025),
+        "tile_n": range(1, 65537),
+        "blocks_per_sm": range(1, 33),
+        "lookahead_mib": range(65),
+    }
     tiling = read_settings(
         Tiling, config, threads=range(32, 1025, 32), cluster=_CLUSTERS, **allowed
     )
@@ -143,8 +202,9 @@ def _tiling(problem: Rows, config: Config, gpu: Gpu) -> Tiling:
         raise TargetError(f"clusters need sm_90, and the {gpu.name} is {gpu.target}.")
     if tiling.tile_n * tiling.cluster < problem.width:
         raise Error(f"a cluster holds {tiling.tile_n * tiling.cluster} of {problem.width} columns.")
-    if _registers(problem, tiling) > min(255, _REGISTERS // tiling.threads):
-        raise Error(f"{tiling.held} elements a thread do not fit in its registers.")
-    if 4 * tiling.tile_m * tiling.tile_n * _column_sums(problem) > gpu.shared_bytes - 4096:
-        raise Error("the column sums do not fit in shared memory.")
+    if not _resident_blocks(problem, tiling, gpu) or tiling.held > _MOST_HELD:
+        raise Error(f"{tiling.held} elements a thread do not fit in one SM.")
+    row_threads = tiling.threads // math.gcd(tiling.threads, tiling.tile_m)
+    if tiling.tile_n % (row_threads * VECTOR_BYTES // problem.dtype.size_bytes):
+        raise Error("the tile does not give each thread whole vectors.")
     return tiling

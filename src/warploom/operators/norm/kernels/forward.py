@@ -21,15 +21,17 @@ class TileKernel(RowKernel):
         self.launch(lang.ceil_div(rows, tiling.tile_m), batches)
         index = isa.block_index() // tiling.cluster
         tile = RowTile(self, width, index, isa.block_index("y"))
-        if tiling.prefetch:  # while the kernel before ends; L2 is coherent, so that is safe
-            with lang.when(isa.block_index() < _FIRST_WAVE):
-                tile.prefetch(x)
-            with lang.when(index == 0):
-                for vector in (each for each in vectors if each is not None):
-                    tile.prefetch(vector)
+        # These run while the kernel before ends. L2 is coherent, so that is safe.
+        with lang.when(isa.block_index() < _FIRST_WAVE):
+            tile.prefetch(x)
+        with lang.when(index == 0):
+            for vector in (each for each in vectors if each is not None):
+                tile.prefetch(vector)
         wait_and_launch_dependents(self.dependent)
-        if tiling.lookahead:
-            RowTile(self, width, index + tiling.lookahead, isa.block_index("y")).prefetch(x)
+        if tiling.lookahead_mib:
+            tile_bytes = tiling.tile_m * tiling.tile_n * tiling.cluster * x.dtype.size_bytes
+            ahead = lang.ceil_div(tiling.lookahead_mib << 20, tile_bytes)
+            RowTile(self, width, index + ahead, isa.block_index("y")).prefetch(x)
         return tile
 
 

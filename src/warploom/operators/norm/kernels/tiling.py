@@ -12,16 +12,20 @@ from warploom.lower.tiles.blocked import blocked_layout
 
 @dataclass(frozen=True, slots=True)
 class Tiling:
-    """A block holds `tile_m` rows by `tile_n` columns in registers. A cluster holds whole rows."""
+    """A block holds `tile_m` rows by `tile_n` columns in registers. A cluster holds whole rows.
+
+    Registers are limited so that `blocks_per_sm` fit. `early_weights` loads the weights before the
+    reductions, which costs registers. A block brings the rows `lookahead_mib` ahead of its own to
+    L2, which keeps memory busy while blocks wait for their reductions.
+    """
 
     tile_m: int = 1
     tile_n: int = 4096
     threads: int = 256
     cluster: int = 1
-    blocks_per_sm: int = 1  # that the registers must allow
-    prefetch: bool = False
-    lookahead: int = 0
-    early_weights: bool = False  # load them before the reduction, at a cost in registers
+    blocks_per_sm: int = 1
+    early_weights: bool = False
+    lookahead_mib: int = 0
 
     @property
     def held(self) -> int:
