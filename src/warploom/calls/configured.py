@@ -5,6 +5,7 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
+from warploom.calls import overlapping_rows
 from warploom.calls.performing import perform
 from warploom.calls.programs import load
 from warploom.errors import Error
@@ -30,8 +31,11 @@ def precompile(problem: Problem, config: Config, gpu: Gpu, constant_weights: boo
     operands = problem.operands()
     if name := problem.weights:
         operands[name] = dataclasses.replace(operands[name], constant=constant_weights)
-    for step in families.plan(problem, config, operands, gpu).steps:
+    plan = families.plan(problem, config, operands, gpu)
+    for step in plan.steps:
         load(step.recipe, gpu)
+    if overlapping_rows.occur_in(plan):
+        overlapping_rows.probe_kernel(gpu)
 
 
 @functools.cache

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from warploom import dispatch, isa, lang, runtime
+from warploom.calls import overlapping_rows
 from warploom.errors import SimulationError
 from warploom.ir import Proc
 from warploom.ir.dtypes import f32
@@ -66,6 +67,7 @@ def build_program(request: Request, signature: Signature, device: int | None) ->
 
     def build(config: Config, gpu: Gpu) -> Program:
         plan = families.plan(request.problem, config, request.operands, gpu)
+        plan = overlapping_rows.for_device(plan, device, gpu)
         return _link(_with_stored_numbers(plan, request, signature), request, slots, device, gpu)
 
     if request.choice:

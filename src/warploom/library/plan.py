@@ -15,7 +15,7 @@ class Strided:
 
     Strides and the offset count elements. `alignment_bytes` is the largest power of two, up to
     16, that divides the base's address. `constant` is the caller's promise that no unfinished work
-    writes the memory.
+    writes the memory. An `overlapping` view has rows that share elements, and is for TMA.
     """
 
     base: str
@@ -25,6 +25,7 @@ class Strided:
     offset: int = 0
     alignment_bytes: int = 16
     constant: bool = False
+    overlapping: bool = False
 
     @staticmethod
     def packed(base: str, dtype: DType, *shape: int) -> "Strided":

@@ -286,7 +286,7 @@ def _folded(
 
 
 def fold_image(form: CanonicalForm, problem: Conv2d, x: Strided) -> tuple[Conv2d, Strided, int]:
-    """Takes each row of a window as one wide pixel. Those pixels overlap, which TMA allows.
+    """Takes each row of a window as one wide pixel. Those pixels overlap.
 
     Returns that problem, its image, and the padded channels of one pixel of the original.
     """
@@ -298,6 +298,7 @@ def fold_image(form: CanonicalForm, problem: Conv2d, x: Strided) -> tuple[Conv2d
     x = form.copied(x, (problem.batch, height, width, pixel), (0, 0, problem.padding[1], 0))
     wide = taps * pixel
     x = replace(x, shape=(*x.shape[:2], columns, wide), strides=(*x.strides[:2], across * pixel, 1))
+    x = replace(x, overlapping=wide > across * pixel)
     folded = replace(
         problem,
         size=(height, columns),
