@@ -55,7 +55,7 @@ class Sized:
     packed: bool = False
     constant: bool = False
     aligned: bool = False
-    strides: tuple[int, ...] | None = None  # to compile in, in place of `axis`
+    strides: tuple[int | str, ...] | None = None  # to compile in, in place of `axis`
 
 
 # An int is an i32, and a float or a Scalar is an f32. An `ir.Const` has a type of its own.

@@ -12,7 +12,7 @@ from warploom.operators.quantized.joined import joined_linear
 from warploom.operators.quantized.packing import PARTS, Packed
 from warploom.operators.quantized.problem import QuantizedLinear
 
-MMA = Config.of("mma", rows=32, warps=2, stages=1, ahead=1)
+MMA = Config.of("mma", rows=32, warps=2, stages=1)
 WGMMA = Config.of("wgmma", tile_m=64, tile_n=16, stages=2, consumers=1, split_k=2)
 # Widths, the activation, the configuration, and the launches that it takes.
 CASES = {

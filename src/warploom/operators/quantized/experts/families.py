@@ -146,8 +146,7 @@ class _Mma:
         epilogue, capacity = arguments.epilogue_of(product.layer), capacity_for(product.experts)
         return step(
             GroupedMmaKernel(shape, epilogue, capacity, has_dependent_launch(gpu)),
-            x=mma.tokens_argument(operands["a"]),
-            weights=mma.weight_arguments([product.weight]),
+            **mma.product_arguments(operands["a"], [product.weight]),
             d=operands["d"],
             groups=Groups.of(operands["offsets"], product.layer.m),
             row_tiles=product.most_tiles(shape.most_tokens),

@@ -65,6 +65,7 @@ class GroupedMmaKernel:
         self,
         x: Array,
         weights: Sequence[Packed],
+        heights: Sequence[Value],
         d: Array,
         groups: Groups,
         row_tiles: Value,
@@ -73,7 +74,7 @@ class GroupedMmaKernel:
     ) -> None:
         s, n = self.shape, d.shape[1]
         blocks = row_tiles, lang.ceil_div(n, s.outputs)
-        isa.launch(*blocks, threads=32 * s.warps, dependent=self.dependent)
+        s.launch(blocks, self.dependent)
         table = GroupTable(groups, self.capacity, s.most_tokens, self.dependent)
         isa.sync_threads()
         with lang.when(isa.block_index() < table.row_tiles):
@@ -83,19 +84,16 @@ class GroupedMmaKernel:
                 start + (isa.block_index() - table.first_tiles[expert]) * s.most_tokens
             )
             product, first_column = BlockProduct(s, x), isa.block_index("y") * s.outputs
-            product.select([weight.at(expert) for weight in weights], first_column, n)
-            product.clear_unloaded_tokens()
+            product.select([weight.at(expert) for weight in weights], heights[0], first_column, n)
             if groups.early:  # all that came before the sort has ended, so the weights are settled
                 product.load_first_weights()
             if self.dependent:
                 isa.wait_for_previous_kernel()
                 isa.let_next_kernel_start()
-            if not groups.early:
-                product.load_first_weights()
             rows = [lang.let(lang.minimum(first + slot, end - 1)) for slot in product.token_slots()]
             rows = [lang.let(sources[row], "token") for row in rows] if sources else rows
             exists = [first + slot < end for slot in product.token_slots()]
-            product.multiply(list(zip(rows, exists, strict=True)))
+            product.multiply(list(zip(rows, exists, strict=True)), groups.early)
             product.share()
             for token, column, sums in product.outputs(end - first, first_column, n):
                 row = destinations[first + token] if destinations else first + token

@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 
 from warploom.errors import Error
 from warploom.library import Config, Gpu, Plan, Strided, roofline
-from warploom.library.launching import Sized, has_dependent_launch, step
+from warploom.library.launching import Argument, Sized, has_dependent_launch, step
+from warploom.library.problem import MAX_SIZE
 from warploom.library.settings import POLICIES, as_config, read_settings
 from warploom.operators.quantized.kernels import arguments
 from warploom.operators.quantized.kernels.mma_kernel import TILE_ROWS, VECTOR, MmaKernel, MmaShape
@@ -14,7 +15,6 @@ from warploom.operators.quantized.packing import BLOCK_K, ROW_WORDS, Packed
 from warploom.operators.quantized.problem import QuantizedLinear
 
 MOST_GRID_ROWS = 65535
-_SM_REGISTERS = 65536
 # Rows, warps and stages.
 SHAPES = (
     (16, 4, 2), (16, 8, 2), (16, 8, 4), (16, 16, 2), (32, 2, 1), (32, 4, 1), (32, 4, 2), (32, 8, 1),
@@ -31,7 +31,6 @@ class Settings:
     warps: int = 4
     stages: int = 1
     prefetch: int = 32
-    ahead: int = 0
     early: bool = True
     policy: str = ""
 
@@ -63,7 +62,7 @@ def launch_us(
 ) -> float:
     """The busiest SM's time, were memory infinitely wide. Each block has so many `tokens`."""
     s, own = shape, math.ceil(blocks / gpu.sms)
-    resident = min(_SM_REGISTERS // (32 * s.warps * _registers(s)), gpu.shared_bytes // _shared(s))
+    resident = s.blocks_per_sm
     steps = math.ceil(depth_blocks / s.warps)
     step_instructions = s.rows // TILE_ROWS * (105 + 1.5 * s.tokens) + 30 + 3 * s.tokens
     issue_us = own * s.warps * steps * step_instructions / 3.2 / roofline.CYCLES_PER_US
@@ -90,31 +89,35 @@ def plan(
     )
     launch = step(
         kernel,
-        x=tokens_argument(arguments.tokens_of(problem, operands)),
-        weights=weight_arguments(weights),
+        **product_arguments(arguments.tokens_of(problem, operands), weights),
         out=arguments.epilogue_operands(operands),
         prefetch=s.prefetch,
     )
     return arguments.plan_with((launch,), problem, operands, gpu)
 
 
-def tokens_argument(x: Strided) -> Sized:
-    """Aligned [token, k] as `BlockProduct` takes it."""
+def product_arguments(x: Strided, weights: Sequence[Packed]) -> dict[str, Argument]:
+    """Aligned [token, k], and weights, as `BlockProduct` takes them but for the experts' axis."""
+
+    def lines(array: Strided | None, name: str, length: int, constant: bool) -> Sized | None:
+        if array is None:
+            return None
+        shape = array.shape[0], math.prod(array.shape[1:]) // length, length
+        flat = replace(array, shape=shape, strides=(shape[1] * length, length, 1))
+        return Sized(flat, ("experts", name, length), packed=True, constant=constant)
+
+    def flattened(weight: Packed, number: int) -> Packed:
+        constant = weight.codes.constant
+        tables = (lines(table, f"strips{number}", TILE_ROWS, constant) for table in weight[1:])
+        return Packed(lines(weight.codes, f"lines{number}", ROW_WORDS, constant), *tables)
+
     tokens, k = x.shape
     vectors = replace(x, shape=(tokens, k // VECTOR, VECTOR), strides=(x.strides[0], VECTOR, 1))
-    return Sized(vectors, ("tokens", "vectors", VECTOR), 2)
-
-
-def weight_arguments(weights: Sequence[Packed]) -> tuple[Packed, ...]:
-    """As `BlockProduct` takes them, but for the experts' axis."""
-
-    def sized(weight: Packed, rows: str) -> Packed:
-        options = {"packed": True, "constant": weight.codes.constant}
-        sizes = "experts", "scale_groups", rows
-        codes = Sized(weight.codes, ("experts", "blocks", rows, ROW_WORDS), **options)
-        return Packed(codes, *(x and Sized(x, sizes, **options) for x in weight[1:]))
-
-    return tuple(sized(weight, f"rows{number}") for number, weight in enumerate(weights))
+    return {
+        "x": Sized(vectors, ("tokens", "vectors", VECTOR), strides=("token_stride", VECTOR, 1)),
+        "weights": tuple(flattened(weight, number) for number, weight in enumerate(weights)),
+        "heights": tuple(weight.codes.shape[2] for weight in weights),
+    }
 
 
 def checked_shape(
@@ -122,20 +125,23 @@ def checked_shape(
 ) -> MmaShape:
     """Raises `Error` if the settings cannot serve."""
     gated = problem.activation == "swiglu"
-    shape = MmaShape(problem.encoding, s.rows, tokens, s.warps, s.stages, gated, s.policy, s.ahead)
+    ragged = gated and problem.out_columns % TILE_ROWS != 0
+    shape = MmaShape(problem.encoding, s.rows, tokens, s.warps, s.stages, gated, ragged, s.policy)
+    if problem.weight_bytes > 16 * MAX_SIZE:
+        raise Error("the weight's rows and groups are too many to count in 32 bits.")
     if gated and s.rows % (2 * TILE_ROWS):
         raise Error(f"a gate and a value each take rows in {TILE_ROWS}s.")
-    if _registers(shape) > min(232, _SM_REGISTERS // (32 * s.warps)):
-        raise Error("so many warps with so many loads in flight would spill registers.")
-    if _shared(shape) + reserved_bytes > gpu.shared_bytes:
-        raise Error("the warps' stages of tokens do not fit in shared memory.")
+    if shape.shared_bytes + reserved_bytes > gpu.shared_bytes:
+        raise Error("the warps' stages do not fit in shared memory.")
+    if shape.registers > 232 or not shape.blocks_per_sm:
+        raise Error("so many warps with so many rows would spill registers.")
     return shape
 
 
 def settings_of(config: Config) -> Settings:
     return read_settings(
-        Settings, config, rows=range(16, 65, 16), warps=(1, 2, 4, 8, 16), stages=range(1, 5),
-        prefetch=range(1 << 16), ahead=range(17), policy=POLICIES,
+        Settings, config, rows=range(16, 65, 16), warps=(1, 2, 4, 8, 16), stages=range(1, 9),
+        prefetch=range(1 << 16), policy=POLICIES,
     )  # fmt: skip
 
 
@@ -144,14 +150,3 @@ def _shape(problem: QuantizedLinear, s: Settings, gpu: Gpu) -> MmaShape:
     if problem.m > MOST_GRID_ROWS * tokens:
         raise Error(f"the mma family takes at most {MOST_GRID_ROWS * tokens:,} tokens.")
     return checked_shape(problem, s, tokens, gpu)
-
-
-def _registers(s: MmaShape) -> int:
-    """About how many a thread needs."""
-    tiles, tables = s.rows // TILE_ROWS, s.encoding.block_groups * (1 + s.encoding.zero_points)
-    weights = s.stages * tiles * (8 + 2 * tables)
-    return 30 + weights + tiles * (2 + s.tokens // 2) + 3 * s.tokens
-
-
-def _shared(s: MmaShape) -> int:
-    return s.warps * s.stages * s.tokens * BLOCK_K * 2

@@ -1,7 +1,10 @@
 """From packed words to tensor-core operands, in registers."""
 
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
 
 from warploom import isa, lang
 from warploom.ir.dtypes import DType, bf16, f16, f32, u8, u16, u32
@@ -13,21 +16,43 @@ WORD_DEPTH = 32  # of K, that one word of each of four lanes covers
 
 _BOTH_HALVES = 0x00010001
 _AND_THEN_OR = (0xF0 & 0xCC) | 0xAA
-# The floats 128 and 1024, whose last place is 1: with a code in their low bits they are sums.
-_MAGIC = {bf16: 0x4300, f16: 0x6400}
+# A word's nibbles 0 and 4 are a low pair, and 1 and 5 a high one. A shift by 8 gives two more.
+_MASKS = (0x000F, 0x00F0)
 # Where E2M1's three magnitude bits go, and the power of two that then mends the exponent's bias.
 _E2M1_SHIFT = {bf16: 6, f16: 9}
-_E2M1_FACTOR = {bf16: 0x7E80, f16: 0x7400}
+_E2M1_FACTOR = {bf16: 2.0**126, f16: 2.0**14}
+# Where a scale is folded into the unpacking, weights come out this much smaller. See `_folded`.
+_FOLDED_UNIT = 2.0**-32
 
-Pairs = Callable[[Value], Value]
+Unpack = Callable[[Value], list[Value]]
+"""From a word to its four pairs."""
+
+
+class _Reading(NamedTuple):
+    """A float whose low byte is b, and whose other `bits` are these, is `base + b * step`."""
+
+    bits: int
+    base: float
+    step: float
+    unit: float  # what a code is multiplied to: 1, unless the factor would be out of range
+
+
+# bfloat16 has only seven bits of fraction. But subnormals run on evenly into the first exponent.
+_READINGS = {f16: _Reading(0x6400, 1024.0, 1.0, 1.0), bf16: _Reading(0, 0.0, 2.0**-133, 2.0**-6)}
 
 
 class Unpacker:
-    """Turns words into pairs of `dtype`. Before scaling they are small numbers, and exact."""
+    """Turns words into pairs of `dtype`.
+
+    `unscaled` gives exact multiples of `unit`. `scaled` gives rounded weights times `scaled_unit`.
+    """
 
     def __init__(self, encoding: Encoding, dtype: DType) -> None:
-        self.encoding, self.dtype = encoding, dtype
+        self.encoding, self.dtype, self.reading = encoding, dtype, _READINGS[dtype]
         self.x2 = isa.bf16x2 if dtype == bf16 else isa.f16x2
+        self.unit = 1.0 if encoding.format == "mxfp4" else self.reading.unit
+        self.folds = dtype == encoding.scale_dtype == bf16 and not encoding.zero_points
+        self.scaled_unit = _FOLDED_UNIT if self.folds else self.unit
 
     def operand(self, rows: int, depth: int) -> tuple[Array, Array]:
         """An A fragment of a warp's 16 rows or a warpgroup's 64, and its registers.
@@ -38,25 +63,62 @@ class Unpacker:
         held = lang.alloc(self.dtype, rows, depth, space="fragment", layout=layout, name="weights")
         return held, lang.alloc(u32, depth // WORD_DEPTH, 4, 2, over=held, name="pairs")
 
-    def offset(self, zero_point: Value | None) -> Any:
-        """What `pairs` subtracts, for a group with this zero point."""
-        if zero_point is None:
-            return _word((_MAGIC[self.dtype] + SYMMETRIC_ZERO) * _BOTH_HALVES)
-        return lang.let((lang.cast(zero_point, u32) + _MAGIC[self.dtype]) * _BOTH_HALVES, "offset")
-
-    def pairs(self, word: Value, offset: Any) -> list[Value]:
-        """The word's four pairs, without their scale."""
+    def unscaled(self, zero_point: Value | None) -> Unpack:
+        """For a group with this zero point. A pair takes a mask and one multiply-add."""
         if self.encoding.format == "mxfp4":
-            return [self._e2m1_pair(word, 4 * j) for j in range(4)]
-        mask, magic = _word(0xF * _BOTH_HALVES), _word(_MAGIC[self.dtype] * _BOTH_HALVES)
-        biased = (isa.lop3(word >> 4 * j, mask, magic, _AND_THEN_OR) for j in range(4))
-        return [self.x2.sub(pair, offset) for pair in biased]
+            return lambda word: [self._e2m1_pair(word, 4 * j) for j in range(4)]
+        _, base, step, unit = self.reading
+        factors = unit / step, unit / step / 16
+        if zero_point is None:
+            offsets = [self._both(-base * factor - SYMMETRIC_ZERO * unit) for factor in factors]
+        else:
+            zeros = lang.let(lang.cast(zero_point, u32) * _BOTH_HALVES | self._bits, "zeros")
+            negated = self._both(-factors[0])
+            offsets = [
+                lang.let(self.x2.fma(zeros, negated, self._both(base * (factors[0] - factor))))
+                for factor in factors
+            ]
+        return partial(self._multiply_add, [self._both(factor) for factor in factors], offsets)
 
-    def scaling(self, scale: Value) -> Pairs:
+    def scaled(self, scale: Value, zero_point: Value | None) -> Unpack:
+        if self.folds:
+            return self._folded(scale)
+        unpack, multiply = self.unscaled(zero_point), self._scaling(scale)
+        return lambda word: [multiply(pair) for pair in unpack(word)]
+
+    def _folded(self, scale: Value) -> Unpack:
+        """`code * scale - 8 * scale` rounds once, as the product of the difference would.
+
+        Reading a code as a subnormal takes a factor of 2^133, which only fits in a smaller unit.
+        """
+        scales, factor = _repeated(scale), _FOLDED_UNIT / self.reading.step
+        low, high, offset = (
+            lang.let(self.x2.mul(scales, self._both(number)))
+            for number in (factor, factor / 16, -SYMMETRIC_ZERO * _FOLDED_UNIT)
+        )
+        return partial(self._multiply_add, [low, high], [offset, offset])
+
+    def _multiply_add(self, factors: list[Value], offsets: list[Value], word: Value) -> list[Value]:
+        pairs = []
+        for shifted in word, lang.let(word >> 8):
+            for mask, factor, offset in zip(_MASKS, factors, offsets, strict=True):
+                codes = isa.lop3(shifted, _word(mask * _BOTH_HALVES), self._bits, _AND_THEN_OR)
+                pairs.append(self.x2.fma(codes, factor, offset))
+        return pairs
+
+    @property
+    def _bits(self) -> Value:
+        return _word(self.reading.bits * _BOTH_HALVES)
+
+    def _both(self, number: float) -> Value:
+        """A constant in both halves."""
+        return _word(int(np.array(number, self.dtype.numpy).view(np.uint16)) * _BOTH_HALVES)
+
+    def _scaling(self, scale: Value) -> Callable[[Value], Value]:
         """The function that multiplies a pair by a stored scale, and rounds it to `dtype`."""
         x2 = self.x2
         if scale.dtype == self.dtype:
-            both = lang.let(lang.cast(lang.bitcast(scale, u16), u32) * _BOTH_HALVES, "scale")
+            both = _repeated(scale)
             return lambda pair: x2.mul(pair, both)
         wide = lang.let(scale_value(scale), "scale")
         head = lang.let(x2.pack(wide, wide), "head")
@@ -77,7 +139,7 @@ class Unpacker:
         magnitude = _shifted(word, shift - position) & _word((7 << shift) * _BOTH_HALVES)
         sign, sign_mask = _shifted(word, 12 - position), _word(0x8000 * _BOTH_HALVES)
         tiny = isa.lop3(sign, sign_mask, magnitude, _AND_THEN_OR)
-        return self.x2.mul(tiny, _word(_E2M1_FACTOR[self.dtype] * _BOTH_HALVES))
+        return self.x2.mul(tiny, self._both(_E2M1_FACTOR[self.dtype]))
 
 
 def scale_value(stored: Value) -> Value:
@@ -87,6 +149,10 @@ def scale_value(stored: Value) -> Value:
     bits = lang.maximum(lang.cast(stored, u32) << 23, _word(1 << 22))  # 2^-127 is subnormal
     power = lang.let(lang.bitcast(bits, f32), "power")
     return lang.fma(power, 0.0, power)
+
+
+def _repeated(half: Value) -> Value:
+    return lang.let(lang.cast(lang.bitcast(half, u16), u32) * _BOTH_HALVES, "both")
 
 
 def _shifted(word: Value, left: int) -> Value:

@@ -45,7 +45,7 @@ class Settings:
     split_k: int = 1
     per_sm: int = 1
     group: int = 8
-    prefetch: int = 4
+    prefetch: int = 2
     lead: int = 2
     direct: bool = False
     policy: str = ""
@@ -238,17 +238,17 @@ def _tilings(problem: QuantizedLinear, gpu: Gpu) -> Iterator[Settings]:
     for width in _WIDTHS:
         if not min(covering, 64) <= width <= covering:
             continue
-        for rows, consumers in (64, 1), (128, 1), (128, 2), (192, 3), (256, 2):
+        for rows, consumers in (64, 1), (128, 2), (192, 3), (256, 2):
             s = settings_for(rows, width, consumers)
             yield s
-            if width >= 128 and rows >= 128:
-                yield replace(s, cluster_m=2)
+            if width <= 16 and rows == ROWS * consumers:
+                yield replace(s, tile_k=2 * BLOCK_K, unpack_k=BLOCK_K)
 
 
 def _splits(problem: QuantizedLinear, s: Settings, gpu: Gpu) -> list[int]:
     tiles = math.ceil(problem.n / s.tile_m) * math.ceil(problem.m / s.tile_n)
     return [1] + [
-        ways for ways in (2, 3, 4, 6, 8) if tiles * ways <= 2 * gpu.sms and s.cluster_m == 1
+        ways for ways in (2, 3, 4) if tiles * ways <= 2 * gpu.sms and s.cluster_m == 1
     ]
 
 

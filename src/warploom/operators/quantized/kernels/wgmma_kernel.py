@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 from warploom import isa, lang
 from warploom.ir.dtypes import DType, u8, u32
 from warploom.lang import Array, Value
-from warploom.operators.quantized.kernels.unpacking import WORD_DEPTH, Unpacker
+from warploom.operators.quantized.kernels.unpacking import WORD_DEPTH, Unpack, Unpacker
 from warploom.operators.quantized.packing import BLOCK_K, ROW_MULTIPLE, ROW_WORDS, Encoding, Packed
 from warploom.tile import gemm
 from warploom.tile.cluster import ClusterCoordinate
@@ -197,9 +197,12 @@ class UnpackingLoop(MainLoop):
         after_issue()
         isa.sync_warp()
         deferred.finish()
+        if self.unpacker.scaled_unit != 1:
+            for i, j in isa.elements(accumulator):
+                accumulator[i, j] *= 1 / self.unpacker.scaled_unit
 
-    def _read_block(self, row_block: int, block: int) -> list[tuple[Array, list[Any]]]:
-        """For each of this thread's two rows: its words, and each group's offset and scaling."""
+    def _read_block(self, row_block: int, block: int) -> list[tuple[Array, list[Unpack]]]:
+        """For each of this thread's two rows: its words, and how each group unpacks."""
         spec, stage, lane = self.spec, self.cursor.stage, isa.lane_index()
         producer = self.producers[0]
         assert isinstance(producer, WeightProducer)
@@ -213,18 +216,18 @@ class UnpackingLoop(MainLoop):
             isa.copy(words, codes[stage, half, block, strip, first : first + 4])
             row, groups = ROW_MULTIPLE * strip + 8 * h + lane // 4, []
             for group in range(block * per_block, (block + 1) * per_block):
-                offset = self.unpacker.offset(zeros[stage, half, group, row] if zeros else None)
-                groups.append((offset, self.unpacker.scaling(scales[stage, half, group, row])))
+                place = stage, half, group, row
+                groups.append(self.unpacker.scaled(scales[place], zeros and zeros[place]))
             rows.append((words, groups))
         return rows
 
-    def _unpack(self, pairs: Array, rows: list[tuple[Array, list[Any]]], first_k: int) -> None:
+    def _unpack(self, pairs: Array, rows: list[tuple[Array, list[Unpack]]], first_k: int) -> None:
         for word in range(pairs.shape[0]):
             k = first_k + word * WORD_DEPTH
             for h, (words, groups) in enumerate(rows):
-                offset, scaled = groups[k // self.spec.encoding.group_size]
-                for j, pair in enumerate(self.unpacker.pairs(words[k // WORD_DEPTH], offset)):
-                    pairs[word, j, h] = scaled(pair)
+                unpack = groups[k // self.spec.encoding.group_size]
+                for j, pair in enumerate(unpack(words[k // WORD_DEPTH])):
+                    pairs[word, j, h] = pair
 
 
 @dataclass(frozen=True, slots=True)
