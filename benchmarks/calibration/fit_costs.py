@@ -22,7 +22,7 @@ import numpy as np
 from scipy.optimize import least_squares
 
 from benchmarks.calibration.ship_tables import shippable
-from warploom.dispatch.tables import Card
+from warploom.dispatch.tables import CardKind
 from warploom.errors import Error
 from warploom.library import GPUS, Config, Gpu, Problem, spell
 from warploom.operators.matmul.kernels import skinny, wgmma
@@ -90,7 +90,7 @@ def _stacked(rows: Sequence[Any]) -> Any:
 
 
 def read_times(folders: Sequence[Path]) -> Iterator[Timed]:
-    cards = {Card.of(gpu): gpu for gpu in GPUS.values()}
+    cards = {CardKind.of(gpu): gpu for gpu in GPUS.values()}
     for result in (result for path in folders for result in Folder(path).results.values()):
         ours = result.card in cards and result.winner and result.winner.family in MODELS
         for trial in result.trials if ours else ():

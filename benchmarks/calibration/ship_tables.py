@@ -20,7 +20,7 @@ from pathlib import Path
 from warploom import workloads
 from warploom.cli import main as warploom
 from warploom.dispatch.lookup import SHIPPED
-from warploom.dispatch.tables import EQUALITY_FOLDER, GRID_FOLDER, Card, Entry, render_table
+from warploom.dispatch.tables import EQUALITY_FOLDER, GRID_FOLDER, CardKind, Entry, render_table
 from warploom.errors import Error
 from warploom.files import write_whole
 from warploom.ir.dtypes import e4m3, f32
@@ -143,8 +143,8 @@ def pack(folders: list[Path], shipped: Path = SHIPPED) -> int:
     places = dict.fromkeys(shippable(lattice()), GRID_FOLDER)
     places |= dict.fromkeys(shippable(layers()), EQUALITY_FOLDER)
     results = {key: result for path in folders for key, result in Folder(path).results.items()}
-    gpus = {Card.of(gpu): gpu for gpu in GPUS.values()}
-    tables: dict[tuple[str, Card], list[Entry]] = defaultdict(list)
+    gpus = {CardKind.of(gpu): gpu for gpu in GPUS.values()}
+    tables: dict[tuple[str, CardKind], list[Entry]] = defaultdict(list)
     for (card, problem), result in results.items():
         if not (result.measured and result.entry and problem in places):
             continue

@@ -19,7 +19,7 @@ from workload_files import LOGIC
 from warploom import dispatch
 from warploom.cli import main, tune_run
 from warploom.dispatch import serving
-from warploom.dispatch.tables import GRID_FOLDER, Card, Entry, read_tables
+from warploom.dispatch.tables import GRID_FOLDER, CardKind, Entry, read_tables
 from warploom.library import H100
 from warploom.library.gpus import H200
 from warploom.operators.matmul.problem import Matmul
@@ -171,7 +171,7 @@ def test_update_grid_needs_a_measurable_gain_at_the_point(library, newcomer, rep
     library.configs = [holder, newcomer]
     folder = Folder(Path("out"))
     folder.create()
-    folder.merge(GRID_FOLDER, Card.of(H100), [Entry(point, holder, 500.0, True)])
+    folder.merge(GRID_FOLDER, CardKind.of(H100), [Entry(point, holder, 500.0, True)])
 
     assert tune() == 0
 
@@ -212,7 +212,7 @@ def test_a_second_run_searches_only_what_has_changed(library):
     Path("work.csv").write_text("m,n,k,count\n40,72,264,9\n8,72,264,1\n")
     tune("--no-grid")
     assert [line.split()[0] for line in library.noted("open")] == ["40", "8"]
-    assert Folder(Path("out")).results[Card.of(H100), PROBLEM].count == 9
+    assert Folder(Path("out")).results[CardKind.of(H100), PROBLEM].count == 9
 
     library.release = "2"
     tune("--no-grid")
@@ -311,7 +311,7 @@ def test_two_tuners_on_one_folder_keep_each_others_measurements(library):
     other = Folder(Path("out"))
     Path("work.csv").write_text("m,n,k\n40,72,264\n8,72,264\n")
     tune()
-    measured = Folder(Path("out")).results[Card.of(H100), PROBLEM]
+    measured = Folder(Path("out")).results[CardKind.of(H100), PROBLEM]
 
     assert other.save(dataclasses.replace(measured, measured=False)) == measured
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from warploom import dispatch
 from warploom.dispatch import serving
-from warploom.dispatch.tables import EQUALITY_FOLDER, GRID_FOLDER, Card, Entry, render_table
+from warploom.dispatch.tables import EQUALITY_FOLDER, GRID_FOLDER, CardKind, Entry, render_table
 from warploom.errors import Error
 from warploom.ir.dtypes import e4m3, e5m2, f16, f32
 from warploom.library import H100, Config
@@ -29,7 +29,7 @@ LIBRARY = FakeLibrary([MODEL, TUNED, OTHER])
 def write(folder, table_folder, *entries, gpu=H100):
     path = folder / table_folder / f"{gpu.name}.yaml"
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(render_table(Card.of(gpu), entries))
+    path.write_text(render_table(CardKind.of(gpu), entries))
     return path
 
 

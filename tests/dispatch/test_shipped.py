@@ -6,7 +6,7 @@ from fake_library import FakeLibrary, fake, without_children
 from warploom import dispatch, workloads
 from warploom.cli import tune_run
 from warploom.dispatch.lookup import SHIPPED
-from warploom.dispatch.tables import EQUALITY_FOLDER, GRID_FOLDER, Card, read_tables
+from warploom.dispatch.tables import EQUALITY_FOLDER, GRID_FOLDER, CardKind, read_tables
 from warploom.library import GPUS, H100, families
 from warploom.operators.matmul.problem import Matmul
 
@@ -40,7 +40,7 @@ def test_no_shape_of_the_suite_is_shippable():
 
 
 def test_shipped_entries_are_measured_current_and_off_the_suite():
-    cards = {Card.of(gpu): gpu for gpu in GPUS.values()}
+    cards = {CardKind.of(gpu): gpu for gpu in GPUS.values()}
     for table in read_tables(SHIPPED / EQUALITY_FOLDER) + read_tables(SHIPPED / GRID_FOLDER):
         problems = [entry.problem for entry in table]
         assert SCRIPT["shippable"](problems) == problems

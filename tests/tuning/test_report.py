@@ -9,7 +9,7 @@ from html.parser import HTMLParser
 import pytest
 from fake_library import fake
 
-from warploom.dispatch.tables import Card
+from warploom.dispatch.tables import CardKind
 from warploom.ir.dtypes import e4m3
 from warploom.library import H100
 from warploom.operators.conv.problem import Conv2d
@@ -23,7 +23,7 @@ HOSTILE = '</th><script>document.title="owned"</script><img src=x> ../../{{ 7*7 
 SPLIT = fake(9, split_k=4)
 MEASURED = Result(
     Matmul(48, 768, 8192),
-    Card.of(H100),
+    CardKind.of(H100),
     measured=True,
     limits=Limits(700.0, 3.0, "healthy"),
     count=10,
@@ -43,7 +43,7 @@ RESULTS = [
     dataclasses.replace(MEASURED, problem=Dot(64, 256, e4m3, e4m3), spelled=HOSTILE, count=1),
     Result(Conv2d(1, (7, 7), 8, 8, (3, 3)), MEASURED.card, True, MEASURED.limits),
     dataclasses.replace(
-        MEASURED, card=Card(HOSTILE, (9, 0), 132), measured=False, vendor_score=None
+        MEASURED, card=CardKind(HOSTILE, (9, 0), 132), measured=False, vendor_score=None
     ),
 ]
 

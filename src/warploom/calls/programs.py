@@ -96,7 +96,9 @@ def launch_once(
 
 
 def load(recipe: Recipe, gpu: Gpu) -> runtime.Kernel:
-    return runtime.load(recipe.key, gpu.target, lambda: recipe.build(*recipe.arguments))
+    return runtime.load(
+        recipe.key, gpu.target, lambda: recipe.build(*recipe.arguments), recipe.may_spill
+    )
 
 
 def _link(

@@ -114,7 +114,7 @@ def _near_misses(problem: Problem, gpu: Gpu, lookup: "Lookup") -> list[str]:
                 continue
             names = [field.name for field in dataclasses.fields(problem)]
             differ = [n for n in names if getattr(entry.problem, n) != getattr(problem, n)]
-            differ += ["card"] * (table.card != dispatch.tables.Card.of(gpu))
+            differ += ["card"] * (table.card != dispatch.tables.CardKind.of(gpu))
             if differ:
                 misses.append(
                     f"your entry for {spell(entry.problem)} on {table.card.name} "

@@ -3,20 +3,20 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from warploom.dispatch.tables import Card, Entry, Table
+from warploom.dispatch.tables import CardKind, Entry, Table
 from warploom.library import Problem
 
 # Distances are in doublings, summed over the sizes. Past this one a point says too little.
 MAX_DISTANCE = 3.0
 
 
-class Grid:
+class TunedPoints:
     """The tuned points that apply to one card: its own, and those of cards with the same chip.
 
     A point in an earlier table replaces the same point in a later one.
     """
 
-    def __init__(self, tables: Sequence[Table], card: Card) -> None:
+    def __init__(self, tables: Sequence[Table], card: CardKind) -> None:
         kin = [t for t in tables if (t.card.capability, t.card.sms) == (card.capability, card.sms)]
         self._tables = sorted(kin, key=lambda table: table.card != card)
 

@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Literal, Protocol
 
 from warploom.dispatch import tables
-from warploom.dispatch.grid import Grid, distance
+from warploom.dispatch.grid import TunedPoints, distance
 from warploom.dispatch.tables import (
     BENCH_FOLDER,
     EQUALITY_FOLDER,
     GRID_FOLDER,
     RESULT_FILES,
-    Card,
+    CardKind,
     Entry,
     Table,
     read_tables,
@@ -72,13 +72,13 @@ class Lookup:
             self._grid_tables += _whole(folder / GRID_FOLDER)
         self._equality += [("shipped", table) for table in read_tables(shipped / EQUALITY_FOLDER)]
         self._grid_tables += read_tables(shipped / GRID_FOLDER)
-        self._grid = functools.cache(lambda card: Grid(self._grid_tables, card))
+        self._grid = functools.cache(lambda card: TunedPoints(self._grid_tables, card))
         self._ranked = functools.lru_cache(1024)(ranked or model.candidates)
         self._from_grid = functools.lru_cache(1024)(self._ask_grid)
 
     def choices(self, problem: Problem, gpu: Gpu) -> Iterator[Choice]:
         """Every answer, best first. An equality entry is given even if it has gone stale."""
-        card = Card.of(gpu)
+        card = CardKind.of(gpu)
         entries = [
             (entry, source, table)
             for source, table in self._equality
@@ -113,18 +113,18 @@ class Lookup:
 
     def grid_point(self, problem: Problem, gpu: Gpu) -> Entry | None:
         """The grid's nearest point to the problem."""
-        points = self._grid(Card.of(gpu)).near(problem.bucket())
+        points = self._grid(CardKind.of(gpu)).near(problem.bucket())
         return next((entry for entry, _ in points), None)
 
     def entries(self, gpu: Gpu) -> Iterator[Entry]:
         """Every entry that can be an exact hit on this card."""
         for table in [*(table for _, table in self._equality), *self._grid_tables]:
-            if table.card == Card.of(gpu):
+            if table.card == CardKind.of(gpu):
                 yield from table
 
     def _ask_grid(self, problem: Problem, gpu: Gpu) -> Choice | None:
         seen: set[Problem] = set()
-        for entry, table in self._grid(Card.of(gpu)).near(problem):
+        for entry, table in self._grid(CardKind.of(gpu)).near(problem):
             if entry.problem in seen:
                 continue
             if len(seen) == POINTS_TRIED:

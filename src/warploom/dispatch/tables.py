@@ -38,7 +38,7 @@ class Unreadable(Error):
 
 
 @dataclass(frozen=True, slots=True)
-class Card:
+class CardKind:
     """What identifies a kind of card. Results from different kinds stay apart."""
 
     name: str
@@ -46,8 +46,8 @@ class Card:
     sms: int
 
     @staticmethod
-    def of(gpu: Gpu) -> "Card":
-        return Card(gpu.name, gpu.capability, gpu.sms)
+    def of(gpu: Gpu) -> "CardKind":
+        return CardKind(gpu.name, gpu.capability, gpu.sms)
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,7 +70,9 @@ class Table:
         try:
             card = document["card"]
             major, minor = card["capability"]
-            self.card = Card(_typed(card["name"], str), (major, minor), _typed(card["sms"], int))
+            self.card = CardKind(
+                _typed(card["name"], str), (major, minor), _typed(card["sms"], int)
+            )
             self._rows: list[Mapping[str, Any]] = _typed(document["entries"], list)
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise damaged(path, error) from None
@@ -142,7 +144,7 @@ def foreign_note(path: Path) -> str:
     )
 
 
-def render_table(card: Card, entries: Iterable[Entry]) -> str:
+def render_table(card: CardKind, entries: Iterable[Entry]) -> str:
     """The text of a table's file."""
 
     def line(entry: Entry) -> str:

@@ -92,6 +92,7 @@ class Recipe:
 
     build: Callable[..., Proc]
     arguments: tuple[Hashable, ...]
+    may_spill: bool = False  # for a last resort, which is better slow than refused
 
     @property
     def key(self) -> str:

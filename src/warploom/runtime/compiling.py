@@ -47,11 +47,11 @@ def compile(proc: Proc, target: str = "sm_90a") -> Kernel:
     return Kernel(parsed, lowered.launch, cuda, binary, lambda: lowered)
 
 
-def load(key: str, target: str, build: Callable[[], Proc]) -> Kernel:
+def load(key: str, target: str, build: Callable[[], Proc], may_spill: bool = False) -> Kernel:
     """A library kernel. `key` must name all that changes what `build` traces, bar our own source.
 
     `build` runs only if the disk cache lacks the kernel. One that spills, or in which the
-    assembler gave up speed, is refused.
+    assembler gave up speed, is refused unless it `may_spill`.
     """
     if kernel := _kernels.get((key, target)):
         return kernel
@@ -65,7 +65,8 @@ def load(key: str, target: str, build: Callable[[], Proc]) -> Kernel:
     launch, cuda = json.loads(stored, object_hook=_from_json)
     binary = _binary(launch.entry, cuda, parsed)
     kernel = Kernel(parsed, launch, cuda, binary, lambda: lower(build(), parsed))
-    _refuse_if_slowed(kernel)
+    if not may_spill:
+        _refuse_if_slowed(kernel)
     with _lock:
         if len(_kernels) >= _MOST_KERNELS:
             del _kernels[next(iter(_kernels))]

@@ -37,7 +37,7 @@ class _Shaped(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Bound:
+class BoundKernel:
     """A kernel on one card, checked for one set of shapes and strides.
 
     `launch(stream, *values)` takes, in the parameters' order, an address for each array and a
@@ -125,7 +125,7 @@ class Kernel:
         bound.launch(place.stream, *values)
         place.finish()
 
-    def bind(self, device: int, arguments: Sequence[Any]) -> Bound:
+    def bind(self, device: int, arguments: Sequence[Any]) -> BoundKernel:
         """Do all that a launch needs but for the addresses.
 
         An array is anything with `dtype`, `shape` and `strides`; a scalar is a number, or
@@ -149,7 +149,7 @@ class Kernel:
         made = launcher.make_launch(
             launch.entry, device, lambda: self._load(device).handle, geometry, inputs, parameters
         )
-        return Bound(made, geometry.grid)
+        return BoundKernel(made, geometry.grid)
 
     def on(self, device: int) -> Function:
         """The kernel loaded on a card, with how many of its clusters the card holds at once."""

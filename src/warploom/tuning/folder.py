@@ -16,7 +16,7 @@ from warploom.dispatch.tables import (
     EQUALITY_FOLDER,
     GRID_FOLDER,
     RESULT_FILES,
-    Card,
+    CardKind,
     Entry,
     LaterFormat,
     Table,
@@ -32,7 +32,7 @@ from warploom.library import Problem, spell
 from warploom.tuning.records import read_result, render_result
 from warploom.tuning.results import Result
 
-Key = tuple[Card, Problem]
+Key = tuple[CardKind, Problem]
 
 
 class Folder:
@@ -92,7 +92,7 @@ class Folder:
         self.results[key] = result
         return result
 
-    def merge(self, table_folder: str, card: Card, entries: Iterable[Entry]) -> Path:
+    def merge(self, table_folder: str, card: CardKind, entries: Iterable[Entry]) -> Path:
         """Puts entries in the card's table. A prediction never replaces a measurement."""
         path = self.path / table_folder / table_name(card)
         with self._lock:
@@ -123,7 +123,7 @@ class Folder:
             return None
 
 
-def table_name(card: Card) -> str:
+def table_name(card: CardKind) -> str:
     major, minor = card.capability
     return f"{_file_name(card.name)}_sm{major}{minor}_{card.sms}sms.yaml"
 
@@ -152,6 +152,6 @@ def _file_name(text: str) -> str:
     return re.sub(r"[^A-Za-z0-9]+", "_", text).strip("_")[:100]
 
 
-def _digest(card: Card, problem: Problem) -> str:
+def _digest(card: CardKind, problem: Problem) -> str:
     text = json.dumps([card.name, card.capability, card.sms, short_record(problem)], sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()[:10]

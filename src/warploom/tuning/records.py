@@ -38,7 +38,7 @@ class _Limits(msgspec.Struct, omit_defaults=True):
 class _File(msgspec.Struct, kw_only=True):
     format: int
     problem: dict[str, Any]
-    card: tables.Card
+    card: tables.CardKind
     measured: bool
     count: Annotated[int, msgspec.Meta(ge=0)]
     spelled: str

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from warploom.dispatch.tables import Card, Entry
+from warploom.dispatch.tables import CardKind, Entry
 from warploom.library import Config, Problem
 
 # A difference under this is never called a gain or a loss, however steady the timings were.
@@ -79,7 +79,7 @@ class Result:
     """
 
     problem: Problem
-    card: Card
+    card: CardKind
     measured: bool
     limits: Limits
     count: int = 1

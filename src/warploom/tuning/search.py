@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from warploom import dispatch
-from warploom.dispatch.tables import Card
+from warploom.dispatch.tables import CardKind
 from warploom.errors import Error
 from warploom.library import Config, Gpu
 from warploom.tuning import picking
@@ -284,7 +284,7 @@ class Search:
         nominal = Limits(context.gpu.flops_per_us / 1e6, context.gpu.bytes_per_us / 1e6)
         return Result(
             task.problem,
-            Card.of(context.gpu),
+            CardKind.of(context.gpu),
             measured=context.gpu_process is not None,
             limits=context.gpu_process.limits() if context.gpu_process else nominal,
             count=task.count,

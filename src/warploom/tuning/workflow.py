@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from warploom import dispatch, workloads
-from warploom.dispatch.tables import EQUALITY_FOLDER, GRID_FOLDER, Card, Entry
+from warploom.dispatch.tables import EQUALITY_FOLDER, GRID_FOLDER, CardKind, Entry
 from warploom.library import spell
 from warploom.tuning import regrid
 from warploom.tuning.budget import prioritise
@@ -55,7 +55,7 @@ def split_finished(
         standing = [
             old
             for worker in executor.workers
-            if (old := folder.results.get((Card.of(worker.gpu), task.problem))) and old.winner
+            if (old := folder.results.get((CardKind.of(worker.gpu), task.problem))) and old.winner
             if old.measured > worker.measures
             or (old.measured == worker.measures and old.stamp == stamp(task, library))
         ]
@@ -83,7 +83,7 @@ def bench(
 
 def create_logic(folder: Folder) -> list[Path]:
     """Turns every winner in `0_Bench`, from earlier runs too, into an equality entry."""
-    winners: dict[Card, list[Entry]] = defaultdict(list)
+    winners: dict[CardKind, list[Entry]] = defaultdict(list)
     with folder.current_results() as results:
         for result in results:
             if result.entry:
@@ -101,7 +101,7 @@ def update_grid(
     """Offers each measured winner to its grid point. Returns how many points changed."""
     changed = 0
     for gpu in dict.fromkeys(worker.gpu for worker in executor.workers if worker.measures):
-        card = Card.of(gpu)
+        card = CardKind.of(gpu)
         lookup = dispatch.Lookup([folder.path], library)
         own = [result for result in folder.results.values() if result.card == card]
         own.sort(key=lambda result: -result.count * (result.score.time_us if result.score else 0))

@@ -145,6 +145,12 @@ def test_a_wrong_call_is_refused_with_its_cause(message):
         REFUSALS[message]()
 
 
+def test_the_widest_unaligned_gradient_builds():
+    problem = LayerNorm(8, MAX_WIDTH - 1, backward=True, residual=True)
+    calls.precompile(problem, best(problem), H100)
+    assert best(problem).as_dict()["cluster"] == 16
+
+
 def test_a_card_without_clusters_takes_what_one_block_holds():
     assert families.candidates(LayerNorm(64, 32768), GPUS["A100"])
     assert not families.candidates(LayerNorm(64, MAX_WIDTH), GPUS["A100"])

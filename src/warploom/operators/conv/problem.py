@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 
@@ -33,7 +33,7 @@ class Conv2d(Problem):
     op = "conv2d"
     sizes = ("batch", "in_channels", "out_channels")
     outputs = ("d",)
-    weights = "w"
+    weights: ClassVar[str | None] = "w"
 
     batch: int
     size: Pair

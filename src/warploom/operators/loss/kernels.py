@@ -9,7 +9,6 @@ from warploom import isa, lang
 from warploom.isa.copying import copy
 from warploom.lang import Array
 from warploom.library import Config, Gpu, Plan, Strided
-from warploom.library.launching import step
 from warploom.operators.loss.problem import IGNORED, CrossEntropy
 from warploom.operators.norm.kernels import family
 from warploom.operators.norm.kernels.forward import TileKernel
@@ -57,7 +56,7 @@ class Kernel(TileKernel):
 def plan(problem: CrossEntropy, config: Config, operands: Mapping[str, Strided], gpu: Gpu) -> Plan:
     kernel, arguments = family.kernel_and_arguments(Kernel, problem, config, operands, gpu)
     arguments["loss"] = operands["loss"].with_axis(1, 1)
-    return Plan((step(kernel, classes=problem.classes, **arguments),))
+    return Plan((family.launch(kernel, classes=problem.classes, **arguments),))
 
 
 FAMILIES = {

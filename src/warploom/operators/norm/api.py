@@ -95,7 +95,8 @@ def public_call(problem: Rows, operands: Operands) -> Callable[[], Any]:
     inputs = {name: x for name, x in operands.items() if name not in problem.outputs}
     if problem.backward:
         inputs |= {name: problem.dtype for name in ("dweight", "dbias") if name in operands}
-        return partial(gradient, problem.op, **inputs | problem.numbers())
+        inputs |= problem.numbers()
+        return partial(gradient, problem.op, **inputs)
     functions: dict[str, Any] = {"rms_norm": rms_norm, "layer_norm": layer_norm, "softmax": softmax}
     return partial(functions[problem.op], **inputs)
 

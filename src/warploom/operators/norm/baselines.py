@@ -20,7 +20,7 @@ def _forward(problem: Rows, operands: Operands) -> Operands:
     if isinstance(problem, Softmax):
         return {"y": x.softmax(-1)}
     found = {"sum": x + operands["residual"]} if "residual" in operands else {}
-    x, eps = found.get("sum", operands["x"]), problem.numbers()["eps"]
+    x, eps = found["sum"] if found else x, problem.numbers()["eps"]
     if isinstance(problem, LayerNorm):
         return found | {
             "y": functional.layer_norm(x, x.shape[-1:], weight, operands.get("bias"), eps)

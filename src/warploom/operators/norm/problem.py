@@ -20,7 +20,7 @@ class Rows(Problem):
     """The forward pass reads `x` and writes `y`. The backward one reads `dy` and writes `dx`."""
 
     sizes = ("rows", "width")
-    outputs = ("y", "sum", "dx", "dweight", "dbias")
+    outputs: ClassVar[tuple[str, ...]] = ("y", "sum", "dx", "dweight", "dbias")
     dynamic = "rows"
     max_width: ClassVar[int] = MAX_WIDTH
 

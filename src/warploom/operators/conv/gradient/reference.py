@@ -20,7 +20,7 @@ def reference(problem: ConvGradient, inputs: Mapping[str, Array]) -> dict[str, E
     return {name: Expected(sums + bias, sum_error(depth, problem.dtype) * sizes)}
 
 
-def _input_gradient(problem: ConvGradient, dy: Array, w: Array) -> Array:
+def _input_gradient(problem: ConvGradient, dy: Array, w: Array, /) -> Array:
     padded, image = _padded_zeros(problem, dy)
     for r, s, window in _windows(problem, padded):
         filters = w[:, r, s].reshape(problem.groups, -1, w.shape[3])
@@ -28,7 +28,7 @@ def _input_gradient(problem: ConvGradient, dy: Array, w: Array) -> Array:
     return image
 
 
-def _weight_gradient(problem: ConvGradient, dy: Array, x: Array) -> Array:
+def _weight_gradient(problem: ConvGradient, dy: Array, x: Array, /) -> Array:
     padded, image = _padded_zeros(problem, dy)
     image[...] = x
     slopes = _by_group(problem, dy).swapaxes(1, 2)

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 from warploom.errors import Error, TargetError
 from warploom.ir.dtypes import f32
-from warploom.library import Config, Gpu, Plan, Scalar, Strided, roofline
+from warploom.library import Config, Gpu, Plan, Scalar, Step, Strided, roofline
 from warploom.library.launching import Argument, Sized, has_dependent_launch, step
 from warploom.library.plan import vector_length
 from warploom.library.settings import as_config, read_settings
 from warploom.operators.norm.kernels import backward, forward
-from warploom.operators.norm.kernels.tiling import Tiling
+from warploom.operators.norm.kernels.tiling import RowKernel, Tiling
 from warploom.operators.norm.problem import RmsNorm, Rows, Softmax
 from warploom.tile.vectors import VECTOR_BYTES
 
@@ -135,8 +135,8 @@ def plan(problem: Rows, config: Config, operands: Mapping[str, Strided], gpu: Gp
     kernel, arguments = kernel_and_arguments(kind, problem, config, operands, gpu)
     arguments |= {name: Scalar(name) for name in problem.numbers()}
     if isinstance(kernel, backward.NormGradient):
-        return _gradient_plan(problem, kernel, arguments, gpu)
-    return Plan((step(kernel, **arguments),))
+        return _gradient_plan(problem, _tiling(problem, config, gpu), kernel, arguments, gpu)
+    return Plan((launch(kernel, **arguments),))
 
 
 def kernel_and_arguments(
@@ -146,16 +146,28 @@ def kernel_and_arguments(
     tiling, name = _tiling(problem, config, gpu), problem.op + "_backward" * problem.backward
     ragged = tiling.tile_n * tiling.cluster != problem.width
     vector = min(vector_length(operands[name], -1, problem.width) for name in problem.matrices())
+    usual, wide = problem.operands(), {*problem.matrices(), *problem.vectors()}
+    if any(_form(x) != _form(usual[each]) for each, x in operands.items() if each in wide):
+        tiling = replace(tiling, blocks_per_sm=1)  # they need more registers than were counted
     arguments: dict[str, Argument] = dict(operands)
-    for each in operands.keys() & {*problem.matrices(), *problem.vectors()}:
+    for each in operands.keys() & wide:
         arguments[each] = _argument(operands[each], problem.width, ragged)
     return kind(name, tiling, vector, ragged, has_dependent_launch(gpu)), arguments
 
 
+def launch(kernel: RowKernel, **arguments: Argument) -> Step:
+    """A block that has all of an SM's registers has no better tiling to fall back on."""
+    found = step(kernel, **arguments)
+    return replace(found, recipe=replace(found.recipe, may_spill=kernel.tiling.blocks_per_sm == 1))
+
+
 def _gradient_plan(
-    problem: Rows, kernel: backward.NormGradient, arguments: dict[str, Argument], gpu: Gpu
+    problem: Rows,
+    tiling: Tiling,
+    kernel: backward.NormGradient,
+    arguments: dict[str, Argument],
+    gpu: Gpu,
 ) -> Plan:
-    tiling = kernel.tiling
     totals = {
         f"{name}_sums": arguments.pop(f"d{name}")
         for name in ("weight", "bias")
@@ -173,11 +185,15 @@ def _gradient_plan(
         )
         for name in totals
     }
-    steps = [step(kernel, clusters=clusters, **arguments, **parts)]
+    steps = [launch(kernel, clusters=clusters, **arguments, **parts)]
     if totals:
         adder = backward.ColumnSums(512 if clusters > 64 else 64, kernel.dependent)
         steps.append(step(adder, parts=(*parts.values(),), totals=(*totals.values(),)))
     return Plan(tuple(steps), dict.fromkeys(parts, clusters * problem.width * f32.size_bytes))
+
+
+def _form(array: Strided) -> tuple[int, int]:
+    return array.dtype.size_bytes, vector_length(array, -1, array.shape[-1])
 
 
 def _argument(array: Strided, width: int, ragged: bool) -> Sized:

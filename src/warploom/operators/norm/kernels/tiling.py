@@ -45,8 +45,10 @@ class RowKernel:
 
     def launch(self, clusters: Any, batches: Any = 1) -> None:
         t = self.tiling
-        options = {"threads": t.threads, "cluster": t.cluster, "blocks_per_sm": t.blocks_per_sm}
-        isa.launch(clusters * t.cluster, batches, dependent=self.dependent, **options)
+        isa.launch(
+            clusters * t.cluster, batches, threads=t.threads, cluster=t.cluster,
+            dependent=self.dependent, blocks_per_sm=t.blocks_per_sm,
+        )  # fmt: skip
 
 
 class RowTile:

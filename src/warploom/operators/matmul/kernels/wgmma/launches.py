@@ -214,7 +214,8 @@ def plan_of(
     spec, s = launch.spec, launch.settings
     if spec.output.epilogue.gated and not spec.b.widths:
         halve(form)
-    out, first, last = epilogue_operands(problem, form.outputs), [], []
+    first: list[Step] = []
+    out, last = epilogue_operands(problem, form.outputs), []
     if not launch.fused:
         slices, stored = _slices(problem, form, launch.slices)
         last.append(add_slices(slices, epilogue_of(problem), out, gpu))
