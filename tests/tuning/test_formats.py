@@ -1,4 +1,7 @@
-"""A tuning folder of each format, as an H200 wrote it. They are never written again.
+"""Tuning folders that earlier versions wrote on an H200. They are never written again.
+
+There is one of each format, and one from release 0.1.0 (commit 24b1af5), which timed one of its
+problems and predicted the rest.
 
 A failure here means that users' folders would stop serving: keep the old spelling readable.
 """
@@ -8,6 +11,7 @@ import warnings
 from pathlib import Path
 
 import pytest
+from plans import check
 
 from warploom import dispatch, workloads
 from warploom.cli import main
@@ -18,16 +22,22 @@ from warploom.library.gpus import H200
 from warploom.tuning.folder import Folder
 from warploom.tuning.report import render_report
 
-PROBLEMS = 8
+# How many problems each folder has, and how many of them were measured.
+FOLDERS = {"tuning_format_1": (8, 8), "tuning_of_first_release": (6, 1)}
 
 
-@pytest.fixture(params=range(1, FORMAT + 1))
+@pytest.fixture(params=FOLDERS)
 def folder(request):
     with warnings.catch_warnings():
         warnings.simplefilter("error")  # which is how a damaged file or a stale entry is reported
-        opened = Folder(Path(__file__).parents[1] / "fixtures" / f"tuning_format_{request.param}")
-        assert len(opened.results) == PROBLEMS
+        opened = Folder(Path(__file__).parents[1] / "fixtures" / request.param)
+        measured = [result for result in opened.results.values() if result.measured]
+        assert (len(opened.results), len(measured)) == FOLDERS[request.param]
         yield opened
+
+
+def test_each_format_has_a_folder():
+    assert {f"tuning_format_{number}" for number in range(1, FORMAT + 1)} <= FOLDERS.keys()
 
 
 def test_every_winner_still_serves_its_problem(folder):
@@ -36,16 +46,25 @@ def test_every_winner_still_serves_its_problem(folder):
     for result in folder.results.values():
         problem = result.problem
         choice = dispatch.first_built(lookup, problem, H200, lambda choice: choice)
-        assert (choice.config, choice.source, choice.predicted) == (result.winner, "user", False)
+        assert (choice.config, choice.source) == (result.winner, "user")
+        assert choice.predicted != result.measured
         assert families.plan(problem, choice.config, problem.operands(), H200).steps
     (grid,) = read_tables(folder.path / GRID_FOLDER)
-    assert {point.config for point in grid} == {one.winner for one in folder.results.values()}
+    winners = {result.winner for result in folder.results.values() if result.measured}
+    assert {point.config for point in grid} == winners
+
+
+def test_every_winner_is_still_right(folder):
+    for result in folder.results.values():
+        served = (p for p in result.problem.reductions() if families.serves(p, result.winner, H200))
+        check(next(served), result.winner, "sim", H200)
 
 
 def test_it_is_reported_and_compared(folder, capsys):
-    assert render_report(folder.results.values()).count("<circle") == PROBLEMS
+    count = len(folder.results)
+    assert render_report(folder.results.values()).count("<circle") == count
     assert main(["compare", str(folder.path), str(folder.path)]) == 0
-    assert f"{PROBLEMS} within the noise" in capsys.readouterr().out
+    assert f"{count} within the noise" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("part", [BENCH_FOLDER, EQUALITY_FOLDER])
