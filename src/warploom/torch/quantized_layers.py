@@ -68,7 +68,7 @@ class QuantizedLinear(QuantizedModule, nn.Linear):
     packed: PackedWeight
 
     @property
-    def weight(self) -> Tensor:  # type: ignore[override]
+    def weight(self) -> Tensor:
         """A fresh, read-only copy of the values, for code that reads a layer's weight."""
         return read_only(self.packed.dequantize(self.packed.dtype))
 
@@ -148,8 +148,9 @@ class _ReadOnly(Tensor):
             raise Error("a 4-bit layer's weight cannot be changed. Change it before `quantize`.")
         with torch._C.DisableTorchFunctionSubclass():
             result = function(*args, **(kwargs or {}))
-            is_view = isinstance(result, Tensor) and isinstance(target, cls)
-            is_view = is_view and result.untyped_storage() is target.untyped_storage()
+            if not (isinstance(result, Tensor) and isinstance(target, cls)):
+                return result
+            is_view = result.untyped_storage() is target.untyped_storage()
             return result.as_subclass(cls) if is_view else result
 
 

@@ -160,7 +160,7 @@ def _describe_in_config(model: nn.Module) -> None:
     transformers = sys.modules.get("transformers")
     if transformers is None or not isinstance(model, transformers.PreTrainedModel):
         return
-    groups: dict[tuple[Any, ...], list[str]] = {}
+    groups: dict[tuple[Format, int | None, bool, bool], list[str]] = {}
     for name, module in model.named_modules():
         for weight, experts in module.stored_parts() if isinstance(module, QuantizedModule) else ():
             whole_rows = weight.group_size >= weight.shape[-1] and weight.format == "int4"

@@ -77,8 +77,10 @@ class Row:
         return _over(self.floor_us, self.ours_us)
 
 
-_DERIVED = ("tuned_ratio", "untuned_ratio", "constant_ratio", "of_limit")
-_DERIVED += ("tuned_apart_ratio", "untuned_apart_ratio")
+_DERIVED = (
+    *("tuned_ratio", "untuned_ratio", "constant_ratio", "of_limit"),
+    *("tuned_apart_ratio", "untuned_apart_ratio"),
+)
 _STORED = tuple(field.name for field in dataclasses.fields(Row))
 # Columns that were added later come last, so that the others keep their places in a CSV file.
 _COLUMNS = sorted(_STORED + _DERIVED, key=lambda name: "apart" in name or name == "beside")

@@ -38,7 +38,7 @@ _NOT_TEXT = {
 @contextmanager
 def open_lines(path: str) -> Iterator[Lines]:
     try:
-        with open(path, "rb", buffering=SAMPLE_BYTES) as binary:
+        with io.BufferedReader(io.FileIO(path), SAMPLE_BYTES) as binary:
             if os.fstat(binary.fileno()).st_size > MAX_FILE_BYTES:
                 raise LocatedError(
                     f"{path}: the file is larger than the limit of {MAX_FILE_BYTES >> 30} GiB."

@@ -55,7 +55,7 @@ def public_call(problem: QuantizedLinear, operands: Operands, **options: Any) ->
     packed = Packed(*map(operands.get, Packed._fields))
     shape, order = (problem.n, problem.k), operands.get("order")
     weight = QuantizedWeight(shape, problem.format, problem.group_size, packed, order)
-    given = {name: operands.get(name) for name in ("bias", "c")}
+    given: dict[str, Any] = {name: operands.get(name) for name in ("bias", "c")}
     given |= {name: operands[name][:, None] for name in ("scale_a", "scale_b") if name in operands}
     given |= {"activation": problem.activation, "out": operands["d"]}
     return partial(api.linear, operands["x"], weight, **given | options)

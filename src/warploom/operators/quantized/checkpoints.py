@@ -53,10 +53,10 @@ def gptq(
     k, order = 8 * words, None
     if g_idx is not None:
         group_size, order = tensors.sorted_groups("g_idx", g_idx, k, groups)
-    views = (tensors.view(name, transposed=True) for name in ("qweight", "scales", "qzeros"))
+    views = tensors.transposed_views()
     size = tensors.group_size(k, groups, group_size)
     layout: Layout = "gptq_v1" if version == 1 else "along_k"
-    return Checkpoint("int4", layout, (*experts, n, k), size, tensors.arrays, *views, order=order)
+    return Checkpoint("int4", layout, (*experts, n, k), size, tensors.arrays, *views, order)
 
 
 def awq(qweight: Any, qzeros: Any, scales: Any, group_size: int | None) -> Checkpoint:
@@ -66,7 +66,7 @@ def awq(qweight: Any, qzeros: Any, scales: Any, group_size: int | None) -> Check
     tensors.require("scales", (*experts, groups, n), "[K / group, N] where qweight is [K, N / 8]")
     tensors.add("qzeros", qzeros, [i32])
     tensors.require("qzeros", (*experts, groups, words), "[K / group, N / 8]")
-    views = (tensors.view(name, transposed=True) for name in ("qweight", "scales", "qzeros"))
+    views = tensors.transposed_views()
     size = tensors.group_size(k, groups, group_size)
     return Checkpoint("int4", "awq", (*experts, n, k), size, tensors.arrays, *views)
 
@@ -98,7 +98,8 @@ def mxfp4(blocks: Any, scales: Any) -> Checkpoint:
     tensors.require("blocks", (*leading, groups, MXFP4_GROUP_SIZE // 2), "[..., N, K / 32, 16]")
     tensors.add("scales", scales, [u8])
     tensors.require("scales", (*leading, groups), "[..., N, K / 32]")
-    shape, views = (*leading, groups * MXFP4_GROUP_SIZE), map(tensors.view, ("blocks", "scales"))
+    shape = *leading, groups * MXFP4_GROUP_SIZE
+    views = tensors.view("blocks"), tensors.view("scales")
     return Checkpoint("mxfp4", "mxfp4", shape, MXFP4_GROUP_SIZE, tensors.arrays, *views)
 
 
@@ -133,10 +134,15 @@ class _Tensors:
                 "Is the checkpoint in another format, or of another number of bits?"
             )
 
-    def view(self, name: str, transposed: bool = False) -> Strided:
+    def view(self, name: str) -> Strided:
         whole = window(name, self.arrays[name])
-        whole = whole.with_axis(0, 1) if len(whole.shape) == self._ranks[name] else whole
-        return whole.permuted(0, 2, 1) if transposed else whole
+        return whole.with_axis(0, 1) if len(whole.shape) == self._ranks[name] else whole
+
+    def transposed_views(self) -> tuple[Strided, Strided, Strided]:
+        """GPTQ and AWQ put N last."""
+        names = "qweight", "scales", "qzeros"
+        codes, scales, zeros = (self.view(name).permuted(0, 2, 1) for name in names)
+        return codes, scales, zeros
 
     def group_size(self, k: int, groups: int, stated: int | None) -> int:
         """The one that the shapes imply. The last group may be short."""

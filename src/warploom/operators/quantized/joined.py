@@ -6,7 +6,8 @@ from typing import Any
 
 from warploom.calls import perform
 from warploom.errors import Error
-from warploom.library.request import Request, Signature, optional
+from warploom.library import Strided
+from warploom.library.request import Request, Signature
 from warploom.operators.matmul.kernels.joined import BIASES
 from warploom.operators.matmul.request import bias_vector
 from warploom.operators.quantized.api import LINEAR
@@ -57,7 +58,8 @@ def _request(
     if activation == "swiglu" and shapes != shapes[:1] * 2:
         raise Error(f"swiglu takes two weights of one shape, and these have shapes {shapes}.")
 
-    encodings, weights, biases = set(), {}, {}
+    encodings, biases = set(), {}
+    weights: dict[str, Strided] = {}
     for prefix, bias, shape in zip(PARTS, BIASES, shapes, strict=False):
         encoding, views = packed_operands(arrays, shape, prefix, bool(constant))
         encodings.add(encoding)
@@ -78,7 +80,7 @@ _JOINED = Signature(
     "quantized_linear",
     _request,
     inputs={"x": LINEAR.inputs["x"]}
-    | {prefix + name: optional(LINEAR.inputs[name]) for prefix in PARTS for name in Packed._fields}
+    | {prefix + name: (*LINEAR.inputs[name], None) for prefix in PARTS for name in Packed._fields}
     | dict.fromkeys(BIASES, LINEAR.inputs["bias"]),
     outputs=LINEAR.outputs,
     numbers=("alpha",),

@@ -11,7 +11,7 @@ from warploom.library import Strided
 from warploom.library.axes import collapsed
 from warploom.library.request import Request, addend, has_aligned_rows, output, settled, window
 from warploom.operators.matmul.request import bias_vector
-from warploom.operators.quantized.packing import GROUP_SIZES, Encoding, Packed
+from warploom.operators.quantized.packing import GROUP_SIZES, Encoding, Format, Packed
 from warploom.operators.quantized.problem import QuantizedLinear, ScaleMode
 from warploom.runtime import Array
 
@@ -100,7 +100,7 @@ def packed_operands(
     given = {name: arrays[name] for name in (prefix + f for f in Packed._fields) if name in arrays}
     scales, (*experts, n, k) = given[f"{prefix}scales"], shape
     for group_size in GROUP_SIZES:
-        format = "mxfp4" if scales.dtype == u8 else "int4"
+        format: Format = "mxfp4" if scales.dtype == u8 else "int4"
         encoding = Encoding(format, group_size, scales.dtype, f"{prefix}zeros" in given)
         wanted = {x.base: x for x in encoding.arrays(math.prod(experts), n, k, prefix) if x}
         if all(_is_stored_as(given[name], view) for name, view in wanted.items()):

@@ -60,7 +60,7 @@ def _linear(
     return api.linear(
         x, weight_of(codes, scales, zeros, order, shape), bias, c=c, scale_a=scale_a,
         scale_b=scale_b, alpha=alpha, beta=beta, activation=activation,
-        epilogue=epilogue and Formula(epilogue), constant_weights=constant_weights,
+        epilogue=Formula(epilogue) if epilogue else None, constant_weights=constant_weights,
         out_dtype=out_dtype,
     )  # fmt: skip
 
@@ -84,8 +84,9 @@ def _joined_linear(
         weight_of(*arrays, None, (arrays[0].shape[2], x.shape[-1]))
         for arrays in itertools.zip_longest(codes, scales, zeros)
     ]
-    options = {"activation": activation, "constant_weights": constant_weights}
-    return joined_linear(x, weights, biases, **options)
+    return joined_linear(
+        x, weights, biases, activation=activation, constant_weights=constant_weights
+    )
 
 
 def _fake_joined_linear(x: Tensor, codes: list[Tensor], *rest: Any) -> Tensor:

@@ -44,14 +44,13 @@ class Plain(NamedTuple):
     order: Tensor | None = None
 
     def rows(self, start: int, stop: int) -> "Plain":
-        return Plain(*(x if x is None else x[start:stop] for x in self[:3]), self.order)
+        zeros = None if self.zeros is None else self.zeros[start:stop]
+        return Plain(self.codes[start:stop], self.scales[start:stop], zeros, self.order)
 
     def compressed(self, group_size: int) -> dict[str, Tensor]:
         """In compressed-tensors' `pack-quantized` or `mxfp4-pack-quantized` layout."""
-        codes, found = (
-            self.codes,
-            {"weight_scale": self.scales.clone(memory_format=torch.contiguous_format)},
-        )
+        codes = self.codes
+        found = {"weight_scale": self.scales.clone(memory_format=torch.contiguous_format)}
         if self.scales.dtype == torch.uint8:
             return found | {"weight_packed": codes[:, 0::2] | codes[:, 1::2] << 4}
         if self.order is not None:
@@ -67,8 +66,9 @@ class Plain(NamedTuple):
     @staticmethod
     def joined(parts: list[Any]) -> "Plain":
         """The parts' rows, one below the other."""
-        arrays = (None if x[0] is None else torch.cat(x) for x in zip(*parts, strict=True))
-        return Plain(*itertools.islice(arrays, 3), parts[0].order)
+        codes, scales, zeros, orders = zip(*parts, strict=True)
+        all_zeros = None if zeros[0] is None else torch.cat(zeros)
+        return Plain(torch.cat(codes), torch.cat(scales), all_zeros, orders[0])
 
     @staticmethod
     def decompressed(tensors: Mapping[str, Tensor]) -> "Plain":
@@ -135,18 +135,22 @@ class PackedWeight(nn.Module):
         n, k = self.shape[-2:]
         repeats = math.ceil(self.group_size / stored_group_size(self.group_size, k))
         groups = math.ceil(k / self.group_size)
-        tables = (x if x is None else x[expert, ::repeats][:groups, :n].T for x in self._tables)
+        scales, zeros = (
+            x if x is None else x[expert, ::repeats][:groups, :n].T for x in self._tables
+        )
         codes = unpacked_codes(self.codes[expert : expert + 1], n, k)[0].to(torch.uint8)
-        return Plain(codes, *tables, self.order)
+        return Plain(codes, scales, zeros, self.order)
 
     def stored_like(self, rows: int) -> dict[str, Tensor]:
         """Tensors with no memory, like those that so many rows are saved as."""
         k = self.shape[-1]
         codes = torch.empty(rows, k, dtype=torch.uint8, device="meta")
         groups = rows, math.ceil(k / self.group_size)
-        tables = (x if x is None else codes.new_empty(groups, dtype=x.dtype) for x in self._tables)
+        scales, zeros = (
+            x if x is None else codes.new_empty(groups, dtype=x.dtype) for x in self._tables
+        )
         order = None if self.order is None else self.order.to("meta")
-        return Plain(codes, *tables, order).compressed(self.group_size)
+        return Plain(codes, scales, zeros, order).compressed(self.group_size)
 
     def load(self, matrices: list[Plain], assign: bool) -> None:
         """Unless `assign`, the buffers keep their memory, and so a captured graph stays right."""
@@ -174,7 +178,7 @@ class PackedWeight(nn.Module):
         self.load(matrices, assign=True)
 
     @property
-    def _tables(self) -> tuple[Tensor, Tensor | None]:
+    def _tables(self) -> tuple[Any, Any]:
         return self.scales, self.zeros
 
     def _register(self, *arrays: Any) -> None:

@@ -39,9 +39,9 @@ def _request(
     d = output(arrays.get("d"), x.dtype, Strided.packed("d", x.dtype, *x.shape))
     operands = {name: window(name, arrays[name]) for name in ("x", "experts", "weights")}
     problem = QuantizedMoe(
-        *(sizes[name] for name in ("T", "E", "top", "H", "I")), encoding.group_size, x.dtype,
+        sizes["T"], sizes["E"], sizes["top"], sizes["H"], sizes["I"], encoding.group_size, x.dtype,
         activation, encoding.format, encoding.scale_dtype, encoding.zero_points,
-    )  # type: ignore[arg-type, call-arg]  # fmt: skip
+    )  # fmt: skip
     check = partial(check_experts, sizes["E"])
     return Request(problem, operands | up | down | {"d": d}, {"d": d}, check=check)
 

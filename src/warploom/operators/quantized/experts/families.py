@@ -130,8 +130,8 @@ class _Wgmma:
 
 class _Mma:
     def candidates(self, product: _Product, gpu: Gpu) -> Iterator[Config]:
-        for rows, warps in itertools.product((32, 64), (4, 8)):
-            yield as_config("mma", mma.Settings(rows, warps))
+        for rows, warps, stages in (32, 4, 2), (32, 8, 2), (64, 4, 2), (64, 8, 2):
+            yield as_config("mma", mma.Settings(rows, warps, stages))
 
     def estimate(self, product: _Product, config: Config, gpu: Gpu) -> float:
         shape, own = self._shape(product, config, gpu), product.layer
@@ -182,7 +182,8 @@ class _Family:
     def plan(
         self, problem: QuantizedMoe, config: Config, operands: Mapping[str, Strided], gpu: Gpu
     ) -> Plan:
-        x, copies, scratch_bytes = settled(operands["x"], (1, 0)), (), {}
+        x, scratch_bytes = settled(operands["x"], (1, 0)), {}
+        copies: tuple[Step, ...] = ()
         if not has_aligned_rows(x, 1, ()):
             aligned = Strided.packed("aligned_x", x.dtype, *x.shape)
             copies, x = (repack(x, aligned, gpu),), aligned

@@ -15,6 +15,7 @@ from warploom.operators.quantized.packing import BLOCK_K, ROW_WORDS, Packed
 from warploom.operators.quantized.problem import QuantizedLinear
 
 MOST_GRID_ROWS = 65535
+_CHOOSING_REGISTERS = 24  # that a block needs to find its expert, or its part of joined weights
 # Rows, warps and stages.
 SHAPES = (
     (16, 4, 2), (16, 8, 2), (16, 8, 4), (16, 16, 2), (32, 2, 1), (32, 4, 1), (32, 4, 2), (32, 8, 1),
@@ -80,8 +81,11 @@ def plan(
     s, weights = settings_of(config), arguments.weights_of(operands)
     if arguments.straddles(problem, operands, s.rows):
         return arguments.plan_apart(problem, operands, lambda p, own: plan(p, config, own, gpu))
+    shape = _shape(problem, s, gpu)
+    if len(weights) > 1 and not shape.gated:
+        shape = replace(shape, spare_registers=_CHOOSING_REGISTERS)
     kernel = MmaKernel(
-        _shape(problem, s, gpu),
+        shape,
         arguments.epilogue_of(problem),
         has_dependent_launch(gpu),
         weights[0].codes.constant,
@@ -121,17 +125,27 @@ def product_arguments(x: Strided, weights: Sequence[Packed]) -> dict[str, Argume
 
 
 def checked_shape(
-    problem: QuantizedLinear, s: Settings, tokens: int, gpu: Gpu, reserved_bytes: int = 0
+    problem: QuantizedLinear, s: Settings, tokens: int, gpu: Gpu, table_bytes: int = 0
 ) -> MmaShape:
-    """Raises `Error` if the settings cannot serve."""
+    """Raises `Error` if the settings cannot serve. A grouped product has a table of experts."""
     gated = problem.activation == "swiglu"
     ragged = gated and problem.out_columns % TILE_ROWS != 0
-    shape = MmaShape(problem.encoding, s.rows, tokens, s.warps, s.stages, gated, ragged, s.policy)
+    shape = MmaShape(
+        problem.encoding,
+        s.rows,
+        tokens,
+        s.warps,
+        s.stages,
+        gated,
+        ragged,
+        s.policy,
+        _CHOOSING_REGISTERS if table_bytes else 0,
+    )
     if problem.weight_bytes > 16 * MAX_SIZE:
         raise Error("the weight's rows and groups are too many to count in 32 bits.")
     if gated and s.rows % (2 * TILE_ROWS):
         raise Error(f"a gate and a value each take rows in {TILE_ROWS}s.")
-    if shape.shared_bytes + reserved_bytes > gpu.shared_bytes:
+    if shape.shared_bytes + table_bytes > gpu.shared_bytes:
         raise Error("the warps' stages do not fit in shared memory.")
     if shape.registers > 232 or not shape.blocks_per_sm:
         raise Error("so many warps with so many rows would spill registers.")

@@ -37,7 +37,8 @@ class MmaShape:
     """A block multiplies `rows` of the weight by `most_tokens`, in `warps` warps.
 
     Each warp has `stages` blocks of K on their way. With `gated`, half of the rows are values. They
-    are `ragged` if they start inside a strip of 16 rows.
+    are `ragged` if they start inside a strip of 16 rows. `spare_registers` are for choosing among
+    weights.
     """
 
     encoding: Encoding
@@ -48,6 +49,7 @@ class MmaShape:
     gated: bool = False
     ragged: bool = False
     policy: str = ""
+    spare_registers: int = 0
 
     @property
     def tokens(self) -> int:
@@ -68,7 +70,8 @@ class MmaShape:
         """About how many a thread needs."""
         tables = self.encoding.block_groups * (1 + self.encoding.zero_points)
         each_tile = 13 + 2 * tables + self.tokens // 2
-        return max(8 + self.rows // TILE_ROWS * each_tile + 2 * self.tokens + self.most_tokens, 64)
+        others = 8 + self.spare_registers + 2 * self.tokens + self.most_tokens
+        return max(others + self.rows // TILE_ROWS * each_tile, 64)
 
     @property
     def blocks_per_sm(self) -> int:
@@ -83,8 +86,8 @@ class MmaShape:
         return self.warps * self.stages * (weights + self.most_tokens * 2 * (BLOCK_K + VECTOR))
 
     def launch(self, blocks: tuple[Any, Any], dependent: bool) -> None:
-        threads = 32 * self.warps
-        isa.launch(*blocks, threads=threads, blocks_per_sm=self.blocks_per_sm, dependent=dependent)
+        threads, resident = 32 * self.warps, max(self.blocks_per_sm, 1)
+        isa.launch(*blocks, threads=threads, blocks_per_sm=resident, dependent=dependent)
 
 
 class BlockProduct:

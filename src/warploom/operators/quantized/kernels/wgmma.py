@@ -247,9 +247,7 @@ def _tilings(problem: QuantizedLinear, gpu: Gpu) -> Iterator[Settings]:
 
 def _splits(problem: QuantizedLinear, s: Settings, gpu: Gpu) -> list[int]:
     tiles = math.ceil(problem.n / s.tile_m) * math.ceil(problem.m / s.tile_n)
-    return [1] + [
-        ways for ways in (2, 3, 4) if tiles * ways <= 2 * gpu.sms and s.cluster_m == 1
-    ]
+    return [1] + [ways for ways in (2, 3, 4) if tiles * ways <= 2 * gpu.sms and s.cluster_m == 1]
 
 
 def settings_for(rows: int, tokens: int, consumers: int) -> Settings:
