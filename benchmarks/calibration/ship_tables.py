@@ -1,6 +1,6 @@
 """Remakes the tables that ship in src/warploom/dispatch/shipped.
 
-    python -m benchmarks.calibration.ship_tables measure DIR [--budget SECONDS]   # on the card
+    python -m benchmarks.calibration.ship_tables measure [--op OP] DIR [OPTIONS]  # on the card
     python -m benchmarks.calibration.ship_tables pack DIR...                      # anywhere
 
 `measure` is `warploom tune` on the problems below, so it resumes. `pack` writes each card's
@@ -14,20 +14,29 @@ import itertools
 import random
 import sys
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
 from warploom import workloads
 from warploom.cli import main as warploom
 from warploom.dispatch.lookup import SHIPPED
-from warploom.dispatch.tables import EQUALITY_FOLDER, GRID_FOLDER, CardKind, Entry, render_table
+from warploom.dispatch.tables import (
+    EQUALITY_FOLDER,
+    GRID_FOLDER,
+    CardKind,
+    Entry,
+    Table,
+    render_table,
+)
 from warploom.errors import Error
 from warploom.files import write_whole
 from warploom.ir.dtypes import e4m3, f32
 from warploom.library import GPUS, H100, Problem, families
+from warploom.operators.attention.problem import Attention
 from warploom.operators.conv.problem import Conv2d
 from warploom.operators.dot.problem import Dot
 from warploom.operators.matmul.problem import Matmul
+from warploom.operators.quantized.problem import QuantizedLinear
 from warploom.tuning.folder import Folder, table_name
 
 SUITE = sorted((Path(__file__).parents[1] / "suite").glob("*.csv"))
@@ -79,6 +88,20 @@ def lattice() -> Iterator[Problem]:
         yield Dot(m, k)
         yield Dot(m, k, e4m3, e4m3)
     yield from _past_l2(draw)
+    yield from _attention()
+    for m, (n, k) in itertools.product(DECODE_TOKENS, [(2560, 2560), (5120, 10240), (20480, 5120)]):
+        yield QuantizedLinear(m, n, k, group_size=128)
+
+
+def _attention() -> Iterator[Problem]:
+    """A point serves only its own width, mask and number of heads to a head of keys."""
+    for batch, tokens in (8, 768), (2, 3072):
+        yield Attention(batch, 24, 6, tokens, tokens, 128, causal=True)
+        yield Attention(batch, 20, 20, tokens, tokens, 128)
+        yield Attention(batch, 16, 16, tokens, tokens, 64, causal=True)
+    yield Attention(48, 16, 16, 320, 320, 64)
+    for batch, keys in (2, 1536), (2, 12288), (24, 1536):
+        yield Attention(batch, 24, 6, 1, keys, 128)
 
 
 def _size(draw: random.Random, least: int, most: int, unit: int = 8) -> int:
@@ -129,17 +152,18 @@ def _shape(problem: Problem) -> tuple[object, ...]:
     return tuple(getattr(problem, name) for name in problem.sizes if name != "batch")
 
 
-def measure(folder: Path, options: list[str]) -> int:
+def measure(folder: Path, options: list[str], ops: Collection[str] = ()) -> int:
     folder.mkdir(parents=True, exist_ok=True)
     workload = folder / "problems.csv"
-    workloads.write_csv(workload, [workloads.Entry(p) for p in shippable([*lattice(), *layers()])])
+    problems = [p for p in shippable([*lattice(), *layers()]) if p.op in ops or not ops]
+    workloads.write_csv(workload, [workloads.Entry(p) for p in problems])
     return warploom(
         ["tune", str(workload), "-o", str(folder), "--no-vendor", "--no-grid", *options]
     )
 
 
 def pack(folders: list[Path], shipped: Path = SHIPPED) -> int:
-    """A later folder's result replaces an earlier one's. Other cards' tables stay as they are."""
+    """A result replaces its problem's shipped entry, and an earlier folder's result."""
     places = dict.fromkeys(shippable(lattice()), GRID_FOLDER)
     places |= dict.fromkeys(shippable(layers()), EQUALITY_FOLDER)
     results = {key: result for path in folders for key, result in Folder(path).results.items()}
@@ -157,6 +181,9 @@ def pack(folders: list[Path], shipped: Path = SHIPPED) -> int:
     for (table_folder, card), entries in tables.items():
         path = shipped / table_folder / table_name(card)
         path.parent.mkdir(parents=True, exist_ok=True)
+        shipped_before = Table(path) if path.exists() else []
+        kept = {entry.problem: entry for entry in shipped_before if entry.problem in places}
+        entries = list((kept | {entry.problem: entry for entry in entries}).values())
         entries.sort(key=lambda entry: list(places).index(entry.problem))
         write_whole(path, render_table(card, entries))
         print(f"{path}: {len(entries)} entries")
@@ -171,12 +198,13 @@ def main() -> int:
     )
     commands = parser.add_subparsers(dest="command", required=True)
     measuring = commands.add_parser("measure")
+    measuring.add_argument("--op", action="append", default=[], help="only this operator")
     measuring.add_argument("folder", type=Path)
     measuring.add_argument("options", nargs=argparse.REMAINDER, help="passed to `warploom tune`")
     commands.add_parser("pack").add_argument("folders", type=Path, nargs="+")
     arguments = parser.parse_args()
     if arguments.command == "measure":
-        return measure(arguments.folder, arguments.options)
+        return measure(arguments.folder, arguments.options, arguments.op)
     return pack(arguments.folders)
 
 

@@ -21,8 +21,9 @@ def test_measuring_and_packing_gives_tables_that_serve(tmp_path, monkeypatch):
     monkeypatch.setattr(tune_run, "Library", lambda: library)
     monkeypatch.setitem(SCRIPT["pack"].__globals__, "families", library)
 
-    assert SCRIPT["measure"](tmp_path / "run", ["-j1"]) == 0
-    assert SCRIPT["pack"]([tmp_path / "run"], tmp_path / "shipped") == 0
+    for op in "matmul", "dot":  # the second must not displace the first
+        assert SCRIPT["measure"](tmp_path / op, ["-j1"], [op]) == 0
+        assert SCRIPT["pack"]([tmp_path / op], tmp_path / "shipped") == 0
 
     lookup = dispatch.Lookup([], library, tmp_path / "shipped")
     for problem, source in (
