@@ -34,6 +34,7 @@ MODELS: dict[str, tuple[Any, ModuleType]] = {
     "wgmma": (wgmma.demands, cost),
     "thin": (skinny.demands, skinny),
 }
+FITTED_OPS = ("matmul", "conv2d")  # other operators have families of the same names
 NOISE = 0.02  # errors past this, in natural logarithms of time, count linearly
 JITTER_US = 0.15  # how much a short launch's time differs between races
 LEVEL_WEIGHT = 1.0  # ranks choose a kernel; the level only matters against other families
@@ -93,6 +94,7 @@ def read_times(folders: Sequence[Path]) -> Iterator[Timed]:
     cards = {CardKind.of(gpu): gpu for gpu in GPUS.values()}
     for result in (result for path in folders for result in Folder(path).results.values()):
         ours = result.card in cards and result.winner and result.winner.family in MODELS
+        ours = ours and result.problem.op in FITTED_OPS
         for trial in result.trials if ours else ():
             if trial.time_us and trial.config.family in MODELS:
                 yield Timed(result.problem, cards[result.card], trial.config, trial.time_us)

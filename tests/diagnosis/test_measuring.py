@@ -11,7 +11,9 @@ from cuda.bindings import driver as cu
 from fake_driver import OK
 
 import warploom as wl
-from warploom.diagnosis import measuring
+from warploom.diagnosis import measuring, programs
+from warploom.library import H100
+from warploom.operators.moe.problem import GroupedMatmul, Moe
 
 KERNELS = Path(__file__).with_name("kernels.cu")
 COUNT = 1 << 22
@@ -150,6 +152,19 @@ def test_the_card_can_be_left_alone(card, options):
 def test_an_operator_is_timed_through_its_own_launch(card):
     x = wl.tensor(wl.e4m3, 4096, 4096)
     assert wl.explain(wl.dot, x, x).measured_us == pytest.approx(1.5)
+
+
+def test_a_grouped_product_is_timed_with_rows_in_its_groups():
+    problem = GroupedMatmul(4, 64, 128, 128)
+    blocks, _ = measuring._lay_out(programs.problem_subjects(problem, H100))
+
+    offsets = blocks["offsets"]
+    stored = ctypes.string_at(offsets.contents.address, offsets.span_bytes)
+    assert np.frombuffer(stored, offsets.dtype.numpy)[-1] == problem.m
+
+
+def test_an_expert_layer_is_explained_by_a_product_and_not_by_its_sort():
+    assert "grouped" in wl.explain(Moe(8, 16, 2, 1024, 512), gpu="H100").name.split()[-1]
 
 
 def test_the_launches_of_one_call_are_timed_together_and_share_their_scratch(card):

@@ -114,7 +114,7 @@ def _explained(subjects: Sequence[Subject], setting: _Setting, insist: bool) -> 
             raise Error(f"cannot time {first.label} without its grid, block and arguments.")
         limits = Limits.typical(setting.card_for(first.chip))
         return _longest([Explanation(subject, limits) for subject in subjects])
-    uses_tensor_cores = any(i.opcode.endswith("MMA") for one in subjects for i in one.instructions)
+    uses_tensor_cores = any(subject.uses_tensor_cores for subject in subjects)
     limits = measuring.card_limits(device, uses_tensor_cores)
     explanations = [Explanation(subject, limits) for subject in subjects]
     try:
@@ -134,10 +134,12 @@ def _explained(subjects: Sequence[Subject], setting: _Setting, insist: bool) -> 
 
 
 def _longest(explanations: Sequence[Explanation]) -> Explanation:
-    # Untimed, a kernel that data steers may be a fallback that leaves at once.
-    longest = max(
-        explanations, key=lambda one: one.measured_us or (not one.doubts) * one._estimate.us
-    )
+    def time_us(one: Explanation) -> float:
+        # Untimed, a kernel that data steers may be a fallback that leaves at once.
+        may_leave = one.doubts and not one._model.subject.uses_tensor_cores
+        return one.measured_us or (0.0 if may_leave else one._estimate.us)
+
+    longest = max(explanations, key=time_us)
     longest._others = [one for one in explanations if one is not longest]
     return longest
 

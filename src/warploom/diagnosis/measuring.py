@@ -69,7 +69,7 @@ def _lay_out(
                 continue
             own.append((memory.base, memory.offset_bytes))
             count = math.ceil((memory.offset_bytes + memory.span_bytes) / memory.dtype.size_bytes)
-            block = ArrayInfo(memory.dtype, (count,), (1,))
+            block = ArrayInfo(memory.dtype, (count,), (1,), memory.contents)
             blocks[memory.base] = max(
                 blocks.get(memory.base, block), block, key=lambda b: b.span_bytes
             )

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -67,15 +67,17 @@ def problem_subjects(
     problem: Problem, gpu: Gpu, operands: dict[str, Strided] | None = None
 ) -> list[Subject]:
     """A subject for each launch of the configuration that would serve the problem."""
+    operands = operands or problem.operands()
+    stand_in = functools.partial(_stand_in, _drawn_indices(problem, operands))
 
     def build(config: Config) -> list[Subject]:
-        plan = families.plan(problem, config, operands or problem.operands(), gpu)
+        plan = families.plan(problem, config, operands, gpu)
         subjects = []
         for step in plan.steps:
             kernel = load(step.recipe, gpu)
             label = f"{spell(problem)}, by {config}"
             label += f", in its kernel {kernel.launch.entry}" * (len(plan.steps) > 1)
-            subjects.append(kernel_subject(kernel, list(map(_stand_in, step.arguments)), label))
+            subjects.append(kernel_subject(kernel, list(map(stand_in, step.arguments)), label))
         return subjects
 
     subjects = dispatch.serve(problem, gpu, build)
@@ -112,13 +114,27 @@ def _hollow(value: Any, name: str) -> Any:
     ).view(first.dtype)
 
 
-def _stand_in(argument: Strided | Scalar | int | float) -> Any:
+def _drawn_indices(problem: Problem, operands: Mapping[str, Strided]) -> dict[str, arrays.Array]:
+    """The offsets, lengths and routing that the tuner times with, by base. Zeros mean no work."""
+    found = {}
+    for name, values in problem.draw(np.random.default_rng(0)).items():
+        if not isinstance(values, np.ndarray) or name not in operands:
+            continue
+        memory = _stand_in({}, operands[name])
+        stored, dtype = np.zeros(memory.offset_bytes + memory.span_bytes, np.uint8), memory.dtype
+        if memory.span_bytes and min(memory.strides, default=0) >= 0:
+            steps = [step * dtype.size_bytes for step in memory.strides]
+            np.ndarray(memory.shape, dtype.numpy, stored, memory.offset_bytes, steps)[...] = values
+            found[memory.base] = arrays.describe(stored, name)
+    return found
+
+
+def _stand_in(contents: Mapping[str, arrays.Array], argument: Strided | Scalar | float) -> Any:
     if isinstance(argument, Strided):
         offset = argument.alignment_bytes % _ALIGNMENT_BYTES
         offset += argument.offset * argument.dtype.size_bytes
-        return ArrayInfo(
-            argument.dtype, argument.shape, argument.strides, None, offset, argument.base
-        )
+        layout, base = (argument.dtype, argument.shape, argument.strides), argument.base
+        return ArrayInfo(*layout, contents.get(base), offset, base)
     return 1.0 if isinstance(argument, Scalar) else argument
 
 

@@ -22,7 +22,10 @@ Launcher = Callable[[int, Sequence[int]], None]
 
 @dataclass(frozen=True, slots=True)
 class ArrayInfo:
-    """An array argument. With no `contents`, timing fills it with random floats or zeros."""
+    """An array argument. With no `contents`, timing fills it with random floats or zeros.
+
+    With a `base`, the `contents` are those of the whole base.
+    """
 
     dtype: DType
     shape: tuple[int, ...]
@@ -72,6 +75,10 @@ class Subject:
         """The array that this parameter of the entry function is given, if there is one."""
         argument = dict(enumerate(self.arguments or ())).get(parameter)  # type: ignore[arg-type]
         return argument if isinstance(argument, ArrayInfo) else None
+
+    @property
+    def uses_tensor_cores(self) -> bool:
+        return any(instruction.opcode.endswith("MMA") for instruction in self.instructions)
 
     @property
     def memories(self) -> list[ArrayInfo]:
