@@ -8,6 +8,7 @@ from torch import nn
 import warploom.torch as wt
 from warploom import workloads
 from warploom.torch import targets
+from warploom.torch.inductor import training
 
 
 def test_a_step_with_any_token_count_has_pytorchs_gradients(device, tmp_path):
@@ -37,3 +38,33 @@ def test_the_passes_own_operators_pass_opcheck(op, device):
     shapes = [(8, 24)] * (op is targets.MATMUL_BACKWARD) + [(8, 16), (16, 24), (24,)]
     tensors = [torch.randn(shape, device=device, dtype=BF16) for shape in shapes]
     torch.library.opcheck(op, (*tensors, 0.5, "silu"))
+
+
+class Gated(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate, self.up, self.down = (
+            nn.Linear(*n, False) for n in [(32, 72), (32, 72), (72, 32)]
+        )
+
+    def forward(self, x):
+        return self.down(nn.functional.silu(self.gate(x)) * self.up(x))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("kind", ["swiglu", "relu"])
+def test_swiglu_and_relus_gradient_are_parts_of_products(
+    device, kind, dynamic, problems, monkeypatch
+):
+    monkeypatch.setattr(training, "LEAST_GATED", 0)
+    plain = nn.Sequential(nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, 32))
+    model = (Gated() if kind == "swiglu" else plain).to(device, BF16)
+    x = torch.randn(2, 9, 32, device=device, dtype=BF16, requires_grad=True)
+
+    results = [f(x) for f in (wt.compile(model, dynamic=dynamic), model)]
+    grads = (torch.autograd.grad(y, [x, *model.parameters()], results[1]) for y in results)
+
+    for found, expected in [results, *zip(*grads, strict=True)]:
+        assert (found - expected).norm() < 0.02 * expected.norm()
+    fused = [p.op if p.op == "swiglu" else p.training and p.activation for p in problems]
+    assert list(filter(None, fused)) == [kind] * (2 if kind == "swiglu" else 1)

@@ -68,6 +68,8 @@ class Epilogue:
 
     def __call__(self, x: Value, value: Value | None = None, c: Value | None = None) -> Value:
         """A gated epilogue takes the `value` after its gate, and a backward one takes `c`."""
+        if self.backward and self.activation == "relu":
+            return lang.select(lang.cast(c, f32) <= 0.0, 0.0, x)
         if self.backward:
             return x * self._slope(lang.let(lang.cast(c, f32), "z"))
         y = self._activate("silu", x) * value if self.gated else self._activate(self.activation, x)

@@ -41,6 +41,10 @@ class Stores:
         self.origin = (top + consumer.member * self.spec.consumer_rows, left)
         self.epilogue.fetch(consumer, tile.batch, self.origin)
 
+    def c_of(self, number: int) -> Array:
+        """The array from which TMA brings a chunk's C."""
+        return self.c
+
     def fetch_c(self) -> None:
         """Fills the slots with C, and brings the rest of it to L2."""
         with lang.when(self.consumer.is_leader):
@@ -49,7 +53,9 @@ class Stores:
                 if number < self.spec.slots:
                     self._load_c(number)
                 else:
-                    isa.tma_prefetch(self._slot(number, chunk), self._region(self.c, chunk))
+                    isa.tma_prefetch(
+                        self._slot(number, chunk), self._region(self.c_of(number), chunk)
+                    )
 
     def store(self, accumulator: Array, owns: Callable[[int], Any] | None = None) -> None:
         """Stores the chunks that `owns` picks by their number, or all."""
@@ -196,7 +202,7 @@ class Stores:
     def _load_c(self, number: int) -> None:
         chunk, barrier = self.spec.chunks[number], self._c_barrier(number)
         isa.mbarrier_arrive(barrier, expect_bytes=ROWS * chunk.width * self.c.dtype.size_bytes)
-        isa.tma_load(self._slot(number, chunk), self._region(self.c, chunk), barrier)
+        isa.tma_load(self._slot(number, chunk), self._region(self.c_of(number), chunk), barrier)
 
     def _c_barrier(self, number: int) -> Array:
         return self.c_loaded[self.consumer.index, number % self.spec.slots]

@@ -7,8 +7,6 @@ import torch
 
 from warploom.errors import Error
 
-_PRE_GRAD_HOOK, _POST_GRAD_HOOK = "pre_grad_custom_pass", "post_grad_custom_pre_pass"
-
 
 def compile(
     model: Any = None,
@@ -46,7 +44,7 @@ def inductor_options(
 
     A pass that is already on one of the hooks stays, and runs before ours.
     """
-    from warploom.torch.inductor import InductorPass  # which loads Inductor, in seconds
+    from warploom.torch.inductor import InductorPass, JointPass  # which loads Inductor, in seconds
     from warploom.torch.pre_grad import PreGradPass
 
     # Padding is decided by timing cuBLAS, which will not run these products.
@@ -56,7 +54,9 @@ def inductor_options(
         earlier = settings.get(hook, getattr(torch._inductor.config, hook))
         return (*earlier,) if isinstance(earlier, list | tuple) else (earlier,) * bool(earlier)
 
-    return settings | {
-        _PRE_GRAD_HOOK: PreGradPass(passes_on(_PRE_GRAD_HOOK)),
-        _POST_GRAD_HOOK: InductorPass(constant_weights, passes_on(_POST_GRAD_HOOK)),
+    passes: dict[str, Any] = {
+        "pre_grad_custom_pass": PreGradPass,
+        "joint_custom_post_pass": JointPass,
+        "post_grad_custom_pre_pass": partial(InductorPass, constant_weights),
     }
+    return settings | {hook: make(earlier=passes_on(hook)) for hook, make in passes.items()}

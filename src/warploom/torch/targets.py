@@ -12,6 +12,7 @@ from warploom.operators.matmul import torch_op as matmul
 from warploom.operators.moe import torch_op as moe
 from warploom.operators.norm import torch_op as norm
 from warploom.operators.quantized import torch_op as quantized
+from warploom.operators.swiglu import torch_op as swiglu
 
 MATMUL = matmul.MATMUL.op
 LINEAR = matmul.LINEAR.op
@@ -24,6 +25,8 @@ GROUPED_MATMUL = moe.GROUPED_MATMUL.op
 GROUPED_GRADIENT = moe.GROUPED_GRADIENT.op
 QUANTIZED_LINEAR = quantized.LINEAR.op
 QUANTIZED_JOINED_LINEAR = quantized.JOINED_LINEAR.op
+SWIGLU_FORWARD = swiglu.FORWARD.op
+SWIGLU_BACKWARD = swiglu.BACKWARD.op
 RMS_NORM = norm.RMS_NORM.op
 LAYER_NORM = norm.LAYER_NORM.op
 NORMED_LINEAR = normed.NORMED_LINEAR.op

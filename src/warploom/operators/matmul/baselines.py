@@ -105,7 +105,7 @@ def finish(problem: Any, result: Array, addends: Sequence[Array] = (), c: Array 
         form = "tanh" if problem.activation == "gelu_tanh" else "none"
         gelu_backward = partial(torch.ops.aten.gelu_backward, approximate=form)
         backward = torch.ops.aten.silu_backward if problem.activation == "silu" else gelu_backward
-        result = backward(result, c)
+        result = result * (c > 0) if problem.activation == "relu" else backward(result, c)
     else:
         result = activate(problem.activation, result)
     return result.to(getattr(torch, problem.out.long_name))

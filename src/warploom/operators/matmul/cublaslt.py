@@ -47,7 +47,7 @@ class _Heuristic(ctypes.Structure):
 def fuses(problem: Matmul) -> bool:
     """Whether cuBLASLt has an epilogue for the problem's activation."""
     return problem.activation in _ACTIVATIONS and not (
-        problem.bias and problem.training == "backward"
+        problem.training == "backward" and (problem.bias or problem.activation == "relu")
     )
 
 

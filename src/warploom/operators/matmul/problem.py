@@ -86,8 +86,9 @@ class Matmul(TwoFactors):
         if self.scale_a == "block" and not self.a.is_fp8:
             raise Error(f"block scales need FP8 operands, and these are {self.a}.")
         check_choice("training", self.training, (None, *TRAINING_PASSES))
-        if self.training and self.activation not in SMOOTH_ACTIVATIONS:
-            raise Error(f"training={self.training} needs one of {', '.join(SMOOTH_ACTIVATIONS)}.")
+        allowed = ACTIVATIONS if self.training == "backward" else SMOOTH_ACTIVATIONS
+        if self.training and self.activation not in allowed:
+            raise Error(f"training={self.training} needs one of {', '.join(allowed)}.")
         if self.training and (self.residual or self.epilogue or self.out.is_fp8):
             raise Error(f"training={self.training} takes no residual, epilogue or FP8 output.")
         if self.unaligned is None:

@@ -103,6 +103,8 @@ def _activate(name: str, x: Array, limits: Array, out: DType) -> tuple[Array, Ar
 
 
 def _times_slope(name: str, x: Array, limits: Array, z: Array, out: DType) -> tuple[Array, Array]:
+    if name == "relu":
+        return x * (z > 0), limits
     # A difference shares no formula with the kernels, and in float64 is good to 9 digits.
     slope = (_smooth(name, z + _NUDGE) - _smooth(name, z - _NUDGE)) / (2 * _NUDGE)
     return x * slope, _STEEPEST * limits + _approximation(out) * abs(x)

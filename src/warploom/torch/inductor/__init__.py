@@ -21,7 +21,11 @@ from warploom.torch.inductor.padding import pad
 from warploom.torch.inductor.prefetching import mark_constant_weights
 from warploom.torch.inductor.rotating import fuse_rotations, join_counters
 from warploom.torch.inductor.routing import accept_present_strides, resolve_negations, route
-from warploom.torch.inductor.training import fold_for_training
+from warploom.torch.inductor.training import (
+    fold_for_training,
+    fold_swiglu_for_training,
+    keep_relu_results,
+)
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,7 @@ class InductorPass(CustomGraphPass):
         route(editor)
         route_conv_gradients(editor)
         fold_gated_pairs(editor)
+        fold_swiglu_for_training(editor)
         fold(editor)
         fold_for_training(editor)
         join_siblings(editor)
@@ -60,3 +65,12 @@ class InductorPass(CustomGraphPass):
         keys = [each.uuid() if isinstance(each, CustomGraphPass) else None for each in self.earlier]
         precision = torch.backends.cudnn.conv.fp32_precision
         return None if None in keys else repr((SOURCE_HASH, self.constant_weights, precision, keys))
+
+
+class JointPass(InductorPass):
+    """For the graph of both passes, before PyTorch decides what the forward one saves."""
+
+    def __call__(self, graph: torch.fx.Graph) -> None:
+        for each in self.earlier:
+            each(graph)
+        keep_relu_results(graph)

@@ -106,6 +106,12 @@ def slope_of(start: Node) -> tuple[str, Node, Node] | None:
     return None
 
 
+def activated_from(node: Node) -> tuple[str | None, Node]:
+    """The earliest tensor of which the node is a function, and which activation that is, if any."""
+    argument, formula = _from_one_tensor(node, {}, _MOST_NODES)
+    return _name_among(_ACTIVATIONS, formula), argument
+
+
 def _sole_results(
     start: Node, known: Formulas, read: Callable[[Node], Any], saved: bool
 ) -> Iterator[Node]:

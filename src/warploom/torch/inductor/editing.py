@@ -25,7 +25,15 @@ PRODUCTS = (targets.MATMUL, targets.CONV2D, targets.QUANTIZED_LINEAR)
 _VIEWS = (aten.reshape.default, aten.permute.default, aten.slice.Tensor, aten.unsqueeze.default)
 _BY_STRIDES = (aten.as_strided.default, aten.as_strided_scatter.default, aten.as_strided_.default)
 _CONTROL_FLOW = ("cond", "while_loop", "while_loop_stack_output", "scan", "map_impl")
-_INHERITED = ("stack_trace", "nn_module_stack", "custom")  # the last holds the node's stream
+# "custom" holds a node's stream. The last three tell the partitioner what to do with it.
+_INHERITED = (
+    "stack_trace",
+    "nn_module_stack",
+    "custom",
+    "partitioner_tag",
+    "recompute",
+    "ac_graph_id",
+)
 
 
 class Editor:

@@ -4,17 +4,32 @@ Forward, the product before it writes both the activation and its saved argument
 product that makes the activation's gradient reads that argument, and multiplies by the slope.
 """
 
+import itertools
+import math
 import operator
 from typing import Any
 
-from torch.fx import Node
+from torch.fx import Graph, Node
 
+from warploom.calls.torch_checks import hint
 from warploom.library.problem import SMOOTH_ACTIVATIONS
 from warploom.torch import targets
 from warploom.torch.aten import Arguments
-from warploom.torch.inductor.activations import activation_of, slope_of
-from warploom.torch.inductor.editing import RESHAPES, Editor, arguments, is_transpose, value
+from warploom.torch.inductor.activations import activated_from, activation_of, slope_of
+from warploom.torch.inductor.editing import (
+    RESHAPES,
+    Editor,
+    arguments,
+    aten,
+    is_transpose,
+    onward,
+    sole_user,
+    value,
+)
 from warploom.torch.inductor.folding import OUTPUT_TYPES, can_replace, narrowed
+from warploom.torch.patterns import Call, same_shape
+
+LEAST_GATED = 1 << 22  # outputs. Fewer stay in L2, and do not fill the card with large tiles
 
 
 def fold_for_training(editor: Editor) -> None:
@@ -23,9 +38,111 @@ def fold_for_training(editor: Editor) -> None:
             continue
         if kept := activation_of(product, saved=True):
             _fold_forward(editor, product, terms | {"activation": kept[0]}, narrowed(kept[1]))
-        elif slope := slope_of(product):
+        elif slope := slope_of(product) or _relu_slope_of(product):
             name, z, end = slope
             _fold_backward(editor, product, terms | {"activation": name}, z, narrowed(end))
+
+
+def keep_relu_results(graph: Graph) -> None:
+    """In the joint graph, have ReLU's gradient read the very view that the next layer saves.
+
+    PyTorch would otherwise save a mask beside it, which takes a kernel to make.
+    """
+    editor = Editor(graph)
+    for mask in graph.find_nodes(op="call_function", target=aten.le.Scalar):
+        relu = Call(mask.args[0]).past("alias")
+        views = [user for user in relu.node.users if user.target in RESHAPES and user < mask]
+        if relu.name == "relu" and views and editor.spell(value(mask).shape):
+            editor.replace(mask, editor.add(mask, aten.le.Scalar, views[0], mask.args[1]))
+
+
+def _relu_slope_of(product: Node) -> tuple[str, Node, Node] | None:
+    last, user = sole_user(product)
+    match user and Call(user):
+        case Call("where", [mask, Call("full", [_, 0]), grad]) if grad.node is last:
+            match mask.past("reshape"):
+                case Call("le", [z, 0]) if same_shape(mask.fake.shape, value(last).shape):
+                    return "relu", z.node, user  # type: ignore[return-value]
+    return None
+
+
+def fold_swiglu_for_training(editor: Editor) -> None:
+    for product in editor.products():
+        if product._erased or not _suits_swiglu(product):
+            continue
+        if not _fold_swiglu_forward(editor, product):
+            _fold_swiglu_backward(editor, product)
+
+
+def _suits_swiglu(product: Node) -> bool:
+    terms, result = _plain_terms(product), value(product)
+    if not terms or terms["bias"] or terms["alpha"] != 1 or result.element_size() != 2:
+        return False
+    sizes = [hint(size) or 0 for size in (*result.shape, value(terms["a"]).shape[1])]
+    fixed = type(result.shape[1]) is int and sizes[1] % 8 == sizes[2] % 8 == 0
+    return fixed and math.prod(sizes[:2]) >= LEAST_GATED and value(terms["a"]).stride(1) == 1
+
+
+def _fold_swiglu_forward(editor: Editor, gate: Node) -> bool:
+    match any(user.op == "output" for user in gate.users) and activation_of(gate, saved=True):
+        case "silu", activated:
+            last, end = sole_user(activated)
+        case _:
+            return False
+    if not end or not (other := _other_factor(end, last)):
+        return False
+    layers = gate, Call(other).past("reshape").node
+    if not _suits_swiglu(layers[1]) or not same_shape(*(value(x).shape for x in layers)):
+        return False
+    (a, b), (same, b1) = (layer.args[:2] for layer in layers)
+    if Call(a).past("reshape") != Call(same).past("reshape") or not (
+        is_transpose(b) and is_transpose(b1)
+    ):
+        return False
+    weights = b.args[0], b1.args[0]
+    if not all(value(w).stride(1) == 1 and w < min(layers) for w in weights):
+        return False
+    if not _repays(editor, gate, end, [a, same, b, b1]):
+        return False
+    first = min(layers)
+    _replace_all(editor, first, [end, *layers], targets.SWIGLU_FORWARD, first.args[0], *weights)
+    return True
+
+
+def _fold_swiglu_backward(editor: Editor, product: Node) -> bool:
+    *_, grad = onward(product)
+    for first, second in itertools.permutations(grad.users, 2) if len(grad.users) == 2 else ():
+        values, activated = _other_factor(first, grad), _other_factor(second, grad)
+        if not (values and activated and (slope := slope_of(first))):
+            continue
+        name, gates, end = slope
+        if name != "silu" or activated_from(activated) != ("silu", gates):
+            continue
+        a, b, ends, shape = *product.args[:2], [narrowed(end), second], value(product).shape
+        saved = [Call(each).past("reshape").node for each in (gates, values)]
+        if not all(x.op == "placeholder" and same_shape(value(x).shape, shape) for x in saved):
+            continue
+        alike = (
+            all(value(x).dtype == value(product).dtype for x in saved) and value(b).stride(1) == 1
+        )
+        if alike and all(_repays(editor, product, each, [a, b, *saved]) for each in ends):
+            _replace_all(editor, product, ends, targets.SWIGLU_BACKWARD, a, b, *saved)
+            return True
+    return False
+
+
+def _other_factor(node: Node, known: Node) -> Node | None:
+    if node.target is not aten.mul.Tensor or len(node.all_input_nodes) != 2:
+        return None
+    (other,) = (each for each in node.all_input_nodes if each is not known)
+    return other if same_shape(value(other).shape, value(known).shape) else None
+
+
+def _replace_all(editor: Editor, before: Node, olds: list[Node], op: Any, *args: Any) -> None:
+    results = editor.add(before, op, *args)
+    news = [editor.add(before, operator.getitem, results, index) for index in range(len(olds))]
+    for old, new in zip(olds, news, strict=True):
+        editor.replace(old, new)
 
 
 def _plain_terms(product: Node) -> Arguments | None:
@@ -43,10 +160,7 @@ def _plain_terms(product: Node) -> Arguments | None:
 
 def _fold_forward(editor: Editor, product: Node, terms: Arguments, end: Node) -> None:
     if terms["activation"] in SMOOTH_ACTIVATIONS and _repays(editor, product, end, terms):
-        both = editor.add(product, targets.MATMUL_FORWARD, **terms)
-        activated, z = (editor.add(product, operator.getitem, both, index) for index in (0, 1))
-        editor.replace(end, activated)
-        editor.replace(product, z)
+        _replace_all(editor, product, [end, product], targets.MATMUL_FORWARD, *terms.values())
 
 
 def _fold_backward(editor: Editor, product: Node, terms: Arguments, z: Node, end: Node) -> None:
