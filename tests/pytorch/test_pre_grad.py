@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from exact import BF16
+from torch.testing._internal.two_tensor import TwoTensor
 
 import warploom.torch as wt
 from warploom.torch.pre_grad import PreGradPass, attention, loss
@@ -180,3 +181,12 @@ def test_the_mask_of_our_own_attention_is_read_too(grad, problems):
 
     check(block, *heads(3, 7, grad=grad))
     assert windows(problems) == [(1, 1, None), (None, None, "boolean")]
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+def test_attention_on_a_subclass_or_under_vmap_stays_with_pytorch(problems):
+    inputs = heads()
+    pairs = [TwoTensor(x, x + 1) for x in inputs]
+    assert_near(compiled(lambda *x: sdpa(*x))(*pairs).a, sdpa(*inputs))
+    assert_near(compiled(torch.vmap(sdpa))(*(x[None] for x in inputs))[0], sdpa(*inputs))
+    assert not problems

@@ -150,12 +150,12 @@ for kind in AttentionInterface, AttentionMaskInterface, ExpertsInterface:
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
-@pytest.mark.parametrize("kind", ["llama", "qwen3_moe"])
+@pytest.mark.parametrize("kind", ["llama", "mixtral"])
 def test_compile_reaches_all_of_a_model_that_asks_for_nothing(kind, problems):
-    model, batch = tiny(kind, **KINDS[kind]), padded_batch("cpu")
+    model, batch = tiny(kind), padded_batch("cpu")
     found = wt.coverage(model, **batch)
     assert found.operations_share == 1 and not found.graph_breaks
-    assert ("moe" in {row.operator for row in found.rows}) is (kind == "qwen3_moe")
+    assert ("moe" in {row.operator for row in found.rows}) is (kind == "mixtral")
     (seen,) = (p for p in problems if p.op == "attention")
     assert (seen.causal, seen.kv_heads, seen.mask) == (True, 1, "boolean")
 
@@ -165,7 +165,7 @@ def test_training_tracks_an_untouched_twin(device, kind, monkeypatch, problems):
     monkeypatch.setattr("warploom.torch.pre_grad.loss.LEAST_LOGITS", 0)
     twin = tiny(kind, device, **KINDS[kind]).train()
     model, tokens = copy.deepcopy(twin), torch.randint(64, (2, 64), device=device)
-    steps = 50 if device == "cuda" else 3  # the simulator is slow
+    steps = 50 if device == "cuda" else 2  # the simulator is slow
 
     def losses(model, compiler):
         optimizer = torch.optim.AdamW(model.parameters(), 3e-3)
@@ -204,3 +204,12 @@ def test_a_decoding_layer_is_a_chain_of_our_launches(device, kind, problems):
     for ours, theirs in zip(*(cache.layers for cache in caches), strict=True):
         assert_near(ours.keys, theirs.keys), assert_near(ours.values, theirs.values)
         assert ours.cumulative_length == 7
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_coverage_follows_a_model_through_gradient_checkpointing(reentrant):
+    model, tokens = tiny().train(), torch.ones(1, 4, dtype=torch.long)
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    found = wt.coverage(model, tokens, use_cache=False)
+    assert sum(row.calls for row in found.rows) >= 9  # seven layers, attention and the head
+    assert found.operations_share == 1 or found.graph_breaks

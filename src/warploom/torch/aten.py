@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Node
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from torch.utils._pytree import tree_leaves
 
 from warploom.calls import torch_checks
@@ -148,8 +147,6 @@ def why_refused(call: Callable[..., Any], on_gpu: bool, **tensors: Tensor | None
         return reason
     if first.is_cuda != on_gpu:
         return BESIDE_A_GPU
-    if any(is_traceable_wrapper_subclass(x) for x in tensors.values()):
-        return "an operand is of a subclass of Tensor"
 
     def by_name(*values: Any) -> Any:
         return call(**dict(zip(tensors, values, strict=True)))

@@ -11,6 +11,7 @@ import torch
 from torch._inductor.custom_graph_pass import CustomGraphPass
 
 from warploom.runtime.cache import SOURCE_HASH
+from warploom.torch.patterns import name_of
 from warploom.torch.pre_grad.attention import route_attention
 from warploom.torch.pre_grad.experts import route_experts
 from warploom.torch.pre_grad.loss import route_losses
@@ -26,6 +27,8 @@ class PreGradPass(CustomGraphPass):
     def __call__(self, graph: torch.fx.Graph) -> None:
         for each in self.earlier:
             each(graph)
+        if any(name_of(node) == "make_dual" for node in graph.nodes):
+            return  # our operators have no forward-mode derivatives
         rewriter = Rewriter(graph)
         route_attention(rewriter)
         route_experts(rewriter)

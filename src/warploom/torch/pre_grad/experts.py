@@ -112,7 +112,8 @@ def _read_layer(rewriter: Rewriter, total: Call) -> tuple[Call, ...] | None:
     ):
         return None
     layer = x, gate_up, down, experts, weights
-    written = list(rewriter.writers(_between(total, layer), total))
+    writers = rewriter.writers(_between(total, layer), total)
+    written = [each for each in writers if each.node > sort.node]  # all else reads after the sort
     undone = [each for each in written if _inverts(each, inverse, order)]
     expected = all(_is_harmless(each, sorting, rows) for each in written if each not in undone)
     return layer if len(undone) == 1 and expected else None

@@ -6,9 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses import FakeTensor
 from torch.fx import Graph, Node, map_arg
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from warploom.calls.torch_checks import is_dense
 from warploom.torch.patterns import Call, fake_of, name_of
 
 _IN_PLACE = {
@@ -37,9 +39,9 @@ class Rewriter:
         self._writers = {node: written for node in graph.nodes if (written := _written_by(node))}
 
     def calls(self, name: str) -> list[Call]:
-        """Those with a tensor for a result."""
+        """Those on plain tensors. We have no rules for subclasses or `torch.func`'s wrappers."""
         nodes = (node for node in self.graph.nodes if name_of(node) == name)
-        return [Call(node) for node in nodes if isinstance(fake_of(node), Tensor)]
+        return [Call(node) for node in nodes if is_plain(node, *node.all_input_nodes)]
 
     def calls_of(self, *ops: Any) -> list[Call]:
         return [Call(node) for node in self.graph.nodes if node.target in ops]
@@ -75,6 +77,12 @@ class Rewriter:
     def replace(self, old: Call, op: Any, *args: Any) -> None:
         old.node.replace_all_uses_with(self.add(old, op, *args, like=old.fake).node)
         self.graph.erase_node(old.node)
+
+
+def is_plain(*nodes: Node) -> bool:
+    fakes = [fake_of(node) for node in nodes]
+    tensors = (x for x in fakes if isinstance(x, Tensor))
+    return fakes[0] is not None and all(type(x) is FakeTensor and is_dense(x) for x in tensors)
 
 
 def _written_by(node: Node) -> set[int]:
