@@ -14,31 +14,28 @@ Heads = wl.tensor(wl.bf16, "batch", "heads", "tokens", WIDTH)
 
 @wl.kernel
 def attention(q: Heads, k: Heads, v: Heads, o: Heads):
-    tiles = wl.ceil_div(q.shape[2], TILE)
-    isa.launch(tiles, q.shape[1], q.shape[0], threads=384)
-    diagonal = tiles - 1 - isa.block_index("x")  # the longest rows start first
-    m, head = diagonal * TILE, (isa.block_index("z"), isa.block_index("y"))
+    isa.launch(wl.ceil_div(q.shape[2], TILE), q.shape[1], q.shape[0], threads=384)
+    diagonal = isa.grid_size("x") - 1 - isa.block_index("x")  # the longest rows start first
+    m, head, warp = diagonal * TILE, (isa.block_index("z"), isa.block_index("y")), isa.warp_index()
     Q = wl.alloc(q.dtype, TILE, WIDTH, space="shared")
     K, V = (wl.alloc(q.dtype, STAGES, TILE, WIDTH, space="shared") for _ in "KV")
-    rings = isa.Ring(1, releases=1), isa.Ring(STAGES, releases=2), isa.Ring(STAGES, releases=2)
+    queries, keys, values = (isa.Ring(n, releases=2).cursor() for n in (1, STAGES, STAGES))
     with wl.when(isa.thread_index() == 0):
         isa.prefetch_tensor_maps()
-        for ring in rings:
-            ring.init()
+        for slot in queries, keys, values:
+            slot.ring.init()
     isa.sync_threads()
-    queries, keys, values = (ring.cursor() for ring in rings)
 
-    with isa.role("producer", warps=range(8, 12), registers=24):
-        with wl.when(isa.warp_index() == 8), wl.when(isa.elect()):
-            wl.copy(Q, q[*head, m : m + TILE], queries)
-            for step in wl.loops(step=diagonal + 1):
-                n = m - step * TILE
-                for slot, stages, array in (keys, K, k), (values, V, v):
-                    wl.copy(stages[slot.stage], array[*head, n : n + TILE], slot)
-                    slot.advance()
+    with isa.role("producer", range(8, 12), registers=24), wl.when(warp == 8), wl.when(isa.elect()):
+        wl.copy(Q, q[*head, m : m + TILE], queries)
+        for step in wl.loops(step=diagonal + 1):
+            n = m - step * TILE
+            for slot, stages, array in (keys, K, k), (values, V, v):
+                wl.copy(stages[slot.stage], array[*head, n : n + TILE], slot)
+                slot.advance()
 
-    with isa.role("consumer", warps=range(8), registers=240):
-        top = isa.warp_index() // 4 * 64
+    with isa.role("consumer", range(8), registers=240):
+        top = warp // 4 * 64
         S, P = (wl.alloc(dtype, 64, TILE, space="fragment") for dtype in (wl.f32, q.dtype))
         out, peak, total = wl.full((64, WIDTH), 0.0), wl.full(64, -math.inf), wl.full(64, 0.0)
 
@@ -78,7 +75,13 @@ def attention(q: Heads, k: Heads, v: Heads, o: Heads):
             out *= factor[:, None]
         start(values, out, P, V[values.stage], True)
         finish(values, pending=0)
-        wl.copy(o[*head, m + top : m + top + 64], out * isa.fast_reciprocal(total)[:, None])
+        wl.copy(Q[top : top + 64], out * isa.fast_reciprocal(total)[:, None])  # Q is done with
+        isa.fence_proxy_async()
+        isa.barrier_sync(1 + warp // 4, 128)
+        with wl.when(isa.thread_index() % 128 == 0):
+            isa.tma_store(o[*head, m + top : m + top + 64], Q[top : top + 64])
+            isa.bulk_commit()
+            isa.bulk_wait(0, read=True)
 
 
 def reference(q, k, v):

@@ -177,6 +177,7 @@ class _Consumer:
         # A step whose keys lie within these has no edge to mask.
         self.seen_from, self.seen_to = lang.alloc(i32), lang.alloc(i32)
         self.is_first = lang.alloc(boolean)  # of its tile's steps
+        self.accumulates = lang.alloc(boolean)  # whether `sums` holds part of the weights' tile
 
     def run(self) -> None:
         self.tile[()] = 0
@@ -189,7 +190,6 @@ class _Consumer:
             self.weights[...] = self.scores
             self.advance()
             self.open_turns()
-            self.sums[...] = 0.0
             for _ in lang.while_(lambda: self.steps_left[()] > 0):
                 self.step()
                 self.advance()
@@ -217,11 +217,11 @@ class _Consumer:
         self.weights[...] = self.scores
         with lang.when(self.is_first[()]):
             self.store()
-            self.sums[...] = 0.0
         with lang.otherwise():
             self.softmax.rescale(self.sums)
 
     def advance(self) -> None:
+        self.accumulates[()] = ~self.is_first[()]
         self.is_first[()] = False
         self.steps_left[()] -= 1
         self.key[()] -= self.kernel.tile_keys
@@ -267,7 +267,7 @@ class _Consumer:
         self.value_cursor.wait()
         values = self.values.stages[self.value_cursor.stage]
         isa.wgmma_fence()
-        isa.wgmma(self.sums, self.weights, values)
+        isa.wgmma(self.sums, self.weights, values, accumulate=self.accumulates[()])
         isa.wgmma_commit()
 
     def finish_sums(self) -> None:

@@ -30,7 +30,7 @@ _BARRIER_BYTES = 1024
 
 # Microseconds, fitted to an H200's times at widths of 64 and 128.
 _STEP_US = {1: 0.3, 2: 0.3, 3: 0.45}  # a step's waits and bookkeeping, by consumers
-_KEY_US = {1: 0.0037, 2: 0.0064, 3: 0.007}  # the softmax of one key
+_KEY_US = {1: 0.0037, 2: 0.0066, 3: 0.0068}  # the softmax of one key
 _TILE_US = 0.25
 _COLUMN_US = 0.004  # storing one column of the output
 _EDGE_KEY_US = 0.002
@@ -62,6 +62,7 @@ def candidates(problem: Attention, gpu: Gpu, split_k: int) -> list[Config]:
 def variants(problem: Attention, config: Config, gpu: Gpu) -> list[Config]:
     s = _settings(config)
     changes = [
+        replace(s, holds_queries=not s.holds_queries),
         replace(s, pinned=not s.pinned),
         replace(s, takes_turns=not s.takes_turns),
         replace(s, section_mib=s.section_mib // 4 or 16),
@@ -145,17 +146,8 @@ def _misfit(problem: Attention, s: Settings, gpu: Gpu) -> str | None:
 
 def _buffered(tile: Settings) -> Iterator[Settings]:
     """The ways to buffer a tile, best first. The next queries matter most, and then the output."""
-    for queries in [(True, 1), (False, 2)], [(False, 1)]:
-        for tma_stores, (holds, query_stages), stages in itertools.product(
-            (True, False), queries, (3, 2)
-        ):
-            yield replace(
-                tile,
-                stages=stages,
-                query_stages=query_stages,
-                holds_queries=holds,
-                tma_stores=tma_stores,
-            )
+    for query_stages, tma_stores, stages in itertools.product((2, 1), (True, False), (4, 3, 2)):
+        yield replace(tile, stages=stages, query_stages=query_stages, tma_stores=tma_stores)
 
 
 def _steps_of_tiles(problem: Attention, rows: int, tile_keys: int) -> list[int]:
