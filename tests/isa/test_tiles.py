@@ -378,6 +378,120 @@ def test_random_expressions_on_random_layouts_agree_with_numpy(conforms, seed):
     conforms(compute, x, y, gives=[wanted.astype(np.float32) + 0])
 
 
+@pytest.mark.parametrize("space", ["shared", "global"])
+@pytest.mark.parametrize("rows, columns", [(40, 32), (8, 32), (64, 12)])
+def test_a_corner_of_the_sums_is_stored_and_nothing_beside_it(conforms, space, rows, columns):
+    @wl.kernel
+    def corner(x, y):
+        isa.launch(1, threads=128)
+        sums = wl.alloc(wl.f32, 64, 32, space="fragment", layout=accumulator_layout(32))
+        sums[...] = x
+        whole = wl.alloc(wl.f16, 64, 32, space="shared") if space == "shared" else y
+        whole[...] = CANARY
+        isa.sync_threads()
+        whole[:rows, :columns] = sums[:rows, :columns]
+        isa.sync_threads()
+        y[...] = whole
+
+    x, wanted = integers(wl.f16, 64, 32), np.full((64, 32), CANARY, np.float16)
+    wanted[:rows, :columns] = x[:rows, :columns]
+    conforms(corner, x, gives=[wanted])
+
+
+@wl.kernel
+def moved(src, dst):
+    dst[...] = src
+
+
+@wl.kernel
+def moved_by_a_callee(src, dst):
+    moved(src, dst)
+
+
+@wl.kernel
+def moved_after_a_write(src, dst):
+    before = src * 1
+    dst[...] = 0
+    dst[...] = before + 0
+
+
+@pytest.mark.parametrize("space", ["local", "fragment"])
+@pytest.mark.parametrize("procedure", [moved, moved_by_a_callee, moved_after_a_write])
+def test_a_procedures_tiles_may_overlap(conforms, procedure, space):
+    @wl.kernel
+    def shift(x, y):
+        isa.launch(1, threads=1)
+        held = wl.alloc(wl.f32, 8, space=space)
+        held[...] = x
+        procedure(held[0:7], held[1:8])
+        y[...] = held
+
+    x = np.arange(1, 9, dtype=np.float32)
+    conforms(shift, x, gives=[np.r_[x[0], x[:7]]])
+
+
+def test_a_tile_may_overlap_the_buffer_that_it_lies_over(conforms):
+    @wl.kernel
+    def shift(x, y):
+        isa.launch(1, threads=1)
+        held = wl.alloc(wl.f32, 8)
+        held[...] = x
+        wl.alloc(wl.f32, 8, over=held)[1:8] = held[0:7]
+        y[...] = held
+
+    x = np.arange(1, 9, dtype=np.float32)
+    conforms(shift, x, gives=[np.r_[x[0], x[:7]]])
+
+
+def test_an_operator_that_changes_nothing_still_makes_a_new_tile(conforms):
+    @wl.kernel
+    def copies(x, y):
+        isa.launch(1, threads=32)
+        tile = wl.let(x)
+        plus, power = +tile, tile**1
+        tile *= 0
+        y[...] = plus + power
+
+    x = counting(wl.f32, 64)
+    conforms(copies, x, gives=[2 * x])
+
+
+def carried_in_a_list(x, y):
+    totals = [wl.full(64, 0.0)]
+    for _ in wl.loops(turn=2):
+        totals[0] = totals[0] + x
+        y[...] = totals[0]
+
+
+def advanced(x, y):
+    for turn in wl.loops(turn=2):
+        y[32 * turn : 32 * turn + 32] = x[0:32]
+        x = x[32:]
+
+
+def chosen_in_a_branch(x, y):
+    half = x[0:32]
+    with wl.when(isa.block_index() == 1):
+        half = x[32:64]
+    y[0:32] = half
+
+
+def summed_in_integers(x, y):
+    total = wl.full(64, 0)
+    total += x
+
+
+def stored_by(condition):
+    def body(x, y):
+        layout = isa.Layout([[(64, 1, "thread")]])
+        held = wl.alloc(wl.f32, 64, space="fragment", layout=layout)
+        held[...] = x
+        with wl.when(condition()):
+            y[...] = held
+
+    return body
+
+
 def carried(x, y):
     total = wl.full(64, 0.0)
     for _ in wl.loops(turn=2):
@@ -407,6 +521,20 @@ def crossed(x, y):
     "body, message",
     [
         (carried, r"`total` is carried.*total\[\.\.\.\] ="),
+        (carried_in_a_list, r"`totals\[0\]` is carried"),
+        (advanced, "`x` is carried"),
+        (chosen_in_a_branch, "`half` is changed in a traced branch"),
+        (summed_in_integers, "`total` holds i32"),
+        (stored_by(isa.elect), "only some reach its copy to `y`"),
+        (stored_by(lambda: (isa.warp_index() == 1) & (isa.block_index() < 1)), "only some reach"),
+        (lambda x, y: wl.copy(wl.alloc(wl.f32, 32, space="shared")[0:64], x), "passes the edge"),
+        (lambda x, y: wl.let(x)[32:96] + 1, "passes the edge"),
+        (lambda x, y: wl.let(x > 0) and x < 1, "cannot branch on a tile"),
+        (lambda x, y: x[x > 0], "indexed by a tile"),
+        (lambda x, y: x[:, None][0], r"wl\.let"),
+        (lambda x, y: x[0, None], "adds an axis to a slice"),
+        (lambda x, y: x @ y, r"isa\.wgmma"),
+        (lambda x, y: wl.max(x, y), r"wl\.maximum"),
         (branched, "cannot branch on a tile"),
         (symbolic, "a tile has a fixed shape"),
         (mismatched, r"\(64, 8\) and \(64,\) do not broadcast"),

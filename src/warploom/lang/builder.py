@@ -15,7 +15,7 @@ from pathlib import Path
 from types import CodeType, FrameType
 
 from warploom.errors import Error
-from warploom.ir import Block, Expr, Grid, Let, Proc, Source, Stmt, Var, located
+from warploom.ir import Block, Buffer, Expr, Grid, Let, Proc, Source, Stmt, Var, located
 from warploom.ir.walk import fresh_name
 
 _PACKAGE = Path(__file__).parent.parent
@@ -32,6 +32,7 @@ class Builder:
         self.snapshots: set[Var] = set()
         self.unentered: dict[object, Source] = {}  # the blocks that no `with` has opened yet
         self.parameters: set[str] = set()
+        self.storage: dict[str, str] = {}  # for a buffer that reuses storage, whose it is
         self.temporaries: set[str] = set()  # the fragments that hold tile expressions' results
         self.tile_loops: set[tuple[Var, ...]] = set()  # their loops, by index
         outer = _active.get(None)
@@ -59,6 +60,10 @@ class Builder:
 
     def name(self, hint: str) -> str:
         return fresh_name(checked_name(hint), self.taken)
+
+    def storage_of(self, buffer: Buffer) -> str:
+        """Two buffers may overlap only if this is the same for both."""
+        return self.storage.get(buffer.name, buffer.name)
 
     def open_block(self, source: Source | None) -> int:
         """Returns the depth, which `close_block` wants back."""

@@ -175,6 +175,8 @@ def alloc(
         layout=layout,
         over=None if over is None else over.view.buffer.name,
     )
+    if over is not None:
+        builder.storage[buffer.name] = builder.storage_of(over.view.buffer)
     builder.statements.append(ir.Alloc(buffer, source=here()))
     return Array(ir.View.whole(buffer))
 

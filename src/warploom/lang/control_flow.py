@@ -1,8 +1,8 @@
 """Finds Python that would silently mean something else when it is traced.
 
-The body of a traced loop or branch runs exactly once. So a Python variable cannot carry a number
-to the next iteration or out of a branch, and a jump out of a branch is taken whatever the
-condition.
+The body of a traced loop or branch runs exactly once. So a Python variable cannot carry a number, a
+view or a tile to the next iteration or out of a branch, and a jump out of a branch is taken
+whatever the condition.
 """
 
 import ast
@@ -16,7 +16,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 from warploom.errors import Error
-from warploom.ir import Buffer, Source, located
+from warploom.ir import Source, located
 from warploom.lang.builder import bytecode
 from warploom.lang.values import Array, Broadcast, Value
 
@@ -28,18 +28,21 @@ def watch_loop(frame: FrameType | None) -> Callable[[], None]:
     """Call before the body of the `for` that `frame` is at, and call the result after it."""
     watched = []
     while frame is not None:
-        if names := _carried(frame.f_code, frame.f_lasti):
-            watched.append((frame, names, dict(frame.f_locals)))
+        names = _carried(frame.f_code, frame.f_lasti)
+        watched.append((frame, names, dict(frame.f_locals), _listed_tiles(frame)))
         # A generator that yields from a traced loop lends that loop to its caller's `for`.
         frame = frame.f_back if frame.f_code.co_flags & inspect.CO_GENERATOR else None
 
     def check() -> None:
-        for frame, names, before in watched:
-            for name in _changed(frame, names, before):
+        for frame, names, before, tiles in watched:
+            now = _listed_tiles(frame) if tiles else {}
+            replaced = (name for name, old in tiles.items() if _differ(old, now.get(name)))
+            for name in (*_changed(frame, names, before), *replaced):
                 raise Error(
                     f"`{name}` is carried from one iteration to the next. A traced loop's body "
                     "runs once in Python: keep the value in a buffer from wl.alloc (a tile is "
-                    f"updated by `{name}[...] = ...`), or give the new value another name."
+                    f"updated by `{name}[...] = ...`), slice a view by the loop's index, or give "
+                    "the new value another name."
                 )
 
     return check
@@ -68,24 +71,35 @@ def watch_branch(frame: FrameType) -> Callable[[], None]:
 
 def _changed(frame: FrameType, names: tuple[str, ...], before: dict[str, Any]) -> Iterator[str]:
     for name in names:
-        old, new = before.get(name), frame.f_locals.get(name)
-        both_numbers = all(isinstance(x, Value | numbers.Real) for x in (old, new))
-        if both_numbers and getattr(old, "expr", old) != getattr(new, "expr", new):
-            yield name
-        had_value = isinstance(old, Array | Broadcast | Value | numbers.Real)
-        if had_value and _is_tile(new) and _buffer_of(old) != _buffer_of(new):
+        if _differ(before.get(name), frame.f_locals.get(name)):
             yield name
 
 
-def _is_tile(value: Any) -> bool:
-    buffer = _buffer_of(value)
-    return buffer is not None and buffer.space == "fragment"
+def _differ(old: Any, new: Any) -> bool:
+    """Whether both are numbers, views or tiles, or sequences of them, and not the same."""
+    if isinstance(old, tuple | list) and isinstance(new, tuple | list):
+        return any(map(_differ, old, new))
+    if not all(isinstance(x, Array | Broadcast | Value | numbers.Real) for x in (old, new)):
+        return False
+    return _content(old) != _content(new)
 
 
-def _buffer_of(value: Any) -> Buffer | None:
-    if isinstance(value, Broadcast):
-        return value.tile.view.buffer
-    return value.view.buffer if isinstance(value, Array) else None
+def _content(value: Any) -> Any:
+    if isinstance(value, Array):
+        return value.view
+    return value.tile if isinstance(value, Broadcast) else getattr(value, "expr", value)
+
+
+def _listed_tiles(frame: FrameType) -> dict[str, Array]:
+    """The fragments in the frame's lists and dictionaries, under names such as `sums[0]`."""
+    found = {}
+    for name, held in frame.f_locals.items():
+        if isinstance(held, list | dict):
+            items = held.items() if isinstance(held, dict) else enumerate(held)
+            for key, item in items:
+                if isinstance(item, Array) and item.view.buffer.space == "fragment":
+                    found[f"{name}[{key!r}]"] = item
+    return found
 
 
 def _accesses(code: CodeType, start: float, stop: float) -> Iterator[tuple[str, str]]:

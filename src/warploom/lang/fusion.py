@@ -20,6 +20,7 @@ def fuse_tile_loops(body: ir.Block, builder: Builder) -> ir.Block:
 class _Fusion:
     def __init__(self, body: ir.Block, builder: Builder) -> None:
         self.temporaries, self.tile_loops = builder.temporaries, builder.tile_loops
+        self.storage_of = builder.storage_of
         self.readers: collections.Counter[str] = collections.Counter()
         # Uses other than loads. A temporary that is only defined has two: its loop and its store.
         self.other_uses: collections.Counter[str] = collections.Counter()
@@ -60,19 +61,25 @@ class _Fusion:
             return [_written_out(stmt, later) for later in rest]
         if self.readers[buffer.name] != 1:
             return None
-        read = {load.buffer for load in loads}
+        read = {self.storage_of(load.buffer) for load in loads}
         for place, later in enumerate(rest):
             if self.is_tile_loop(later) and _reads(_store_of(later), buffer):
                 assert isinstance(later, ir.Elements)
                 fused = _written_out(stmt, later)
-                if later.view.shape != buffer.shape or _overwrites_input(_store_of(fused)):
+                if later.view.shape != buffer.shape or self.overwrites_input(_store_of(fused)):
                     return None
                 return [*rest[:place], fused, *rest[place + 1 :]]
             # Work is not moved past an instruction: its place may be the author's overlap.
             passable = isinstance(later, ir.Alloc | ir.Let) or pseudo.effect(later)
-            if not (passable or self.is_tile_loop(later)) or walk.written((later,)) & read:
+            written = map(self.storage_of, walk.written((later,)))
+            if not (passable or self.is_tile_loop(later)) or read.intersection(written):
                 return None
         return None
+
+    def overwrites_input(self, store: ir.Store) -> bool:
+        """Whether one iteration may write what another reads."""
+        own, storage = ir.Load(store.buffer, store.indices), self.storage_of(store.buffer)
+        return any(x != own and self.storage_of(x.buffer) == storage for x in _own_loads(store))
 
     def is_tile_loop(self, stmt: ir.Stmt) -> bool:
         return isinstance(stmt, ir.Elements) and stmt.vars in self.tile_loops
@@ -90,12 +97,6 @@ def _own_loads(stmt: ir.Stmt) -> Iterator[ir.Load]:
 
 def _reads(stmt: ir.Stmt, buffer: ir.Buffer) -> bool:
     return any(load.buffer == buffer for load in _own_loads(stmt))
-
-
-def _overwrites_input(store: ir.Store) -> bool:
-    """Whether one iteration may write what another reads."""
-    loads = _own_loads(store)
-    return any(load.buffer == store.buffer and load.indices != store.indices for load in loads)
 
 
 def _written_out(definition: ir.Elements, stmt: ir.Stmt) -> ir.Stmt:

@@ -9,7 +9,7 @@ from warploom.ir.exprs import arithmetic_type
 from warploom.lang import tiles
 from warploom.lang.builder import current, here
 from warploom.lang.constructs import let
-from warploom.lang.values import Array, Broadcast, operand
+from warploom.lang.values import Array, Broadcast, Value, operand
 
 Axes = int | Sequence[int] | None
 
@@ -58,9 +58,9 @@ def indices(like: Any) -> Any:
 
 def _reduce(name: str, tile: Any, axis: Axes, keepdims: bool, cluster: bool, out: Any) -> Any:
     source = operand(tile)
-    if not isinstance(source, tiles.Tile):
+    if not isinstance(source, tiles.Tile) or isinstance(axis, Array | Broadcast | Value | float):
         pair = {"max": "wl.maximum(a, b)", "min": "wl.minimum(a, b)", "sum": "a + b"}[name]
-        raise Error(f"wl.{name} reduces a tile. For two numbers, write {pair}.")
+        raise Error(f"wl.{name} reduces one tile. For two operands, write {pair}.")
     axes, dtype = _checked_axes(name, axis, len(source.shape)), arithmetic_type(source.view.dtype)
     if dtype.size_bytes > 4:
         raise Error(f"wl.{name} takes elements of at most 32 bits, not {source.view.dtype}.")

@@ -36,10 +36,20 @@ class Tile:
             )
         if view.bounds and view.buffer.space in ("local", "fragment"):
             raise Error(f"this tile may pass the slice that it is cut from. Slice `{name}` itself.")
+        if view.buffer.space != "global" and any(map(self._overruns, view.dims, view.extents)):
+            raise Error(
+                f"{ir.print_view(view)} passes the edge of `{name}`. Only global memory is clipped."
+            )
         extents = list(view.extents)
         for place in self.new_axes:
             extents.insert(place, 1)
         return tuple(extents)
+
+    def _overruns(self, dim: int, extent: int) -> bool:
+        start, size = self.view.origin[dim], self.view.buffer.shape[dim]
+        least = start.value if isinstance(start, ir.Const) else 0
+        is_clipped = any(bound.dim == dim for bound in self.view.bounds)
+        return isinstance(size, ir.Const) and least + extent > size.value and not is_clipped
 
     def element(self, indices: Sequence[ir.Expr]) -> ir.Load:
         """The element that broadcasts to `indices`, which may have more axes than the tile."""
@@ -138,8 +148,8 @@ def broadcast_shape(shapes: Sequence[Shape]) -> Shape:
 
 
 def _assign_registers(dst: ir.View, src: Tile | ir.Expr | float) -> None:
-    if isinstance(src, Tile) and src.view.buffer == dst.buffer:
-        src = Tile(elementwise(lambda element: element, [src]))  # the two may overlap
+    if isinstance(src, Tile) and _may_overlap(dst, src.view):
+        src = Tile(elementwise(lambda element: element, [src]))
     target = dst if dst.buffer.space == "fragment" else _thread_private(dst)
     indices = _indices(dst.extents)
     value = src.element(indices) if isinstance(src, Tile) else src
@@ -165,7 +175,7 @@ def _thread_private(like: ir.View) -> ir.View:
 
 
 def _copy_in_thread(dst: ir.View, src: ir.View) -> None:
-    if dst.buffer == src.buffer or (dst.buffer.space == "fragment" and not dst.buffer.layout):
+    if _may_overlap(dst, src) or (dst.buffer.space == "fragment" and not dst.buffer.layout):
         return _assign_registers(dst, _in_registers(Tile(src)))
     indices, source = _indices(dst.extents), here()
     value = ir.cast(ir.Load(src.buffer, src.indices(indices)), dst.dtype)
@@ -173,6 +183,10 @@ def _copy_in_thread(dst: ir.View, src: ir.View) -> None:
     for var, extent in zip(indices[::-1], dst.shape[::-1], strict=True):
         stmt = ir.For(var, extent, (stmt,), "unroll", source=source)
     current().statements.append(stmt)
+
+
+def _may_overlap(a: ir.View, b: ir.View) -> bool:
+    return current().storage_of(a.buffer) == current().storage_of(b.buffer)
 
 
 def _type_of(src: Tile | ir.Expr | float, default: ir.DType) -> ir.DType:

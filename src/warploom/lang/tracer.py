@@ -122,6 +122,8 @@ class KernelFunction:
                 continue
             params.append(param)
             builder.parameters.add(param.name)
+        overlapping = {param.name for param in params if aliased}
+        builder.storage |= dict.fromkeys(overlapping, "the caller's")
 
         try:
             with builder.active():
@@ -130,7 +132,6 @@ class KernelFunction:
             if "\n\n  " in str(error):  # it shows its line already
                 raise
             raise type(error)(ir.located(str(error), users_line(error))) from None
-        overlapping = {param.name for param in params if aliased}
         body = fuse_tile_loops(builder.close_block(1), builder)
         body = inline_snapshots(body, builder, overlapping)
         for branch, source in builder.unentered.items():
@@ -155,7 +156,8 @@ class KernelFunction:
         ]
         types = [kind or _type_of(value) for kind, value in zip(declared, values, strict=False)]
         buffers = [value.buffer for value in values if isinstance(value, ir.View)]
-        aliased = len(set(buffers)) < len(buffers) or any(buffer.over for buffer in buffers)
+        storage = set(map(current().storage_of, buffers))
+        aliased = len(storage) < len(buffers) or any(buffer.over for buffer in buffers)
         callee = self._trace(types, {}, aliased)
         if callee.grid or len(values) != len(callee.params):
             raise Error(f"`{self.name}` takes {len(callee.params)} arguments and calls no launch.")

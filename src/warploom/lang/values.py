@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import numbers
+import operator
 from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
@@ -62,7 +63,10 @@ def unwrap(value: Any) -> Any:
     if isinstance(value, Array):
         hint = "[()]" if not value.shape else "[i]" if len(value.shape) == 1 else "[i, j, ...]"
         name = value.view.buffer.name
-        raise Error(f"`{name}` is an array, where a number is needed. Index it: {name}{hint}.")
+        advice = f"Index it: {name}{hint}."
+        if value.shape and is_tracing() and not current().is_explicit:
+            advice += " Whole tiles are operands only after isa.launch."
+        raise Error(f"`{name}` is an array, where a number is needed. {advice}")
     return value.expr if isinstance(value, Value) else value
 
 
@@ -136,7 +140,7 @@ class _Operators:
         return apply("neg", self)
 
     def __pos__(self) -> Any:
-        return self
+        return self if isinstance(self, Value) else lift(lambda element: element, self)
 
     def __divmod__(self, divisor: Any) -> tuple[Any, Any]:
         return self // divisor, self % divisor
@@ -150,7 +154,7 @@ class _Operators:
     def __pow__(self, exponent: int) -> Any:
         if not isinstance(exponent, int) or not 1 <= exponent <= 8:
             raise Error("`**` takes a fixed power from 1 to 8. Use wl.sqrt, wl.exp and wl.log.")
-        return self if exponent == 1 else self ** (exponent - 1) * self
+        return +self if exponent == 1 else functools.reduce(operator.mul, [self] * exponent)
 
     def __rpow__(self, base: Any) -> NoReturn:
         raise Error("`**` takes a fixed power. Use wl.exp, or `1 << n` for a power of two.")
@@ -212,7 +216,13 @@ class Value(_Operators):
 
 def _in_place(kind: str) -> Callable[[Any, Any], Any]:
     def update(self: Array, other: Any) -> Array:
-        self[...] = apply(kind, self, other)
+        result = apply(kind, self, other)
+        if result.dtype.is_float and not self.dtype.is_float:
+            raise Error(
+                f"`{self.view.buffer.name}` holds {self.dtype}, so this update would drop its "
+                "fractions. Make it a tile of floats, as wl.full(shape, 0.0) is, or use wl.cast."
+            )
+        self[...] = result
         return self
 
     return update
@@ -231,6 +241,9 @@ class _TileOperators(_Operators):
 
     def __bool__(self) -> bool:
         raise Error("Python cannot branch on a tile. Choose its elements with wl.where.")
+
+    def __matmul__(self, other: object) -> NoReturn:
+        raise Error("tiles have no `@`. Multiply them with isa.wgmma or isa.mma.")
 
     @staticmethod
     def _compares_with(other: object) -> bool:
@@ -254,6 +267,14 @@ class Broadcast(_TileOperators):
     @property
     def shape(self) -> tuple[int, ...]:
         return self.tile.shape
+
+    def __getitem__(self, *_: Any) -> NoReturn:
+        raise Error(
+            "a tile with added axes, from `None` or `keepdims`, cannot be indexed or updated. "
+            "Copy it first: `tile = wl.let(tile)`."
+        )
+
+    __setitem__ = __getitem__
 
 
 class Array(_TileOperators):
@@ -313,7 +334,7 @@ class Array(_TileOperators):
 
     def __bool__(self) -> bool:
         """A buffer of one element is never a flag; a larger one counts as given, unlike None."""
-        if self.dtype is boolean and is_temporary(self):
+        if is_temporary(self) or (self.dtype is boolean and self.view.buffer.space == "fragment"):
             return super().__bool__()
         return bool(self.view.dims) or unwrap(self)
 
@@ -348,6 +369,8 @@ class Array(_TileOperators):
             if entry is None:
                 new_axes.append(place)
             place += self.ndim - named if entry is ... else isinstance(entry, slice | None)
+        if not view.dims:
+            raise Error("`None` adds an axis to a slice. One element broadcasts as it is.")
         return Broadcast(tiles.Tile(view, tuple(new_axes)))
 
     @staticmethod
@@ -387,6 +410,11 @@ class Array(_TileOperators):
     def _position(self, entry: Any, extent: Expr | None = None) -> Expr:
         name = self.view.buffer.name
         entry = int(entry) if isinstance(entry, np.integer) else entry
+        if isinstance(entry, _TileOperators) and entry.shape:  # type: ignore[attr-defined]
+            raise Error(
+                f"`{name}` is indexed by a tile. Mask with wl.where, and gather by numbers: "
+                f"{name}[rows[i]]."
+            )
         if isinstance(entry, int) and entry < 0:
             raise Error(f"`{name}` is indexed by {entry}; negative indices do not count back.")
         if isinstance(entry, int) and isinstance(extent, Const) and entry >= extent.value:

@@ -36,6 +36,7 @@ class Copy:
         self.facts, self.target, self.layout = facts, target, layout_of(self.tile.buffer)
         self.size_bytes = self.memory.dtype.size_bytes
         self.bounds = edges_of(self.memory)
+        self.is_padded = self.tile.extents != self.layout.shape
 
     def write(self) -> None:
         if self.as_matrices(self.tile):
@@ -155,14 +156,15 @@ class Copy:
     def transposes_quads(self, axis: int) -> bool:
         """Whether it pays: four-byte stores would fill only half of each 32-byte sector."""
         dim, memory = self.layout.dims[axis], self.memory
-        if self.loads or memory.buffer.space != "global" or self.size_bytes != 2:
+        if self.loads or memory.buffer.space != "global" or self.size_bytes != 2 or self.is_padded:
             return False
         is_quad = len(dim) > 2 and dim[-2:] == QUAD and dim[-3].axis == "register"
         return is_quad and dim[-3].extent % 4 == 0 and self.is_contiguous(axis, 8)
 
     def as_matrices(self, tile: ir.View) -> bool:
         """Moves the tile with ldmatrix or stmatrix, if they can."""
-        if not has_quads(self.layout) or self.memory.buffer.space != "shared" or self.bounds:
+        is_whole = not (self.bounds or self.is_padded)  # they cannot leave elements out
+        if not (is_whole and has_quads(self.layout) and self.memory.buffer.space == "shared"):
             return False
         calls = []
         with contextlib.suppress(Error):

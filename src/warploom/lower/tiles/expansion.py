@@ -17,6 +17,7 @@ from warploom.lower.tiles.copies import Copy
 from warploom.lower.tiles.exchange import Exchange
 from warploom.lower.tiles.reductions import Reduction
 from warploom.lower.tiles.teams import BarrierNumbers, Teams
+from warploom.lower.tiles.uniformity import check_stores
 
 
 def expand_tiles(proc: ir.Proc, target: Target) -> ir.Proc:
@@ -24,6 +25,7 @@ def expand_tiles(proc: ir.Proc, target: Target) -> ir.Proc:
         return proc
     assert proc.grid is not None
     expansion = _Expansion(proc, target)
+    check_stores(proc, expansion.facts)
     threads = range(proc.grid.threads)
     expanded = [expansion.statement(stmt, threads, in_loop=False) for stmt in proc.body]
     body = [*itertools.chain(*expanded)]

@@ -15,8 +15,10 @@ from typing import Any
 import numpy as np
 
 from warploom import ir
+from warploom.errors import Error
 from warploom.ir import pseudo, walk
 from warploom.ir.exprs import COLLECTIVES, INTEGER_OPERATORS
+from warploom.isa.encoding import layout_of
 
 _BY_ELEMENT = 1  # thread 0 has no neighbour below, so its bit marks what an element's index decides
 _EVALUATED = {**INTEGER_OPERATORS, "min": np.minimum, "max": np.maximum}
@@ -30,6 +32,51 @@ def sharing_threads(proc: ir.Proc) -> dict[str, int]:
         analysis.block(proc.body, 0, range(analysis.threads))
         if analysis.buffers == before:
             return analysis.sharing
+
+
+def check_stores(proc: ir.Proc, facts: ir.Facts) -> None:
+    """Refuses a tile's store that some of its holders surely skip: each stores its own part."""
+    analysis = _Divergence(proc)
+    thread = np.arange(analysis.threads)
+    analysis.by_thread[ir.op("elect")] = thread % 32 == 0
+
+    def may_hold(condition: ir.Expr, outcome: bool) -> Any:
+        if isinstance(condition, ir.Op) and condition.kind == ("and" if outcome else "or"):
+            return np.logical_and(*(may_hold(part, outcome) for part in condition.args))
+        values = analysis.evaluated(facts.expand(condition))
+        return np.broadcast_to(values is None or values == outcome, thread.shape)
+
+    def check(block: ir.Block, threads: range, conditions: list[tuple[ir.Expr, bool]]) -> None:
+        for stmt in block:
+            if isinstance(stmt, ir.Role):
+                check(stmt.body, range(stmt.warps.start * 32, stmt.warps.stop * 32), conditions)
+            elif conditions and pseudo.effect(stmt) == pseudo.COPY:
+                reached = np.all([may_hold(*condition) for condition in conditions], axis=0)
+                _check_store(stmt, np.array(threads), reached[threads])
+            else:
+                for body, outcome in zip(walk.blocks(stmt), (True, False), strict=False):
+                    own = [(stmt.condition, outcome)] if isinstance(stmt, ir.If) else []
+                    check(body, threads, conditions + own)
+
+    check(proc.body, range(analysis.threads), [])
+
+
+def _check_store(copy: ir.Stmt, threads: np.ndarray, reached: np.ndarray) -> None:
+    dst, src = walk.views(copy)
+    if src.buffer.space != "fragment":
+        return
+    layout = layout_of(src.buffer)
+    size = layout.span("thread")
+    stores = np.ones_like(reached)  # of an element's holders, the first does
+    for digit in layout.replicas:
+        stores &= threads // digit.stride % digit.extent == 0
+    team = (threads - threads[0]) // size
+    if np.intersect1d(team[reached], team[stores & ~reached]).size:
+        message = (
+            f"this tile lies in {size} threads, and only some reach its copy to "
+            f"`{dst.buffer.name}`, which would store their part alone. Let all of them reach it."
+        )
+        raise Error(ir.located(message, copy.source))
 
 
 class _Divergence:
