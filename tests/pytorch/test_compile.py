@@ -269,27 +269,6 @@ def test_an_engine_that_drives_inductor_gets_the_same_kernels(hook, problems):
 
 
 @torch.no_grad()
-@pytest.mark.parametrize(
-    "readers, ops", [(1, ["normed_linear"]), (2, ["rms_norm", "matmul", "matmul"])]
-)
-def test_a_norm_of_few_rows_joins_its_product_and_survives_a_moved_weight(
-    device, readers, ops, problems
-):
-    def block(x, gain, weight):
-        normed = F.rms_norm(x, [64], gain, 1e-5)
-        return [F.linear(normed, weight).relu(), normed @ weight][:readers]
-
-    x, gain, weight = (
-        torch.randn(s, device=device, dtype=BF16) / 2 for s in [(2, 64), 64, (64, 64)]
-    )
-    compiled = wt.compile(block)
-    assert_near(compiled(x, gain, weight), block(x, gain, weight))
-    assert [p.op for p in problems] == ops
-    moved = torch.cat([gain[:1], weight.flatten()])[1:].view(64, 64)
-    assert_near(compiled(x, gain, moved), block(x, gain, weight))
-
-
-@torch.no_grad()
 def test_four_bit_layers_are_joined_and_take_their_residual(device, problems):
     model, x = Mlp(128).to(device, BF16), torch.randn(1, 3, 128, device=device, dtype=BF16)
     wt.quantize(model)
@@ -302,13 +281,15 @@ def test_four_bit_layers_are_joined_and_take_their_residual(device, problems):
     ]
 
 
-@pytest.mark.parametrize("training, ops", [(False, ["layer_norm"]), (True, [])])
-def test_a_layer_norm_between_products_is_ours_unless_a_gradient_reads_it(
-    device, training, ops, problems
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("kind, op", [(nn.LayerNorm, "layer_norm"), (nn.RMSNorm, "rms_norm")])
+def test_a_norm_between_products_is_ours_unless_a_gradient_reads_it(
+    device, kind, op, training, problems
 ):
-    model = nn.Sequential(nn.Linear(16, 32), nn.LayerNorm(32), nn.Linear(32, 8)).to(device, BF16)
-    nn.init.normal_(model[1].weight), nn.init.normal_(model[1].bias)
+    model = nn.Sequential(nn.Linear(16, 32), kind(32), nn.Linear(32, 8)).to(device, BF16)
+    for parameter in model[1].parameters():
+        nn.init.normal_(parameter)
     x = torch.randn(2, 3, 16, device=device, dtype=BF16)
     with torch.set_grad_enabled(training):
         assert_near(wt.compile(model)(x), model(x))
-    assert [p.op for p in problems] == ["matmul", *ops, "matmul"]
+    assert [p.op for p in problems] == ["matmul", *[op] * (not training), "matmul"]

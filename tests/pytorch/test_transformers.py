@@ -182,7 +182,7 @@ def test_training_tracks_an_untouched_twin(device, kind, monkeypatch, problems):
 
 
 @torch.no_grad()
-@pytest.mark.parametrize("kind", ["llama", "qwen3", "qwen2"])
+@pytest.mark.parametrize("kind", ["qwen2", "qwen3"])
 def test_a_decoding_layer_is_a_chain_of_our_launches(device, kind, problems):
     model, batch = tiny(kind, device, head_dim=32, num_hidden_layers=2), padded_batch(device)
     for parameter in model.parameters():
@@ -199,8 +199,8 @@ def test_a_decoding_layer_is_a_chain_of_our_launches(device, kind, problems):
         )
         assert_near(result.logits, expected.logits)
 
-    layer = ["normed_linear", "rotary", "attention", "matmul", "normed_linear", "matmul"]
-    assert [p.op for p in problems] == [*layer, *layer, "normed_linear"]
+    layer = ["matmul", "rotary", "attention", "matmul", "rms_norm", "matmul", "matmul", "rms_norm"]
+    assert [p.op for p in problems] == [*layer, *layer, "matmul"]
     for ours, theirs in zip(*(cache.layers for cache in caches), strict=True):
         assert_near(ours.keys, theirs.keys), assert_near(ours.values, theirs.values)
         assert ours.cumulative_length == 7

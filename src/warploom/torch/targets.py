@@ -5,13 +5,12 @@ import torch
 from warploom.calls.torch_ops import TorchOp
 from warploom.operators.attention import torch_op as attention
 from warploom.operators.conv import torch_op as conv
-from warploom.operators.decoding.normed import torch_op as normed
-from warploom.operators.decoding.rotary import torch_op as rotary
 from warploom.operators.dot import torch_op as dot
 from warploom.operators.matmul import torch_op as matmul
 from warploom.operators.moe import torch_op as moe
 from warploom.operators.norm import torch_op as norm
 from warploom.operators.quantized import torch_op as quantized
+from warploom.operators.rotary import torch_op as rotary
 from warploom.operators.swiglu import torch_op as swiglu
 
 MATMUL = matmul.MATMUL.op
@@ -29,7 +28,6 @@ SWIGLU_FORWARD = swiglu.FORWARD.op
 SWIGLU_BACKWARD = swiglu.BACKWARD.op
 RMS_NORM = norm.RMS_NORM.op
 LAYER_NORM = norm.LAYER_NORM.op
-NORMED_LINEAR = normed.NORMED_LINEAR.op
 ROTATE_AND_CACHE = rotary.ROTATE_AND_CACHE.op
 ATTENTION = attention.ATTENTION.op
 ATTENTIONS = (

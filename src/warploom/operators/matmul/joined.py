@@ -38,22 +38,20 @@ def joined_linear(
     return perform(_JOINED, arrays, [1.0], (activation, constant_weights))
 
 
-def joined_request(arrays: Mapping[str, Array], activation: str | None, constant: bool) -> Request:
-    def linear(weight: Array, activation: str | None = None, **others: Any) -> Request:
-        given = {"a": arrays["a"], "b": weight, **others}
+def _request(arrays: Mapping[str, Array], activation: str | None, constant: bool) -> Request:
+    def linear(weight: Array, activation: str | None = None, **bias: Any) -> Request:
+        given = {"a": arrays["a"], "b": weight, **bias}
         return product_request(True, given, activation, None, False, constant, None)
 
     weights = list(parts(arrays, WEIGHTS).values())
     shapes = [weight.shape for weight in weights]
     if any(len(shape) != 2 for shape in shapes) or len({w.dtype for w in weights}) > 1:
         raise Error(f"joined weights are matrices of one type, and these have shapes {shapes}.")
-    if activation == "swiglu" and shapes not in ([shapes[0]], [shapes[0]] * 2):
+    if activation == "swiglu" and shapes != [shapes[0]] * 2:
         raise Error(f"swiglu takes two weights of one shape, and these have shapes {shapes}.")
 
     total = sum(shape[0] for shape in shapes)
-    whole = linear(
-        replace(weights[0], shape=(total, shapes[0][1])), activation, **parts(arrays, ["d"])
-    )
+    whole = linear(replace(weights[0], shape=(total, shapes[0][1])), activation)
     assert isinstance(whole.problem, Matmul)
     operands, unaligned = dict(whole.operands), set(whole.problem.unaligned or "")
     for weight, role, bias in zip(weights, WEIGHTS, BIASES, strict=False):
@@ -70,7 +68,7 @@ def joined_request(arrays: Mapping[str, Array], activation: str | None, constant
 
 _JOINED = Signature(
     "linear",
-    joined_request,
+    _request,
     inputs={"a": FLOATS} | dict.fromkeys((*WEIGHTS, *BIASES), optional(FLOATS)),
     outputs={"d": FLOATS},
     numbers=("alpha",),

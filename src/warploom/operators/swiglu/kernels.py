@@ -21,8 +21,6 @@ from warploom.tile.mainloop import fragment
 from warploom.tile.spec import ROWS, Chunk, GemmSpec
 from warploom.tile.stores import Stores
 
-_SHARED_EPILOGUE = 1.15  # how much longer a launch takes if no other consumer hides its stores
-
 
 class _Operands(NamedTuple):
     """`value` is written in the forward pass, and read in the backward one."""
@@ -90,17 +88,10 @@ class _BackwardKernel(WgmmaKernel):
 class _Wgmma:
     def candidates(self, problem: Swiglu, gpu: Gpu, split_k: int) -> list[Config]:
         wgmma.require_hopper(gpu)
-        return [
-            Config.of("wgmma", tile_m=128, tile_n=n, stages=stages, pingpong=turns, cluster_m=2)
-            for n, stages, turns in [
-                (128, 4, True),
-                (128, 5, True),
-                (192, 4, True),
-                (192, 4, False),
-                (256, 3, False),
-                (256, 4, False),
-            ]
-        ]
+        # The consumers take turns, so that one multiplies during the other's long epilogue.
+        tiles = [(128, 5)] if problem.backward else [(128, 5), (192, 4)]
+        shared = {"tile_m": 128, "pingpong": True, "cluster_m": 2}
+        return [Config.of("wgmma", tile_n=n, stages=stages, **shared) for n, stages in tiles]
 
     def estimate(self, problem: Swiglu, config: Config, gpu: Gpu) -> float:
         s = settings_of(config)
@@ -108,9 +99,7 @@ class _Wgmma:
         spec = launch_of(problem.product, form, s, gpu).spec
         if s.swap or s.split_k > 1 or s.stream_k or s.scheduled or spec.route != "tma":
             raise Error("SwiGLU's stores take whole tiles, the usual way round, by TMA.")
-        return wgmma.estimate(problem.product, config, gpu) * (
-            1 if s.pingpong else _SHARED_EPILOGUE
-        )
+        return wgmma.estimate(problem.product, config, gpu)
 
     def plan(
         self, problem: Swiglu, config: Config, operands: Mapping[str, Strided], gpu: Gpu

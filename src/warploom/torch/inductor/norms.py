@@ -1,38 +1,30 @@
-"""A norm in a graph with no gradient: folded into the product after it, or a launch of ours.
+"""Moving a norm of a few rows to our kernel, in a graph with no gradient.
 
-Inductor's own kernel is as fast on many rows. On a few, the launch is all of the cost.
+Inductor's own kernel is as fast, but it breaks the chain of dependent launches. Behind ours, the
+next product is already loading its weights.
 """
 
 import math
 import operator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
-from torch.fx import Node, map_arg
+from torch.fx import Node
 
-from warploom import dispatch
-from warploom.calls.torch_checks import hint, request_of
+from warploom.calls.torch_checks import hint
 from warploom.calls.torch_ops import DEFINED
-from warploom.errors import Error
-from warploom.library import H100, Gpu, Problem, families
-from warploom.operators.decoding.normed.api import normed_linear
-from warploom.operators.decoding.normed.problem import NormedLinear
 from warploom.torch import targets
 from warploom.torch.aten import why_not
 from warploom.torch.inductor.editing import (
     RESHAPES,
     Editor,
-    arguments,
     aten,
-    is_transpose,
     keeps_values,
     value,
 )
 from warploom.torch.patterns import Call, is_last_axis, same_shape
 
-SAVED_US = 2.0  # about what a norm's own launch adds to a chain of products
-_MOST_ROWS_APART, _MOST_WIDTH = 256, 32768
+_MOST_ROWS, _MOST_WIDTH = 256, 32768
 
 
 @dataclass(frozen=True)
@@ -124,8 +116,6 @@ def route_norms(editor: Editor) -> None:
             continue
         if not _is_only_for(node, norm) or not editor.may_fuse(node, norm.operands):
             continue
-        if not norm.bias and len(readers) == 1 and _fold(editor, readers[0], node, norm):
-            continue
         if all(map(_is_in_memory, norm.operands)) and value(norm.x).shape[-1] <= _MOST_WIDTH:
             op = targets.LAYER_NORM if norm.bias else targets.RMS_NORM
             editor.replace(node, editor.add(node, op, *norm.operands, norm.eps))
@@ -138,7 +128,7 @@ def _has_few_rows(node: Node) -> bool:
     if why_not(fake, convolution=False):
         return False
     rows = hint(math.prod(fake.shape[:-1]))
-    return rows is not None and 0 < rows <= _MOST_ROWS_APART and bool(node.users)
+    return rows is not None and 0 < rows <= _MOST_ROWS and bool(node.users)
 
 
 def _readers(node: Node) -> list[Node]:
@@ -169,55 +159,3 @@ def _is_in_memory(node: Node) -> bool:
     while node.target in (*RESHAPES, operator.getitem):
         node = node.args[0]
     return node.op != "call_function" or node.target in DEFINED
-
-
-def _fold(editor: Editor, product: Node, normed: Node, norm: Norm) -> bool:
-    if not (layers := _as_layers(product)) or editor.region(product) != editor.region(normed):
-        return False
-    x, *options = layers
-    if Call(x).past("reshape", "slice").node is not normed or not _is_in_memory(norm.gain):
-        return False
-    shape = value(x).shape
-    if not all(type(size) is int for size in shape) or shape[-1] != value(normed).shape[-1]:
-        return False
-    if not value(norm.x).is_contiguous() or value(norm.x).storage_offset():
-        return False
-    fakes = value(x), *map_arg((norm.gain, norm.eps, *options), value)
-    try:
-        request = request_of(normed_linear, DEFINED[targets.NORMED_LINEAR].names, *fakes)
-    except Error:
-        return False
-    if request is None or not _repays(request.problem, value(x).device):
-        return False
-    rows = editor.reshaped(product, norm.x, shape)
-    folded = editor.add(product, targets.NORMED_LINEAR, rows, norm.gain, norm.eps, *options)
-    editor.replace(product, folded)
-    return True
-
-
-def _as_layers(product: Node) -> tuple[Any, ...] | None:
-    """The product as the arguments of `joined_linear`, if it is no more than that."""
-    if product.target is targets.JOINED_LINEAR:
-        return product.args
-    if product.target is not targets.MATMUL:
-        return None
-    given = arguments(product)
-    extras = any(given[name] is not None for name in ("c", "scale_a", "scale_b", "epilogue"))
-    if extras or given["alpha"] != 1 or not is_transpose(given["b"]):
-        return None
-    weight, biases = given["b"].args[0], [given["bias"]] * (given["bias"] is not None)
-    if value(product).dtype != value(weight).dtype or not _is_in_memory(weight):
-        return None
-    return given["a"], [weight], biases, given["activation"], given["constant_weights"]
-
-
-def _repays(problem: Problem, device: torch.device) -> bool:
-    """Only the skinny kernel takes a norm, and another may be enough faster for this product."""
-    assert isinstance(problem, NormedLinear)
-    gpu = dispatch.gpu_at(device.index) if device.type == "cuda" else H100
-    return _least_us(problem, gpu) <= _least_us(problem.product, gpu) + SAVED_US
-
-
-def _least_us(problem: Problem, gpu: Gpu) -> float:
-    times = (families.estimate(problem, each, gpu) for each in families.candidates(problem, gpu))
-    return min(times, default=math.inf)

@@ -33,7 +33,6 @@ WEIGHTS = {
     targets.JOINED_LINEAR: (["weights"], 2),
     targets.QUANTIZED_LINEAR: (["codes", "scales", "zeros", "order"], None),
     targets.QUANTIZED_JOINED_LINEAR: (["codes", "scales", "zeros"], None),
-    targets.NORMED_LINEAR: (["weights"], 2),
 }
 # Inductor cannot do these without a kernel, as it might a copy or a conversion.
 _ORDINARY = (aten.embedding.default, aten.rsqrt.default, aten.index.Tensor)

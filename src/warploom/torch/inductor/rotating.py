@@ -10,7 +10,7 @@ from torch._higher_order_ops.auto_functionalize import auto_functionalized
 from torch.fx import Node
 
 from warploom.calls.torch_checks import hint
-from warploom.operators.decoding.rotary.api import rotate_and_cache
+from warploom.operators.rotary.api import rotate_and_cache
 from warploom.torch import targets
 from warploom.torch.aten import why_refused
 from warploom.torch.inductor.editing import Editor, arguments, aten, value

@@ -53,13 +53,6 @@ class Settings:
     policy_b: str = ""
 
 
-class RowNorm(NamedTuple):
-    """An RMSNorm of A's rows, which are bf16."""
-
-    gain: Any
-    eps: Any
-
-
 class Demands(NamedTuple):
     """Those on the busiest SM. `cached_kb` is what it reads of A again, from L1."""
 
@@ -118,14 +111,13 @@ def estimate(problem: Matmul, config: Config, gpu: Gpu) -> float:
     return time_us(demands(problem, config, gpu))
 
 
-def demands(problem: Matmul, config: Config, gpu: Gpu, normed: bool = False) -> Demands:
+def demands(problem: Matmul, config: Config, gpu: Gpu) -> Demands:
     problem, s = _served(problem), _settings(config)
     if epilogue_of(problem).gated and s.columns % 16:
         raise Error("a gate and a value each take columns in 8s.")
     row_bytes = problem.k * problem.b.size_bytes
     blocks = math.ceil(problem.batch * math.ceil(problem.n / s.columns) / gpu.sms)
     registers = 40 + s.columns // 2 + 4 * s.unroll * (s.columns // 8 + math.ceil(problem.m / 8))
-    registers += normed * (8 + 4 * s.unroll)
     if (registers + 24 * problem.b.is_fp8) * s.warps > 2048:
         raise Error("so many warps with so many loads in flight would spill registers.")
     waves = math.ceil(blocks / (2048 // (registers * s.warps)))
@@ -158,13 +150,7 @@ def joins(problem: Matmul, config: Config, operands: Mapping[str, Strided]) -> b
     return joined.is_regular(problem, operands, columns)
 
 
-def plan(
-    problem: Matmul,
-    config: Config,
-    operands: Mapping[str, Strided],
-    gpu: Gpu,
-    norm: RowNorm | None = None,
-) -> Plan:
+def plan(problem: Matmul, config: Config, operands: Mapping[str, Strided], gpu: Gpu) -> Plan:
     problem, s = _served(problem), _settings(config)
     rows, epilogue = 8 if problem.m <= 8 else _ROWS, epilogue_of(problem)
     kernel = _Kernel(
@@ -177,7 +163,6 @@ def plan(
         b=tuple(Contiguous(weight.permuted(0, 2, 1)) for weight in weights),
         out=epilogue_operands(problem, operands),
         prefetch=min(s.prefetch, problem.k * problem.b.size_bytes) // LINE_BYTES,
-        norm=norm,
         prefetching_blocks=gpu.sms * 32 // s.warps,
     )
     return Plan((launch,))
@@ -228,22 +213,19 @@ class _Kernel:
         out: EpilogueOperands,
         prefetch: Value,
         prefetching_blocks: Value,
-        norm: RowNorm | None = None,
     ) -> None:
         batches, _, n = out.d.shape
         blocks = lang.ceil_div(n, self.outputs)
         isa.launch(blocks, batches, threads=32 * self.warps, dependent=self.dependent)
         batch = isa.block_index("y")
         weights = [weight[batch] for weight in b]
-        # With a norm, further columns hold the rows' products with each other.
-        width = self.columns + (self.rows if norm else 0)
-        accumulator = lang.alloc(f32, _ROWS, width, space="fragment", name="accumulator")
+        accumulator = lang.alloc(f32, _ROWS, self.columns, space="fragment", name="accumulator")
         for columns in self._columns(weights, isa.block_index() * self.outputs, n):
             if self.dependent:
                 self._prefetch(columns, prefetch, prefetching_blocks)
                 isa.wait_for_previous_kernel()
-            self._multiply(accumulator, a[batch], columns, norm)
-        self._finish(accumulator, batch, out, norm)
+            self._multiply(accumulator, a[batch], columns)
+        self._finish(accumulator, batch, out)
 
     def _columns(self, weights: Sequence[Array], first: Value, n: Value) -> Iterator[_Columns]:
         """The block's columns. Of separate weights, each is a traced branch."""
@@ -269,7 +251,7 @@ class _Kernel:
                     first = (turn * sharers + place) * line
                     isa.prefetch(row[first : first + 1])
 
-    def _multiply(self, accumulator: Array, a: Array, b: _Columns, norm: RowNorm | None) -> None:
+    def _multiply(self, accumulator: Array, a: Array, b: _Columns) -> None:
         """Sets each warp's accumulator to the sums over its share of K."""
         (m, k), length = a.shape, VECTOR_BYTES // a.dtype.size_bytes
         piece, groups = 4 * length, self.columns // 8
@@ -281,9 +263,6 @@ class _Kernel:
 
         held = lang.alloc(a.dtype, self.unroll, self.rows // 8, length, name="rows")
         weights = lang.alloc(b.weights[0].dtype, self.unroll, groups, length, name="weights")
-        if norm:
-            lines.append((norm.gain, True, {}))
-            gains = lang.alloc(a.dtype, self.unroll, 1, length, name="gains")
         for i, j in isa.elements(accumulator):
             accumulator[i, j] = 0.0
 
@@ -292,7 +271,6 @@ class _Kernel:
                 at = first + u * piece
                 slots = [*(held[u, h] for h in range(self.rows // 8))]
                 slots += [weights[u, g] for g in range(groups)]
-                slots += [gains[u, 0]] if norm else []
                 for slot, (source, exists, options) in zip(slots, lines, strict=True):
                     with lang.when(exists if whole else (at < k) & exists):
                         isa.copy(slot, source[at : at + length], **options)
@@ -306,22 +284,10 @@ class _Kernel:
             with lang.otherwise():
                 _clear(held)
                 _clear(weights)
-                if norm:
-                    _clear(gains)
                 load(first, False)
-            if norm:
-                self._add_squares_and_apply(accumulator, held, gains)
             self._add_products(accumulator, held, weights)
         if self.dependent:
             isa.let_next_kernel_start()
-
-    def _add_squares_and_apply(self, accumulator: Array, rows: Array, gains: Array) -> None:
-        words, factors, halves = words_of(rows), words_of(gains), self.rows // 8
-        for u, h in lang.loops("unroll", u=self.unroll, h=halves):
-            part = accumulator[:, self.columns + 8 * h : self.columns + 8 * h + 8]
-            multiply_vectors(part, words[u], words[u, h], rows.dtype, rows.dtype)
-        for u, h, word in lang.loops("unroll", u=self.unroll, h=halves, word=4):
-            words[u, h, word] = isa.bf16x2.mul(words[u, h, word], factors[u, 0, word])
 
     def _add_products(self, accumulator: Array, rows: Array, weights: Array) -> None:
         lefts, rights = words_of(rows), words_of(weights)
@@ -329,12 +295,10 @@ class _Kernel:
             part = accumulator[:, 8 * g : 8 * g + 8]
             multiply_vectors(part, lefts[u], rights[u, g], rows.dtype, weights.dtype)
 
-    def _finish(
-        self, accumulator: Array, batch: Value, out: EpilogueOperands, norm: RowNorm | None
-    ) -> None:
+    def _finish(self, accumulator: Array, batch: Value, out: EpilogueOperands) -> None:
         """Adds the warps' accumulators in a fixed order."""
         d, threads = out.d, 32 * self.warps
-        shares = lang.alloc(f32, self.warps, self.rows, accumulator.shape[1] + 8, space="shared")
+        shares = lang.alloc(f32, self.warps, self.rows, self.columns + 8, space="shared")
         for i, j in isa.elements(accumulator):
             with lang.when(i < self.rows):
                 shares[isa.warp_index(), i, j] = accumulator[i, j]
@@ -349,10 +313,6 @@ class _Kernel:
             column = lang.let(isa.block_index() * self.outputs + j)
             with lang.when((i < lang.minimum(d.shape[1], self.rows)) & (column < d.shape[2])):
                 totals = [total(i, first + j) for first in range(0, self.columns, self.outputs)]
-                if norm:
-                    mean = total(i, self.columns + i) / lang.cast(norm.gain.shape[0], f32)
-                    scale = lang.let(lang.rsqrt(mean + norm.eps), "scale")
-                    totals = [each * scale for each in totals]
                 place = (batch, i, column)
                 d[place] = out.output(self.epilogue, place, totals)
 

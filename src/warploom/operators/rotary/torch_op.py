@@ -3,7 +3,7 @@
 import torch
 
 from warploom.calls.torch_ops import TorchOp
-from warploom.operators.decoding.rotary.api import rotate_and_cache
+from warploom.operators.rotary.api import rotate_and_cache
 
 ROTATE_AND_CACHE = TorchOp(
     "rotate_and_cache(Tensor q, Tensor k, Tensor v, Tensor cos, Tensor sin, Tensor start, "

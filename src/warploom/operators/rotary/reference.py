@@ -1,7 +1,7 @@
 """The rotation, for arrays of any library and type."""
 
 from warploom.library.reference import Array, Expected, Operands, namespace
-from warploom.operators.decoding.rotary.problem import Rotary
+from warploom.operators.rotary.problem import Rotary
 
 
 def reference(problem: Rotary, inputs: Operands, eps: float) -> dict[str, Expected]:

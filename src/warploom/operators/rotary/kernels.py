@@ -13,7 +13,7 @@ from warploom.lang import Array, Value
 from warploom.library import Config, Gpu, Plan, Scalar, Strided, roofline
 from warploom.library.launching import has_dependent_launch, step
 from warploom.library.settings import as_config, read_settings
-from warploom.operators.decoding.rotary.problem import Rotary
+from warploom.operators.rotary.problem import Rotary
 from warploom.tile.pipeline import wait_and_launch_dependents
 from warploom.tile.vectors import all_reduce
 

@@ -4,8 +4,8 @@ import torch
 
 from warploom.library.baseline import Baseline
 from warploom.library.reference import Operands
-from warploom.operators.decoding.rotary.problem import Rotary
-from warploom.operators.decoding.rotary.reference import terms
+from warploom.operators.rotary.problem import Rotary
+from warploom.operators.rotary.reference import terms
 
 
 def baselines(problem: Rotary, on_gpu: bool) -> dict[str, Baseline]:

@@ -13,7 +13,7 @@ from warploom.library.operands import dense
 from warploom.library.problem import HALVES, INDICES
 from warploom.library.reference import Operands
 from warploom.library.request import Request, Signature, addend, optional, output
-from warploom.operators.decoding.rotary.problem import Rotary
+from warploom.operators.rotary.problem import Rotary
 from warploom.runtime import Array
 
 _INPUTS = ("q", "k", "v", "cos", "sin", "start", "q_gain", "k_gain")
