@@ -131,3 +131,15 @@ def test_a_local_buffer_larger_than_the_registers_under_it_is_refused():
 
     with pytest.raises(wl.Error, match="68 bytes, and a thread holds only 64"):
         lowered(overlay)
+
+
+def test_blocks_of_under_four_warps_share_the_registers_of_an_sm():
+    @wl.kernel
+    def hold(x, *, blocks):
+        isa.launch(1, threads=64, blocks_per_sm=blocks)
+        x[...] += 1
+
+    x = wl.tensor(wl.f32, 64 * 32)
+    lower(hold.trace(x, blocks=18), parse_target("sm_90a"))
+    with pytest.raises(wl.TargetError, match="takes 32 registers of each thread, which has 32"):
+        lower(hold.trace(x, blocks=32), parse_target("sm_90a"))

@@ -35,9 +35,9 @@ def check_target(proc: ir.Proc, target: Target, shared_bytes: int) -> None:
 
 
 def launch_registers(grid: ir.Grid) -> int:
-    """The most registers that a thread can start with. Warps get them in fours."""
-    threads = -(-grid.threads // 128) * 128 * grid.blocks_per_sm
-    return min(MAX_REGISTERS, SM_REGISTERS // threads // 8 * 8)
+    """The most registers that a thread can start with. An SM's warps get them in fours."""
+    warps = -(-grid.threads // 32) * grid.blocks_per_sm
+    return min(MAX_REGISTERS, SM_REGISTERS // (-(-warps // 4) * 128) // 8 * 8)
 
 
 def _demands(

@@ -21,7 +21,7 @@ from warploom.ir.exprs import COLLECTIVES, INTEGER_OPERATORS
 from warploom.isa.encoding import layout_of
 
 _BY_ELEMENT = 1  # thread 0 has no neighbour below, so its bit marks what an element's index decides
-_EVALUATED = {**INTEGER_OPERATORS, "min": np.minimum, "max": np.maximum}
+_EVALUATED: dict[str, Any] = {**INTEGER_OPERATORS, "min": np.minimum, "max": np.maximum}
 
 
 def sharing_threads(proc: ir.Proc) -> dict[str, int]:
