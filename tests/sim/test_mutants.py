@@ -63,6 +63,11 @@ HARMLESS = [
         "a consumer that reads no bias first touches global memory after its producers' wait",
     ),
     (
+        "wait_for_previous_kernel: deleted, at producer",
+        lambda t: t.stream_k,
+        "the thread that draws the ticket has waited, before the first barrier",
+    ),
+    (
         r"mbarrier_wait\(empty\): deleted, .* and next parity",
         lambda t: t.cluster_m * t.cluster_n > 1,
         "both producers wait for the neighbours' last releases, and one is enough",
@@ -119,7 +124,8 @@ class Run:
             for a in step.arguments
         ]
         self.output, self.recipe = memory[operands["d"]], step.recipe
-        self.tiling = step.recipe.arguments[0].tiling
+        kernel = step.recipe.arguments[0]
+        self.tiling = getattr(kernel, "spec", kernel).tiling
         self.wanted = self.result(lowered(step.recipe))
 
     def result(self, program):

@@ -8,7 +8,7 @@
     split_k      adding the accumulators of blocks that share a tile
     epilogue     from an accumulator's element to an output
     stores       from registers to global memory
-    scatter      the same, for rows that are pixels of a strided image
+    scatter      the same, for rows that each have a place of their own
     gemm         the roles that run those pieces
 
 `indexing` and `vectors` serve kernels of any kind.

@@ -81,6 +81,7 @@ LAYERS = {
     "no gate": (layer(activation="gelu"), join_configs(NARROW, wgmma(128, 64, swap=False))),
     "transposed": (layer(trans_gate_up=True, trans_down=True), join_configs(NARROW, NARROW)),
     "unaligned": (layer(hidden=37, inner=21, dtype=wl.f16), join_configs(NARROW, NARROW)),
+    "many choices": (Moe(5, 3, 11, 24, 16), join_configs(NARROW, NARROW)),
     "plain": (layer(hidden=37, inner=21, dtype=wl.f32), PLAIN),
 }
 BOTH_PRODUCTS = pytest.mark.parametrize("config", [wgmma(64, 64, consumers=1), PLAIN], ids=str)

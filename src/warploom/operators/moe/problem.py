@@ -14,7 +14,7 @@ import numpy as np
 from warploom.errors import Error
 from warploom.ir.dtypes import DType, bf16, f16, f32, i32, i64
 from warploom.library import ACTIVATIONS, Distribution, Normal, Problem, Strided, Uniform
-from warploom.library.operands import as_stated
+from warploom.library.operands import as_stated, dense
 from warploom.library.problem import check_choice, check_sizes, shrunk, spell_option
 from warploom.operators.matmul.problem import Matmul
 from warploom.operators.matmul.products import draw_terms, usual_output
@@ -124,23 +124,23 @@ class GroupedMatmul(_Grouped):
         return self.one_group(self.m).bytes_moved + others
 
     def operands(self) -> dict[str, Strided]:
-        groups, m, n, k, dense = self.groups, self.m, self.n, self.k, self.one_group(self.m)
+        groups, m, n, k, one = self.groups, self.m, self.n, self.k, self.one_group(self.m)
         operands = [
-            _matrices("a", dense.a, m, k),
-            _matrices("b", dense.b, groups, k, n, transposed=self.trans_b),
+            _matrices("a", one.a, m, k),
+            _matrices("b", one.b, groups, k, n, transposed=self.trans_b),
             Strided.packed("offsets", i32, groups),
-            _matrices("d", dense.out, m, dense.out_columns),
+            _matrices("d", one.out, m, one.out_columns),
         ]
         if self.bias:
-            operands.append(Strided.packed("bias", usual_output(dense.out), groups, n))
+            operands.append(Strided.packed("bias", usual_output(one.out), groups, n))
         k_blocks, n_blocks = math.ceil(k / SCALE_BLOCK), math.ceil(n / SCALE_BLOCK)
-        shapes = {
-            "scale_a": {"row": (m, 1), "block": (m, k_blocks)}.get(self.scale_a),
-            "scale_b": {"row": (groups, 1, n), "block": (groups, k_blocks, n_blocks)}.get(
-                self.scale_b
-            ),
-        }
-        operands += [Strided.packed(name, f32, *shape) for name, shape in shapes.items() if shape]
+        if self.scale_a != "none":
+            blocks = k_blocks if self.scale_a == "block" else 1
+            operands.append(Strided.packed("scale_a", f32, m, blocks))
+        if self.scale_b != "none":
+            shape = (k_blocks, n_blocks) if self.scale_b == "block" else (1, n)
+            order = (0, 2, 1) if self.trans_b else (0, 1, 2)
+            operands.append(dense("scale_b", f32, (groups, *shape), order))
         return _by_name(*operands)
 
     def draw(self, random: np.random.Generator) -> _Draw:

@@ -54,7 +54,6 @@ class Settings:
     stages: int = 4
     cluster_m: int = 1
     cluster_n: int = 1
-    per_sm: int = 1
     policy_d: str = ""
 
 
@@ -95,7 +94,7 @@ def plan(
         a=factor_argument("a", form.a, spec.a),
         b=factor_argument("b", form.b, spec.b),
         out=output_arguments(EpilogueOperands(operands["d"]), spec),
-        clusters=min(grid.tiles, resident_clusters(spec.tiling.cluster, gpu) * s.per_sm),
+        clusters=min(grid.tiles, resident_clusters(spec.tiling.cluster, gpu)),
         grid=grid,
         groups=Groups.of(operands["offsets"], problem.m),
     )
@@ -105,7 +104,7 @@ def plan(
 def _settings(config: Config) -> Settings:
     return read_settings(
         Settings, config, tile_m=(64, 128), tile_n=range(64, 257, 64), tile_k=(32, 64),
-        stages=range(2, 13), cluster_m=(1, 2), cluster_n=(1, 2), per_sm=(1, 2), policy_d=POLICIES,
+        stages=range(2, 13), cluster_m=(1, 2), cluster_n=(1, 2), policy_d=POLICIES,
     )  # fmt: skip
 
 
@@ -127,8 +126,6 @@ def _spec(
         cluster_m=s.cluster_m, cluster_n=s.cluster_n,
     )  # fmt: skip
     spec = GemmSpec(tiling, a, b, "running", output, table_bytes(capacity_for(problem.groups)))
-    if s.per_sm > spec.blocks_per_sm:
-        raise Error("two blocks of this size do not fit on one SM.")
     return spec, form
 
 

@@ -57,7 +57,6 @@ class Settings:
     cluster_m: int = 1
     cluster_n: int = 1
     per_sm: int = 1
-    direct: bool = False
     policy_b: str = ""
 
 
@@ -91,7 +90,7 @@ def launch_of(product: GroupedProduct, s: Settings, gpu: Gpu) -> GroupedLaunch:
         for name in ("scale_a", "scale_b")
     }
     bias = operands["bias"].dtype if "bias" in operands else None
-    output = Output(epilogue, "direct" if s.direct else "staged", False, bias, **modes)
+    output = Output(epilogue, "staged", False, bias, **modes)
     reserved_bytes = table_bytes(capacity_for(groups))
     spec = GemmSpec(tiling, a, replace(b, policy=s.policy_b), accumulation, output, reserved_bytes)
     if s.per_sm > spec.blocks_per_sm:

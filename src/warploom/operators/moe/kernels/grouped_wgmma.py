@@ -23,6 +23,8 @@ from warploom.tile.spec import BLOCK_SHARED_BYTES, HALF_SHARED_BYTES, ROWS, Gemm
 _MOST_STAGES = 10
 _MEMORY_LATENCY_US = 1.1  # of a load, while memory is busy
 _L2_BYTES_PER_US = 75e3  # to one SM
+_GATHERED_BYTES_PER_US = 42e3  # by one block
+_PROMOTION = {"running": 0, "promoted": 0.2, "scaled": 1.0}  # over the time of the wgmmas
 _QUANTILES = [NormalDist().inv_cdf((n + 0.5) / 16) for n in range(16)]
 
 
@@ -90,11 +92,12 @@ def step_us(spec: GemmSpec, width: int, gpu: Gpu) -> float:
     t = spec.tiling
     products = t.tile_m // ROWS * t.tile_k * spec.a.dtype.size_bytes / 32
     cycles = products * slowest(width / 2, (ROWS + width) / 4, sharpness=6)
-    cycles *= 1 if spec.accumulation == "running" else 1 + 0.8 / t.team
+    cycles *= 1 + _PROMOTION[spec.accumulation] / t.team
     multiplying = cycles / (gpu.flops_per_us / gpu.sms / 4096)
     pairs = zip(spec.stage_bytes, spec.sharers, strict=True)
     fetching = sum(size / sharers for size, sharers in pairs) / _L2_BYTES_PER_US
-    return slowest(multiplying, fetching, sharpness=5)
+    gathering = spec.stage_bytes[1] / _GATHERED_BYTES_PER_US if spec.a.gathered else 0
+    return slowest(multiplying, max(fetching, gathering), sharpness=5)
 
 
 def _group_sizes(groups: int, rows: int) -> list[int]:

@@ -16,9 +16,9 @@ from warploom.tile.cluster import Consumer
 from warploom.tile.epilogue import EpilogueOperands
 from warploom.tile.mainloop import Hook, MainLoop
 from warploom.tile.producer import Producer
+from warploom.tile.scatter import RowStores
 from warploom.tile.scheduler import TileScheduler
-from warploom.tile.spec import ROWS, Chunk, GemmSpec
-from warploom.tile.stores import Stores
+from warploom.tile.spec import Chunk, GemmSpec
 from warploom.tile.vectors import VECTOR_BYTES
 
 GATHERING_WARPS = 3
@@ -141,14 +141,12 @@ def _choose(widths: Sequence[int], needed: Value) -> Iterator[int]:
         yield from _choose(widths[middle:], needed)
 
 
-class GroupedStores(Stores):
+class GroupedStores(RowStores):
     """Stores only a tile's own rows, which TMA cannot: its boxes end only at an array's edge.
 
-    With `destinations`, row `i` goes to row `destinations[i]` of D. If `wide`, D's rows are whole
-    aligned vectors. If it `clears`, the rows that no group has become zeros.
+    With `destinations`, row `i` goes to row `destinations[i]` of D. If it `clears`, the rows that
+    no group has become zeros.
     """
-
-    tile: Any
 
     def __init__(
         self,
@@ -159,54 +157,30 @@ class GroupedStores(Stores):
         wide: bool,
         clears: bool,
     ) -> None:
-        super().__init__(spec, operands)
-        self.matrix, self.table, self.destinations = operands.d[0], table, destinations
-        self.length = VECTOR_BYTES // self.d.dtype.size_bytes
-        self.threads_per_row = (ROWS if spec.tiling.swap else spec.chunk_width) // self.length
-        self.wide = wide and spec.route == "staged" and self.threads_per_row > 1
-        self.clears = clears
+        super().__init__(spec, operands, wide)
+        self.matrix, self.table = operands.d[0], table
+        self.destinations, self.clears = destinations, clears
+        self.wide &= self.threads_per_row > 1  # so that a chunk is whole passes
 
     def begin(self, consumer: Consumer, tile: Any) -> None:
         super().begin(consumer, tile)
+        spec, self.rows = self.spec, tile.end
         if self.wide and self.destinations:  # fetched now, so that the main loop hides the wait
-            spec, rows_per_pass = self.spec, 128 // self.threads_per_row
-            rows = spec.tiling.tile_n if spec.tiling.swap else spec.consumer_rows
-            self.held_rows = lang.alloc(i32, lang.ceil_div(rows, rows_per_pass))
             first = self.origin[spec.a_side] + consumer.thread // self.threads_per_row
-            for n in lang.loops("unroll", n=self.held_rows.shape[0]):
-                row = first + n * rows_per_pass
-                self.held_rows[n] = lang.select(row < tile.end, self.destinations[row], 0)
+            count = spec.tiling.tile_n if spec.tiling.swap else spec.consumer_rows
+            self.fetched = {}
+            for start in range(0, count, 128 // self.threads_per_row):
+                row = lang.select(first + start < tile.end, self.destinations[first + start], 0)
+                self.fetched[start] = lang.let(row, "destination")
+
+    def row(self, index: Any, pass_start: int | None = None) -> Array:
+        if self.destinations:
+            index = self.destinations[index] if pass_start is None else self.fetched[pass_start]
+        return self.matrix[index]
 
     def store_chunk(self, accumulator: Array, chunk: Chunk, turn: int) -> None:
-        with lang.when(self.corner(chunk)[self.spec.a_side] < self.tile.end):
+        with lang.when(self.corner(chunk)[self.spec.a_side] < self.rows):
             super().store_chunk(accumulator, chunk, turn)
-
-    def copy_out(self, slot: Array, array: Array, chunk: Chunk) -> None:
-        if not self.wide:
-            super().copy_out(slot, array, chunk)
-            return
-        spec, length, rows_per_pass = self.spec, self.length, 128 // self.threads_per_row
-        staged = slot.T if spec.tiling.swap else slot
-        corner, passes = self.corner(chunk), lang.ceil_div(staged.shape[0], rows_per_pass)
-        line, vector = divmod(self.consumer.thread, self.threads_per_row)
-        held = lang.alloc(slot.dtype, passes, length)
-        for n in range(passes):
-            staged_row = lang.minimum(n * rows_per_pass + line, staged.shape[0] - 1)
-            isa.copy(held[n], staged[staged_row, vector * length : vector * length + length])
-        column = corner[spec.b_side] // length * length + vector * length
-        for n in range(passes):
-            row = corner[spec.a_side] + n * rows_per_pass + line
-            inside = (n * rows_per_pass + line < staged.shape[0]) & (row < self.tile.end)
-            with lang.when(inside & (column < self.matrix.shape[1])):
-                if self.destinations:
-                    row = self.held_rows[chunk[spec.a_side] // rows_per_pass + n]
-                isa.copy(self.matrix[row, column : column + length], held[n])
-
-    def put(self, array: Array, chunk: Chunk, i: Any, j: Any, value: Any) -> None:
-        top, left = self.corner(chunk)
-        row, column = (left + j, top + i) if self.spec.tiling.swap else (top + i, left + j)
-        with lang.when((row < self.tile.end) & (column < self.matrix.shape[1])):
-            self.matrix[self.destinations[row] if self.destinations else row, column] = value
 
     def drain(self, consumer: Consumer) -> None:
         isa.wait_for_previous_kernel()  # a block with no tile has not waited yet

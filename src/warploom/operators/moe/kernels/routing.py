@@ -115,9 +115,10 @@ def combine(
     """
     length = vector_length(results, -1, d.shape[1])
     wide_store = length > 1 and vector_length(d) >= min(length, 16 // d.dtype.size_bytes)
+    at_once = next(n for n in (2, 4, _IN_FLIGHT) if n >= min(experts.shape[1], _IN_FLIGHT))
     extents = (d.shape[0], d.shape[1] // length)
     return step(
-        _Combine(length, wide_store, has_dependent_launch(gpu)),
+        _Combine(length, at_once, wide_store, has_dependent_launch(gpu)),
         results=contiguous_if(length > 1, results),
         experts=Sized(experts, ("tokens", "top"), constant=True),
         weights=Sized(weights, ("tokens", "top"), constant=True),
@@ -130,11 +131,12 @@ def combine(
 
 @dataclass(frozen=True, slots=True)
 class _Combine:
-    """A thread has a run of `length` outputs."""
+    """A thread has a run of `length` outputs, and loads so many choices' results `at_once`."""
 
     name: ClassVar[str] = "combine_experts"
 
     length: int
+    at_once: int
     wide_store: bool
     dependent: bool
 
@@ -155,16 +157,16 @@ class _Combine:
         totals = lang.alloc(f32, length)
         for e in lang.loops("unroll", e=length):
             totals[e] = 0
-        for turn in lang.loops(turn=lang.maximum(lang.ceil_div(top, _IN_FLIGHT), 1)):
+        for turn in lang.loops(turn=lang.maximum(lang.ceil_div(top, self.at_once), 1)):
             choices = []
-            for n in range(_IN_FLIGHT):
-                choice = turn * _IN_FLIGHT + n
+            for n in range(self.at_once):
+                choice = turn * self.at_once + n
                 chosen = exists & (choice < top)
                 expert = lang.let(lang.select(chosen, experts[token, choice], -1))
                 weight = lang.let(lang.select(chosen, lang.cast(weights[token, choice], f32), 0))
                 choices.append((choice, (expert >= 0) & (expert < count), weight))
             wait_and_launch_dependents(self.dependent)
-            held = lang.alloc(results.dtype, _IN_FLIGHT, length)
+            held = lang.alloc(results.dtype, self.at_once, length)
             for n, (choice, valid, _) in enumerate(choices):
                 load_or_zero(held[n], results[token, choice, columns], valid)
             for n, (_, valid, weight) in enumerate(choices):
