@@ -52,8 +52,8 @@ def test_every_epilogue(name, config, place):
 @pytest.mark.parametrize(
     ("m", "settings"),
     [
-        (1, {"rows": 16, "warps": 4, "stages": 2, "early": False}),
-        (16, {"rows": 48, "warps": 2, "stages": 2, "policy": "evict_first"}),
+        (1, {"rows": 16, "warps": 4, "stages": 2}),
+        (16, {"rows": 48, "warps": 2, "stages": 2}),
         (70, {"rows": 32, "warps": 8, "stages": 1}),
     ],
 )
@@ -68,7 +68,7 @@ def test_mma_shapes(m, settings, place):
         {"tile_m": 64, "tile_n": 8, "consumers": 1, "split_k": 3, "direct": True},
         {"tile_m": 128, "tile_n": 64, "split_k": 2, "tile_k": 256, "stages": 2},
         {"tile_m": 192, "tile_n": 32, "consumers": 3},
-        {"tile_m": 256, "tile_n": 128, "unpack_k": 32, "cluster_m": 2, "stages": 3},
+        {"tile_m": 256, "tile_n": 128, "unpack_k": 32, "stages": 3},
     ],
     ids=str,
 )

@@ -82,10 +82,9 @@ class _Wgmma:
         s = wgmma.settings_of(config)
         spec = self._spec(product, s, gpu)
         tiles = product.expected_tiles(s.tile_n) * self._columns(product, spec)
-        sharing = min(s.per_sm, math.ceil(tiles / gpu.sms))
-        steps = math.ceil(product.layer.k / s.tile_k)
-        tile_us = steps * wgmma.step_us(spec, sharing, gpu) + wgmma.ending_us(spec)
-        waves = math.ceil(tiles / (gpu.sms * s.per_sm))
+        sharing = min(spec.blocks_per_sm, math.ceil(tiles / gpu.sms))
+        tile_us = wgmma.tile_us(spec, math.ceil(product.layer.k / s.tile_k), sharing, gpu)
+        waves = math.ceil(tiles / (gpu.sms * spec.blocks_per_sm))
         return roofline.launch_us(waves * tile_us, product.memory_us(gpu)) + _TABLE_US
 
     def launch(self, product: _Product, config: Config, gpu: Gpu) -> Step:
@@ -101,7 +100,7 @@ class _Wgmma:
             a=rows,
             weights=wgmma.weight_arguments([product.weight], spec),
             out=out._replace(d=replace(out.d, axis=2)),
-            clusters=min(product.most_tiles(s.tile_n) * columns, gpu.sms * s.per_sm),
+            clusters=min(product.most_tiles(s.tile_n) * columns, gpu.sms * spec.blocks_per_sm),
             grid=GroupedGrid(
                 Groups.of(operands["offsets"], d.shape[0]), Divisor.of(columns), steps
             ),
@@ -112,8 +111,8 @@ class _Wgmma:
         return max(math.ceil(product.layer.out_columns / spec.outputs[0]), 1)
 
     def _spec(self, product: _Product, s: wgmma.Settings, gpu: Gpu) -> QuantizedSpec:
-        if s.split_k > 1 or s.cluster_m > 1 or s.tile_k > 256:
-            raise Error("a grouped product has no clusters, and steps of at most 256.")
+        if s.split_k > 1:
+            raise Error("a grouped product does not split K.")
         spec = wgmma.checked_spec(
             product.layer,
             s,
@@ -130,7 +129,7 @@ class _Wgmma:
 
 class _Mma:
     def candidates(self, product: _Product, gpu: Gpu) -> Iterator[Config]:
-        for rows, warps, stages in (32, 4, 2), (32, 8, 2), (64, 4, 2), (64, 8, 2):
+        for rows, warps, stages in (32, 4, 2), (32, 8, 2), (64, 4, 2):
             yield as_config("mma", mma.Settings(rows, warps, stages))
 
     def estimate(self, product: _Product, config: Config, gpu: Gpu) -> float:
@@ -138,7 +137,7 @@ class _Mma:
         tiles = product.expected_tiles(shape.most_tokens)
         blocks = math.ceil(tiles * math.ceil(own.out_columns / shape.outputs))
         tokens = min(product.mean_rows, shape.most_tokens)
-        time_us = mma.launch_us(shape, blocks, own.blocks, tokens, gpu, _TABLE_US)
+        time_us = mma.busy_us(shape, blocks, own.blocks, tokens, gpu, _TABLE_US)
         return roofline.launch_us(time_us, product.memory_us(gpu))
 
     def launch(self, product: _Product, config: Config, gpu: Gpu) -> Step:

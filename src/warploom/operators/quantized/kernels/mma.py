@@ -8,7 +8,7 @@ from warploom.errors import Error
 from warploom.library import Config, Gpu, Plan, Strided, roofline
 from warploom.library.launching import Argument, Sized, has_dependent_launch, step
 from warploom.library.problem import MAX_SIZE
-from warploom.library.settings import POLICIES, as_config, read_settings
+from warploom.library.settings import as_config, read_settings
 from warploom.operators.quantized.kernels import arguments
 from warploom.operators.quantized.kernels.mma_kernel import TILE_ROWS, VECTOR, MmaKernel, MmaShape
 from warploom.operators.quantized.packing import BLOCK_K, ROW_WORDS, Packed
@@ -18,61 +18,76 @@ MOST_GRID_ROWS = 65535
 _CHOOSING_REGISTERS = 24  # that a block needs to find its expert, or its part of joined weights
 # Rows, warps and stages.
 SHAPES = (
-    (16, 4, 2), (16, 8, 2), (16, 8, 4), (16, 16, 2), (32, 2, 1), (32, 4, 1), (32, 4, 2), (32, 8, 1),
-    (32, 8, 2), (32, 16, 1), (32, 16, 2), (48, 8, 2), (48, 16, 1), (64, 2, 1), (64, 4, 1),
-    (64, 8, 1), (64, 8, 2),
+    (16, 4, 2), (16, 8, 4), (16, 16, 1), (16, 16, 2), (32, 2, 2), (32, 4, 2), (32, 8, 2),
+    (32, 16, 1), (32, 16, 2), (48, 8, 2), (48, 16, 1), (64, 4, 2), (64, 8, 1),
 )  # fmt: skip
 
 
 @dataclass(frozen=True, slots=True)
 class Settings:
-    """Those of `MmaShape` and `MmaKernel`. `prefetch` blocks of K go to L2 before the wait."""
+    """Those of `MmaShape`. `prefetch` blocks of K go to L2 while the kernel before ends."""
 
     rows: int = 32
     warps: int = 4
-    stages: int = 1
-    prefetch: int = 32
-    early: bool = True
-    policy: str = ""
+    stages: int = 2
+    prefetch: int = 16
+
+
+@dataclass(frozen=True, slots=True)
+class Rates:
+    """Fitted to chained launches on an H200."""
+
+    launch_us: float = 1.87
+    memory_efficiency: float = 0.92
+    tile_us: float = 0.0038  # to issue a warp's step, for each 16 rows
+    step_us: float = 0.0065  # and for the rest of it
+    token_us: float = 0.00014
+    start_us: float = 0.024  # and to start and end a warp
+    alone: float = 19  # how much longer a warp's own instructions take, one after another
+    bytes_per_us: float = 46000  # into one SM
+    round_trip_us: float = 0.47
+    wave_us: float = 0.11
+
+
+RATES = Rates()
 
 
 def candidates(problem: QuantizedLinear, gpu: Gpu, split_k: int) -> list[Config]:
-    shapes = [shape for shape in SHAPES if shape[1] * shape[2] < max(2 * problem.blocks, 5)]
-    return [as_config("mma", Settings(*shape)) for shape in shapes]
+    """Each warp has a block of K for every stage. A deep product of few tokens wants many."""
+    found, least_warps = [], min(problem.blocks // 4, 8) if problem.m <= 16 else 1
+    for rows, warps, stages in SHAPES:
+        if warps * stages <= max(problem.blocks, 8) and warps >= least_warps:
+            found.append(Settings(rows, warps, stages, prefetch=min(warps * stages, 16)))
+    return [as_config("mma", settings) for settings in found]
 
 
 def variants(problem: QuantizedLinear, config: Config, gpu: Gpu) -> list[Config]:
     s = settings_of(config)
-    found = [replace(s, prefetch=blocks) for blocks in (8, 16, 32, 128)]
-    found += [replace(s, early=not s.early), replace(s, policy="" if s.policy else "evict_first")]
-    return [as_config("mma", variant) for variant in found]
+    return [as_config("mma", replace(s, prefetch=blocks)) for blocks in (4, 8, 16, 32)]
 
 
 def estimate(problem: QuantizedLinear, config: Config, gpu: Gpu) -> float:
     shape = _shape(problem, settings_of(config), gpu)
-    blocks = math.ceil(problem.out_columns / shape.outputs) * math.ceil(
-        problem.m / shape.most_tokens
-    )
-    time_us = launch_us(shape, blocks, problem.blocks, min(problem.m, shape.tokens), gpu)
-    memory_us = roofline.memory_us(problem.bytes_moved, gpu, efficiency=1.0)
-    return roofline.launch_us(time_us, memory_us) + arguments.copy_us(problem, gpu)
+    columns = math.ceil(problem.out_columns / shape.outputs)
+    blocks = columns * math.ceil(problem.m / shape.most_tokens)
+    time_us = busy_us(shape, blocks, problem.blocks, min(problem.m, shape.tokens), gpu)
+    memory_us = roofline.memory_us(problem.bytes_moved, gpu, RATES.memory_efficiency)
+    time_us = RATES.launch_us + roofline.slowest(time_us, memory_us, sharpness=4)
+    return time_us + arguments.copy_us(problem, gpu)
 
 
-def launch_us(
+def busy_us(
     shape: MmaShape, blocks: int, depth_blocks: int, tokens: float, gpu: Gpu, start_us: float = 0.0
 ) -> float:
     """The busiest SM's time, were memory infinitely wide. Each block has so many `tokens`."""
-    s, own = shape, math.ceil(blocks / gpu.sms)
-    resident = s.blocks_per_sm
-    steps = math.ceil(depth_blocks / s.warps)
-    step_instructions = s.rows // TILE_ROWS * (105 + 1.5 * s.tokens) + 30 + 3 * s.tokens
-    issue_us = own * s.warps * steps * step_instructions / 3.2 / roofline.CYCLES_PER_US
+    s, r, own = shape, RATES, math.ceil(blocks / gpu.sms)
+    steps, tiles = math.ceil(depth_blocks / s.warps), s.rows // TILE_ROWS
+    step_us = tiles * r.tile_us + r.step_us + (tiles + 2) * s.most_tokens * r.token_us
+    issue_us = own * s.warps * (steps * step_us + r.start_us)
     loaded_bytes = own * depth_blocks * (s.rows * s.encoding.row_bytes + 2 * tokens * BLOCK_K)
-    step_us = max(
-        roofline.ROUND_TRIP_US / s.stages, 2.5 * step_instructions / roofline.CYCLES_PER_US
-    )
-    waits_us = math.ceil(own / max(resident, 1)) * (steps * step_us + 0.3 + start_us)
-    return roofline.slowest(issue_us, loaded_bytes / 40 / roofline.CYCLES_PER_US, waits_us)
+    block_us = steps * max(r.round_trip_us / s.stages, r.alone * step_us) + r.wave_us + start_us
+    waits_us = math.ceil(own / s.blocks_per_sm) * block_us
+    return roofline.slowest(issue_us, loaded_bytes / r.bytes_per_us, waits_us)
 
 
 def plan(
@@ -89,7 +104,6 @@ def plan(
         arguments.epilogue_of(problem),
         has_dependent_launch(gpu),
         weights[0].codes.constant,
-        s.early,
     )
     launch = step(
         kernel,
@@ -130,17 +144,8 @@ def checked_shape(
     """Raises `Error` if the settings cannot serve. A grouped product has a table of experts."""
     gated = problem.activation == "swiglu"
     ragged = gated and problem.out_columns % TILE_ROWS != 0
-    shape = MmaShape(
-        problem.encoding,
-        s.rows,
-        tokens,
-        s.warps,
-        s.stages,
-        gated,
-        ragged,
-        s.policy,
-        _CHOOSING_REGISTERS if table_bytes else 0,
-    )
+    spare = _CHOOSING_REGISTERS if table_bytes else 0
+    shape = MmaShape(problem.encoding, s.rows, tokens, s.warps, s.stages, gated, ragged, spare)
     if problem.weight_bytes > 16 * MAX_SIZE:
         raise Error("the weight's rows and groups are too many to count in 32 bits.")
     if gated and s.rows % (2 * TILE_ROWS):
@@ -155,7 +160,7 @@ def checked_shape(
 def settings_of(config: Config) -> Settings:
     return read_settings(
         Settings, config, rows=range(16, 65, 16), warps=(1, 2, 4, 8, 16), stages=range(1, 9),
-        prefetch=range(1 << 16), policy=POLICIES,
+        prefetch=range(1 << 16),
     )  # fmt: skip
 
 

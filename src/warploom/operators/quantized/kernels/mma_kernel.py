@@ -48,7 +48,6 @@ class MmaShape:
     stages: int
     gated: bool = False
     ragged: bool = False
-    policy: str = ""
     spare_registers: int = 0
 
     @property
@@ -228,12 +227,11 @@ class BlockProduct:
 
     def _load_weights(self, stage: Any, block: Value) -> None:
         staged, lane = self.staged.at(isa.warp_index(), stage), isa.lane_index()
-        policy = isa.cache_policy(self.shape.policy) if self.shape.policy else None
         tiles_each, word = self.rows_each // TILE_ROWS, 4 * (lane % 4)
         for tile, h in itertools.product(range(self.tiles), range(2)):
             line = lang.let(block * self.height + self._row(tile, 8 * h + lane // 4))
             source = self.weights[tile // tiles_each].codes[line, word : word + 4]
-            isa.cp_async(staged.codes[tile, h, lane], source, policy=policy, inside=True)
+            isa.cp_async(staged.codes[tile, h, lane], source, inside=True)
         for number, weight in enumerate(self.weights):
             for target, table in zip(staged[1:], weight[1:], strict=True):
                 if table:
@@ -326,8 +324,7 @@ class BlockProduct:
 class MmaKernel:
     """`x` is [token, k / 8, 8] and the output [1, token, column].
 
-    With `constant`, the weights are loaded before the kernel before has ended. With `early`, the
-    next kernel may start as soon as that one has, and otherwise after the main loop.
+    With `constant`, the weights are loaded before the kernel before has ended.
     """
 
     name: ClassVar[str] = "quantized_mma"
@@ -336,7 +333,6 @@ class MmaKernel:
     epilogue: Epilogue
     dependent: bool
     constant: bool
-    early: bool
 
     def __call__(
         self,
@@ -357,8 +353,6 @@ class MmaKernel:
             product.select(*rows)
             self._start(product, prefetch)
             product.multiply(sources, has_first_weights=self.constant)
-        if self.dependent and not self.early:
-            isa.let_next_kernel_start()
         product.share()
         for token, column, sums in product.outputs(m - first_token, first, n):
             place = 0, first_token + token, column
@@ -380,5 +374,4 @@ class MmaKernel:
         if self.dependent:
             product.prefetch(prefetch)
             isa.wait_for_previous_kernel()
-            if self.early:
-                isa.let_next_kernel_start()
+            isa.let_next_kernel_start()

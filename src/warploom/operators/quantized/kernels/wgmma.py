@@ -1,5 +1,6 @@
 """The wgmma family, for Hopper."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -9,7 +10,7 @@ from warploom.errors import Error
 from warploom.library import Config, Gpu, Plan, Strided, roofline
 from warploom.library.launching import Sized, step
 from warploom.library.request import has_aligned_rows
-from warploom.library.settings import POLICIES, as_config, read_settings
+from warploom.library.settings import as_config, read_settings
 from warploom.operators.matmul.kernels.wgmma.kernel import factor_argument, output_arguments
 from warploom.operators.matmul.kernels.wgmma.launches import resident_clusters
 from warploom.operators.quantized.kernels import arguments
@@ -24,15 +25,15 @@ from warploom.tile.scheduler import TileGrid
 from warploom.tile.spec import MAX_CLUSTER, ROWS, Operand, Output, Tiling
 
 _MOST_STAGES = 8
-_WIDTHS = (8, 16, 32, 48, 64, 96, 128, 160, 192, 256)
+_WIDTHS = (8, 16, 32, 48, 64, 96, 128, 192)
 
 
 @dataclass(frozen=True, slots=True)
 class Settings:
     """A tile is `tile_m` rows of the weight by `tile_n` tokens, and a step `tile_k` deep.
 
-    `cluster_m` blocks share their tokens by multicast, and `split_k` blocks share a tile. `per_sm`
-    blocks run on an SM. The rest is as in matmul's wgmma family, and `unpack_k` as in the spec.
+    `split_k` blocks share a tile. The rest is as in matmul's wgmma family, and `unpack_k` as in the
+    spec.
     """
 
     tile_m: int = 128
@@ -41,14 +42,33 @@ class Settings:
     stages: int = 4
     consumers: int = 2
     unpack_k: int = 64
-    cluster_m: int = 1
     split_k: int = 1
-    per_sm: int = 1
     group: int = 8
     prefetch: int = 2
     lead: int = 2
     direct: bool = False
-    policy: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Rates:
+    """Fitted to chained launches on an H200."""
+
+    launch_us: float = 0.75
+    crowded_us: float = 0.65  # if the next kernel finds no room to start early
+    memory_efficiency: float = 0.94
+    tensor: float = 0.67  # of the time that the card's usual rate gives
+    unpacking_us: float = 0.0132  # for each wgmma
+    waiting_us: float = 0.0153  # for each of a consumer's own
+    step_us: float = 0.076
+    bytes_per_us: float = 134000  # into one SM
+    round_trip_us: float = 0.85
+    tile_us: float = 1.43
+    stored_per_us: float = 34000  # sums
+    split_us: float = 0.05
+    reduced_per_us: float = 18000
+
+
+RATES = Rates()
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,6 +86,11 @@ class _Launch:
     def waves(self) -> int:
         return math.ceil(self.tiles / self.resident)
 
+    @property
+    def clusters(self) -> int:
+        """No more run at once than finish in as many waves."""
+        return math.ceil(self.tiles / self.waves)
+
 
 def candidates(problem: QuantizedLinear, gpu: Gpu, split_k: int) -> list[Config]:
     if gpu.capability != (9, 0) or not problem.flops:
@@ -81,8 +106,7 @@ def candidates(problem: QuantizedLinear, gpu: Gpu, split_k: int) -> list[Config]
 
 def variants(problem: QuantizedLinear, config: Config, gpu: Gpu) -> list[Config]:
     s = settings_of(config)
-    found = [replace(s, prefetch=steps) for steps in (2, 8, 32)]
-    found += [replace(s, lead=2), replace(s, direct=not s.direct)]
+    found = [replace(s, prefetch=steps, lead=lead) for steps, lead in ((0, 2), (2, 6), (6, 0))]
     found += [replace(s, group=group) for group in (4, 16)] if problem.m > s.tile_n else []
     return [as_config("wgmma", variant) for variant in found]
 
@@ -90,29 +114,31 @@ def variants(problem: QuantizedLinear, config: Config, gpu: Gpu) -> list[Config]
 def estimate(problem: QuantizedLinear, config: Config, gpu: Gpu) -> float:
     s = settings_of(config)
     launch = _launch(problem, s, problem.operands(), gpu)
-    sharing = min(s.per_sm, math.ceil(launch.tiles * s.cluster_m * s.split_k / gpu.sms))
+    sharing = math.ceil(launch.clusters / resident_clusters(s.split_k, gpu))
     steps = math.ceil(launch.steps / s.split_k)
-    tile_us = steps * step_us(launch.spec, sharing, gpu) + ending_us(launch.spec)
-    memory_us = roofline.memory_us(problem.bytes_moved, gpu, efficiency=1.0)
-    time_us = roofline.launch_us(launch.waves * tile_us, memory_us, sharpness=5)
+    busy_us = launch.waves * tile_us(launch.spec, steps, sharing, gpu)
+    memory_us = roofline.memory_us(problem.bytes_moved, gpu, RATES.memory_efficiency)
+    time_us = RATES.launch_us + roofline.slowest(busy_us, memory_us, sharpness=6)
+    time_us += RATES.crowded_us * (sharing == launch.spec.blocks_per_sm)
     return time_us + arguments.copy_us(problem, gpu)
 
 
-def step_us(spec: QuantizedSpec, sharing: int, gpu: Gpu) -> float:
-    """One step of each of the blocks that are `sharing` an SM."""
-    t = spec.tiling
+def tile_us(spec: QuantizedSpec, steps: int, sharing: int, gpu: Gpu) -> float:
+    """One tile of each of the blocks that are `sharing` an SM."""
+    t, r = spec.tiling, RATES
     wgmmas = t.tile_m // ROWS * t.tile_k // 16
-    tensor = sharing * wgmmas * max(t.tile_n / 2, 16)
-    unpacking = wgmmas * 22 * max(sharing, 2 / t.consumers)
-    loads = sharing * (spec.stage_bytes[0] + spec.stage_bytes[1] / t.cluster_m) / 36
-    cycles_per_us = gpu.flops_per_us / gpu.sms / 4096 if t.tile_n > 64 else roofline.CYCLES_PER_US
-    return roofline.slowest(tensor, unpacking, loads, sharpness=4) / cycles_per_us
-
-
-def ending_us(spec: QuantizedSpec) -> float:
-    t = spec.tiling
+    tensor_us = 2 * ROWS * 16 * t.tile_n * gpu.sms / gpu.flops_per_us
+    wgmma_us = roofline.slowest(r.tensor * tensor_us, r.unpacking_us, sharpness=1.5)
+    step_us = roofline.slowest(
+        sharing * wgmmas * wgmma_us,
+        r.step_us + wgmmas / t.consumers * r.waiting_us,  # one consumer, with nothing beside it
+        sharing * sum(spec.stage_bytes) / r.bytes_per_us,
+        r.round_trip_us / (t.stages - 1),
+        sharpness=6,
+    )
     sums = t.tile_m * t.tile_n
-    return 0.5 + sums / 25_000 + (0.5 + sums / 15_000) * (t.cluster_k > 1)
+    reducing_us = r.split_us * (t.cluster_k - 1) + sums / r.reduced_per_us * (t.cluster_k > 1)
+    return steps * step_us + r.tile_us + sums / r.stored_per_us + reducing_us
 
 
 def plan(
@@ -123,14 +149,12 @@ def plan(
         return arguments.plan_apart(problem, operands, lambda p, own: plan(p, config, own, gpu))
     launch = _launch(problem, s, operands, gpu)
     spec, tokens = launch.spec, arguments.tokens_of(problem, operands)
-    # No more clusters are started than finish in as many waves.
-    clusters = launch.tiles if s.split_k > 1 else math.ceil(launch.tiles / launch.waves)
     main = step(
         WgmmaKernel(spec),
         x=factor_argument("x", tokens.with_axis(0, 1).with_axis(0, 1), spec.a),
         weights=weight_arguments(arguments.weights_of(operands), spec),
         out=output_arguments(arguments.epilogue_operands(operands), spec),
-        clusters=clusters,
+        clusters=launch.tiles if s.split_k > 1 else launch.clusters,
         prefetch=s.prefetch,
         lead=s.lead,
         grid=TileGrid.of(1, launch.grid, s.group, launch.steps, parts=s.split_k),
@@ -162,12 +186,11 @@ def _in_halves(weight: Packed, halves: int, number: int) -> Packed:
 
 
 def settings_of(config: Config) -> Settings:
-    clusters = range(1, MAX_CLUSTER + 1)
     return read_settings(
         Settings, config, tile_m=range(64, 257, 64), tile_n=range(8, 257, 8),
-        tile_k=(128, 256, 512), stages=range(2, 33), consumers=(1, 2, 3), unpack_k=(32, 64, 128),
-        cluster_m=clusters, split_k=clusters, per_sm=(1, 2), group=range(1, 129),
-        prefetch=range(257), lead=range(257), policy=POLICIES,
+        tile_k=(128, 256), stages=range(2, 33), consumers=(1, 2, 3), unpack_k=(32, 64, 128),
+        split_k=range(1, MAX_CLUSTER + 1), group=range(1, 129),
+        prefetch=range(257), lead=range(257),
     )  # fmt: skip
 
 
@@ -188,18 +211,14 @@ def checked_spec(
     if s.split_k > (steps := math.ceil(problem.k / s.tile_k)):
         raise Error(f"{steps} steps of K cannot be split {s.split_k} ways.")
     tiling = Tiling(
-        s.tile_m, s.tile_n, s.tile_k, s.stages, s.consumers, swap=True, cluster_m=s.cluster_m,
-        cluster_k=s.split_k,
+        s.tile_m, s.tile_n, s.tile_k, s.stages, s.consumers, swap=True, cluster_k=s.split_k
     )  # fmt: skip
     tokens = Operand(problem.dtype, gathered=gathered)
-    weight = Operand(problem.dtype, constant=constant, policy=s.policy)
-    spec = _spec(
+    weight = Operand(problem.dtype, constant=constant)
+    return _spec(
         tiling, tokens, weight, "running", output, reserved_bytes, encoding=problem.encoding,
         unpack_k=s.unpack_k,
     )  # fmt: skip
-    if s.per_sm > spec.blocks_per_sm:
-        raise Error("two blocks of this size do not fit on one SM.")
-    return spec
 
 
 def _launch(
@@ -208,11 +227,11 @@ def _launch(
     output = _output(problem, operands, s.direct)
     spec = checked_spec(problem, s, output, gpu, operands["codes"].constant)
     tiling, steps = spec.tiling, math.ceil(problem.k / s.tile_k)
-    rows = math.ceil(problem.out_columns / (spec.outputs[0] * s.cluster_m))
+    rows = math.ceil(problem.out_columns / spec.outputs[0])
     grid = max(rows, 1), max(math.ceil(problem.m / s.tile_n), 1)
     if max(math.prod(grid) * tiling.cluster, s.group * grid[1]) >= 2**31 - 2**16:
         raise Error(f"{math.prod(grid)} tiles are too many to count in 32 bits.")
-    return _Launch(spec, grid, steps, resident_clusters(tiling.cluster, gpu) * s.per_sm)
+    return _Launch(spec, grid, steps, resident_clusters(tiling.cluster, gpu) * spec.blocks_per_sm)
 
 
 _spec = functools.lru_cache(4096)(QuantizedSpec)
@@ -241,13 +260,13 @@ def _tilings(problem: QuantizedLinear, gpu: Gpu) -> Iterator[Settings]:
         for rows, consumers in (64, 1), (128, 2), (192, 3), (256, 2):
             s = settings_for(rows, width, consumers)
             yield s
-            if width <= 16 and rows == ROWS * consumers:
+            if width <= 16 and rows <= 128:
                 yield replace(s, tile_k=2 * BLOCK_K, unpack_k=BLOCK_K)
 
 
 def _splits(problem: QuantizedLinear, s: Settings, gpu: Gpu) -> list[int]:
     tiles = math.ceil(problem.n / s.tile_m) * math.ceil(problem.m / s.tile_n)
-    return [1] + [ways for ways in (2, 3, 4) if tiles * ways <= 2 * gpu.sms and s.cluster_m == 1]
+    return [1] + [ways for ways in (2, 3, 4) if tiles * ways <= 2 * gpu.sms]
 
 
 def settings_for(rows: int, tokens: int, consumers: int) -> Settings:
@@ -258,16 +277,9 @@ def settings_for(rows: int, tokens: int, consumers: int) -> Settings:
 
 
 def with_stages(s: Settings, spec_of: Callable[[Settings], QuantizedSpec]) -> list[Settings]:
-    """With as many stages as fit beside a second block, or else as many as fit at all."""
-    for shares_sm in True, False:
-        for stages in range(_MOST_STAGES, 3 if shares_sm else 1, -1):
-            fitted = replace(s, stages=stages)
-            try:
-                spec = spec_of(fitted)
-            except Error:
-                continue
-            if not shares_sm:
-                return [fitted]
-            if spec.blocks_per_sm == 2:
-                return [fitted, replace(fitted, per_sm=2)]
-    return []
+    """With as many stages as fit, and with as many as fit beside a second block."""
+    deepest = {}
+    for stages in range(2, _MOST_STAGES + 1):
+        with contextlib.suppress(Error):
+            deepest[spec_of(replace(s, stages=stages)).blocks_per_sm] = replace(s, stages=stages)
+    return [each for blocks, each in deepest.items() if blocks == 1 or each.stages >= 4]

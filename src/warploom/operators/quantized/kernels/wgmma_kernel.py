@@ -44,7 +44,7 @@ class QuantizedSpec(GemmSpec):
         t = self.tiling
         return [
             *super()._rules(),
-            (t.swap and t.cluster_n == 1, "the weight is the left operand, and is not multicast"),
+            (t.swap and t.cluster == t.cluster_k, "the weight is on the left, with no multicast"),
             (t.tile_k % BLOCK_K == 0, f"a step takes whole blocks of {BLOCK_K}"),
             (t.stages > 1 and t.tile_k >= 2 * self.unpack_k, "unpacking needs two of everything"),
             (not self.inbox_reuses_stages or t.tile_n >= 32, "the split's sums do not fit"),
