@@ -219,3 +219,16 @@ def test_a_tuning_folders_file_reads_alike_once_saved_again(pattern, save, read)
 def test_a_row_of_units_under_a_header_is_passed_over(problem):
     header, row = TUNING_FILE.splitlines(keepends=True)[1:]
     assert problem(header + "-," * 10 + "us,-\n" + row) == LINEAR
+
+
+@pytest.mark.parametrize(
+    ("content", "note"),
+    [
+        (f"{COMMAND.strip()}; {ROCBLAS}\n", "the rocblas-bench command is not read"),
+        ("m,n,k,dtype,count\n512,768,30", "Was it cut short?"),
+        ('m,n,k,name\n4,4,4,"a\n8,8,8,b\n9,9,9,c"\n', "look like rows"),
+    ],
+)
+def test_what_may_hide_or_cut_a_problem_is_named(content, note, read):
+    workload = read(content)
+    assert len(workload.entries) == 1 and note in workload.notes[0]

@@ -32,6 +32,7 @@ _REMEMBERED_PER_PROBLEM = 4
 _UNIQ_COUNT = re.compile(r"(?=[ \d]{6}\d )( +\d+) (?=\S)")
 _LEADING_NUMBER = re.compile(r"\s{0,9}\d{1,9}[ \t]{1,2}\S{0,200}(?:-bench|MIOpenDriver)\s")
 _NUMBER_IGNORED = "a number before a command is not read as its count, unless `uniq -c` wrote it."
+_PROGRAMS = ("hipblaslt-bench", "rocblas-bench", "miopendriver")
 # Calls in forms that we do not read, and what to pass instead.
 _UNREAD = {
     "rocblas_": (r"\brocblas_\w{0,9}gemm\w{0,30},[NTC],", "rocBLAS's trace", "ROCBLAS_LAYER=2"),
@@ -136,6 +137,8 @@ class _Log:
         if not is_ended and kind.is_cut(line, self._latest.get(kind.marker, "")):
             self.note(number, cut_note(line))
             return
+        if kind.marker in _PROGRAMS and sum(name in lowered for name in _PROGRAMS) > 1:
+            self._note_other_programs(number, line, kind)
         times = self._times(number, line, kind)
         if call := self._seen.get((kind.marker, text)):
             call.repeats += times
@@ -159,6 +162,11 @@ class _Log:
         start = line.strip()
         wholes = (earlier.strip() for earlier in self._latest.values())
         return bool(start) and any(whole != start and whole.startswith(start) for whole in wholes)
+
+    def _note_other_programs(self, number: int, line: str, read: _Format) -> None:
+        for kind in self._formats:
+            if kind is not read and kind.marker in _PROGRAMS and kind.find(line):
+                self.note(number, f"the {kind.marker} command is not read. Give it its own line.")
 
     def _times(self, number: int, line: str, kind: _Format) -> int:
         """How many calls the line stands for."""

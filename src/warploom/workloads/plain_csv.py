@@ -33,6 +33,8 @@ _ALIASES = {
 # In tables with these columns, m, n and k may be column-major, and we cannot tell.
 _TRANSPOSES = frozenset(("a_t", "b_t", "trans_a", "trans_b", "transa", "transb"))
 _EMPTY_LAST_CELL = "the file ends in an empty cell, which takes its default. Was it cut short?"
+_SHORT_ONLY_ROW = "the only row is shorter than the header and has no line end. Was it cut short?"
+_ROWS_IN_A_CELL = "a quoted cell holds lines that look like rows, and they are not read as rows."
 _REMEMBERED_ROWS = 4096
 
 
@@ -83,6 +85,9 @@ def read(path: str, lines: Lines, first: Header, number: int) -> Workload:
                 continue
             if is_data and not is_ended and not cells[-1] and any(above[len(cells) - 1 :]):
                 tally.add([_EMPTY_LAST_CELL], source)
+            may_be_cut = is_data and not is_ended and cells[-1].isdecimal()
+            if may_be_cut and not above and current.known & set(current.columns[len(cells) :]):
+                tally.add([_SHORT_ONLY_ROW], source)
             above = cells if is_data else above
             if (findings := parsed.get(cells)) is None:
                 # Tables that were joined end to end each keep their header.
@@ -189,6 +194,9 @@ def _parse(found: Header, cells: tuple[str, ...]) -> list[Finding]:
         )
     is_garbled = any("\ufffd" in named.get(name, "") for name in csv_row.TEXT)
     notes = ["a label has bytes outside the file's encoding. Save it as UTF-8."] * is_garbled
+    later_lines = (line for cell in cells for line in cell.split("\n")[1:])
+    if any(line.count(found.delimiter) >= width - 1 for line in later_lines):
+        notes.append(_ROWS_IN_A_CELL)
     return [*csv_row.parse(named), *notes]
 
 
