@@ -21,7 +21,7 @@ from warploom.library.request import Request, Signature
 from warploom.runtime import Array, Place, driver
 
 MOST_ENTRIES = 4096
-_LOW_ADDRESS = 1 << 40  # more than any card's memory, and less than nearly every real address
+LOW_ADDRESS = 1 << 40  # more than any card's memory, and less than nearly every real address
 
 # Each is told of every call: its problem, and how many times the call solves it.
 watchers: list[Callable[[Problem, int], None]] = []
@@ -79,7 +79,7 @@ def perform(
                 # for an address, so a low address is looked into.
                 facts += (
                     type(x), x.shape, x.stride(), x.dtype, x.device, address & 15, x.is_neg(),
-                    x.requires_grad, address > _LOW_ADDRESS or x.untyped_storage().data_ptr() > 0,
+                    x.requires_grad, address > LOW_ADDRESS or x.untyped_storage().data_ptr() > 0,
                 )  # fmt: skip
                 values.append(address)
         key = tuple(facts)

@@ -5,6 +5,8 @@ match Call(node):
 """
 
 import functools
+import re
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 import torch
@@ -16,6 +18,8 @@ _SYNONYMS = {
     "convert_element_type": "to", "to_copy": "to", "type_as": "to", "float": "to", "int": "to",
     "long": "to", "bool": "to", "half": "to", "bfloat16": "to",
 }  # fmt: skip
+_PYTORCHS = re.compile(r"torch\._ops\.(aten|prims)|torch(?!\._ops\.)(\..*)?|_operator|builtins")
+_MODE_SWITCHES = ("set_grad_enabled", "enter_inference_mode", "exit_inference_mode")
 
 
 class Call:
@@ -60,13 +64,39 @@ class Call:
 
 
 def name_of(node: Node) -> str:
-    """In-place forms keep their last underscore. What is no call has its kind for a name."""
+    """In-place forms keep their last underscore. What is no call has its kind for a name.
+
+    A call that only shares its name with the usual one, such as our own `linear`, gets another.
+    """
     if node.op not in ("call_function", "call_method"):
         return node.op
     target = node.target
     name = getattr(target, "_opname", None) or getattr(target, "__name__", str(target))
     name = name.strip("_") if name.endswith("__") or name in ("and_", "or_") else name.lstrip("_")
+    if not _PYTORCHS.fullmatch(module := getattr(target, "__module__", None) or "torch"):
+        return f"{module}.{name}"
+    if name in ("add", "sub") and (node.kwargs.get("alpha", 1) != 1 or len(node.args) > 2):
+        return f"scaled_{name}"
+    if name == "view" and torch.dtype in map(type, (*node.args, *node.kwargs.values())):
+        return "bitcast"
     return _SYNONYMS.get(name, name)
+
+
+def stream_of(call: Call) -> Hashable:
+    return call.node.meta.get("custom", {}).get("stream")
+
+
+def may_merge(steps: Iterable[Call], end: Call) -> bool:
+    """Whether `steps` can be done as part of `end`, in a graph from before autograd.
+
+    They must be on its stream, with no wait between, and autograd must see all of them or none.
+    """
+    steps = list(steps)
+    node = min(step.node for step in steps)
+    while (node := node.next) < end.node:
+        if (name := name_of(node)) in _MODE_SWITCHES or name.startswith("torch._ops.streams."):
+            return False
+    return all(stream_of(step) == stream_of(end) for step in steps)
 
 
 def fake_of(value: Any) -> Any:
@@ -92,7 +122,8 @@ def _wrapped(argument: Any) -> Any:
 
 
 def _changes_nothing(node: Node) -> bool:
-    if name_of(node) != "to" or not node.args or node.kwargs.get("copy"):
+    copies = node.kwargs.get("copy") or any(each is True for each in node.args[3:])
+    if name_of(node) != "to" or not node.args or copies:
         return False
     after, before = fake_of(node), fake_of(node.args[0])
     if not (isinstance(after, torch.Tensor) and isinstance(before, torch.Tensor)):

@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_map_only
 
 from warploom import dispatch
 from warploom.calls import performing
+from warploom.calls.performing import LOW_ADDRESS
 from warploom.calls.torch_ops import DEFINED, TorchOp
 
 _MOST_LAUNCHES = 512  # that one site keeps, for different sizes
@@ -105,9 +106,11 @@ def _repeat(
     def launch(*arguments: Any) -> Any:
         values = blank.copy()
         for slot, position, index, low_bits in inputs:
-            x = arguments[position]
-            values[slot] = address = (x if index is None else x[index]).data_ptr()
-            if address & _ALIGNMENT_MASK != low_bits or not address or watchers:
+            x = arguments[position] if index is None else arguments[position][index]
+            values[slot] = address = x.data_ptr()
+            if address & _ALIGNMENT_MASK != low_bits or watchers:
+                return op.run(*arguments)
+            if address <= LOW_ADDRESS and not x.untyped_storage().data_ptr():  # it has been freed
                 return op.run(*arguments)
         made = []
         for slot, allocate in outputs:

@@ -35,7 +35,8 @@ def rotate_and_cache(
 ) -> Any:
     """The rotated queries, as `Rotary` describes them. `keys` and `values` are written in place.
 
-    On a device, a token whose place is outside the caches gets queries of NaN.
+    A negative place counts from the end, as in PyTorch. On a device, a token whose place is outside
+    the caches gets queries of NaN.
     """
     arrays = q, k, v, cos, sin, start, q_gain, k_gain, out, keys, values
     return perform(_ROTARY, arrays, [eps], ())[0]
@@ -65,7 +66,7 @@ def _request(arrays: Mapping[str, Array]) -> Request:
     operands["rotated"] = output(arrays.get("rotated"), None, fresh)
 
     def check(host: Mapping[str, np.ndarray]) -> None:
-        if not 0 <= (start := host["start"].item()) <= keys.shape[2] - tokens:
+        if not -keys.shape[2] <= (start := host["start"].item()) <= keys.shape[2] - tokens:
             raise Error(f"{tokens} tokens from {start} on do not fit a cache of {keys.shape[2]}.")
 
     return Request(problem, operands, {n: operands[n] for n in problem.outputs}, check=check)

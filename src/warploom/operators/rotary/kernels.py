@@ -57,8 +57,8 @@ class _Kernel:
         wait_and_launch_dependents(self.dependent)
 
         wanted = lang.let(lang.cast(start[0], i64) + token)
-        in_range = (wanted >= 0) & (wanted < keys.shape[2])
-        place = lang.cast(wanted, i32)
+        in_range = (wanted >= -keys.shape[2]) & (wanted < keys.shape[2])
+        place = lang.cast(lang.select(wanted < 0, wanted + keys.shape[2], wanted), i32)
         with lang.when(head < heads):
             # A token that has no place in the cache must not give a plausible answer.
             turned = self._rotated(q[batch, head, token], *angles, q_gain, eps)

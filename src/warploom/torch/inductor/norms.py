@@ -13,6 +13,7 @@ from torch.fx import Node
 
 from warploom.calls.torch_checks import hint
 from warploom.calls.torch_ops import DEFINED
+from warploom.errors import Error
 from warploom.torch import targets
 from warploom.torch.aten import why_not
 from warploom.torch.inductor.editing import (
@@ -116,9 +117,14 @@ def route_norms(editor: Editor) -> None:
             continue
         if not _is_only_for(node, norm) or not editor.may_fuse(node, norm.operands):
             continue
-        if all(map(_is_in_memory, norm.operands)) and value(norm.x).shape[-1] <= _MOST_WIDTH:
-            op = targets.LAYER_NORM if norm.bias else targets.RMS_NORM
-            editor.replace(node, editor.add(node, op, *norm.operands, norm.eps))
+        if not all(map(_is_in_memory, norm.operands)) or value(norm.x).shape[-1] > _MOST_WIDTH:
+            continue
+        op = targets.LAYER_NORM if norm.bias else targets.RMS_NORM
+        try:
+            DEFINED[op].request(*map(value, norm.operands), norm.eps)
+        except Error:
+            continue  # such as a gain of integers, which PyTorch takes
+        editor.replace(node, editor.add(node, op, *norm.operands, norm.eps))
 
 
 def _has_few_rows(node: Node) -> bool:

@@ -63,6 +63,10 @@ def _fuse(
     batch, _, tokens, _ = map(hint, value(queries).shape)
     if min(readers) is not attention or not 0 < (batch or 0) * (tokens or 0) <= _MOST_TOKENS:
         return
+    if not all(editor.region(each) == editor.region(attention) for each in results):
+        return
+    if not all(editor.may_fuse(each, given) for each in results):
+        return
     heads = [_before_norm(editor, attention, turn.x) for turn in turns]
     norms, eps = {"q_gain": None, "k_gain": None}, 0.0
     if heads[0] and heads[1] and heads[0].eps == heads[1].eps:
@@ -71,8 +75,6 @@ def _fuse(
     given |= norms | {"keys": keys.cache, "values": values.cache}
     fakes = {name: node and value(node) for name, node in given.items()}
     if why_refused(partial(rotate_and_cache, eps=eps), fakes["q"].is_cuda, **fakes):
-        return
-    if not all(editor.region(each) == editor.region(attention) for each in results):
         return
     # Inductor turns this form, which returns new caches, back into a write in place.
     fused = editor.add(attention, auto_functionalized, targets.ROTATE_AND_CACHE, **given, eps=eps)
@@ -83,10 +85,17 @@ def _fuse(
 
 def _before_norm(editor: Editor, before: Node, heads: Node) -> Norm | None:
     """The norm of each head, which models apply before or after they move the heads' axis."""
-    match call := Call(heads):
-        case Call("permute", [normed, [*order, 3]]) if norm := read_norm(normed):
-            return replace(norm, x=editor.add(before, aten.permute.default, norm.x, [*order, 3]))
-    return read_norm(call)
+    match normed := Call(heads):
+        case Call("permute", [source, [*order, 3]]):
+            normed, axes = source, [*order, 3]
+        case _:
+            axes = None
+    norm = read_norm(normed)
+    if not norm or editor.region(heads) != editor.region(before):
+        return None
+    if not editor.may_fuse(heads, norm.operands):
+        return None
+    return replace(norm, x=editor.add(before, aten.permute.default, norm.x, axes)) if axes else norm
 
 
 def _read_write(call: Call) -> _Write | None:

@@ -13,7 +13,7 @@ from warploom.calls.torch_checks import hint
 from warploom.operators.attention import api
 from warploom.operators.attention.torch_op import ATTENTION, ATTENTION_AND_LSE, attention
 from warploom.torch.aten import leave, named, why_refused
-from warploom.torch.patterns import Call, fake_of, same_shape
+from warploom.torch.patterns import Call, fake_of, may_merge, same_shape, stream_of
 from warploom.torch.pre_grad.masks import Mask, makers, read_mask
 from warploom.torch.pre_grad.rewriting import Rewriter, composite
 
@@ -86,7 +86,7 @@ def _without_repeats(rewriter: Rewriter, user: Call, k: Call, v: Call) -> tuple[
     if not (keys and values) or keys.fake.shape[1] != values.fake.shape[1]:
         return k, v
     unchanged = rewriter.is_stable([keys], k, user) and rewriter.is_stable([values], v, user)
-    return (keys, values) if unchanged else (k, v)
+    return (keys, values) if unchanged and may_merge([k, v], user) else (k, v)
 
 
 def _unrepeated(heads: Call) -> Call | None:
@@ -130,7 +130,7 @@ class _Masks:
             return Mask(), mask, None
         (batch, _, queries, _), keys = q.shape, k.shape[2]
         tracked = any(result.requires_grad for result in tree_leaves(user.fake))
-        key = mask, str((batch, queries, keys)), tracked
+        key = mask, str((batch, queries, keys)), tracked, stream_of(user)
         if key not in self._known:
             structure, rest, lengths = read_mask(mask, queries, keys), None, None
             for term in structure.rest:

@@ -13,7 +13,7 @@ from torch import Tensor
 from warploom.operators.moe import api
 from warploom.operators.moe.torch_op import moe
 from warploom.torch.aten import why_refused
-from warploom.torch.patterns import Call, is_last_axis, same_shape
+from warploom.torch.patterns import Call, is_last_axis, may_merge, same_shape
 from warploom.torch.pre_grad.rewriting import Rewriter, composite
 
 
@@ -112,7 +112,10 @@ def _read_layer(rewriter: Rewriter, total: Call) -> tuple[Call, ...] | None:
     ):
         return None
     layer = x, gate_up, down, experts, weights
-    writers = rewriter.writers(_between(total, layer), total)
+    steps = _between(total, layer)
+    if not may_merge(steps - set(layer), total):
+        return None
+    writers = rewriter.writers(steps, total)
     written = [each for each in writers if each.node > sort.node]  # all else reads after the sort
     undone = [each for each in written if _inverts(each, inverse, order)]
     expected = all(_is_harmless(each, sorting, rows) for each in written if each not in undone)

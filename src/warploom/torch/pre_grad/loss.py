@@ -11,7 +11,7 @@ from warploom.library.problem import LINE_ROWS
 from warploom.operators.loss.problem import CrossEntropy
 from warploom.operators.loss.torch_op import linear_cross_entropy
 from warploom.torch.aten import why_not
-from warploom.torch.patterns import Call, same_shape
+from warploom.torch.patterns import Call, may_merge, same_shape
 from warploom.torch.pre_grad.rewriting import Rewriter, composite
 
 _PARAMETERS = {
@@ -28,9 +28,9 @@ def route_losses(rewriter: Rewriter) -> None:
             continue
         layer = chain[-1]
         x, weight = layer.args[:2]
-        if not _repays(rewriter, layer, given) or not rewriter.is_stable(
-            [x, weight, *chain], layer, call
-        ):
+        if not _repays(rewriter, layer, given) or not may_merge(chain, call):
+            continue
+        if not rewriter.is_stable([x, weight, *chain], layer, call):
             continue
         for cut in reversed(chain):
             if cut.name == "getitem":  # such as the last position, which has no target
