@@ -8,7 +8,7 @@ from warploom.ir.dtypes import DType, f32, i32
 from warploom.library import Config, Gpu, Plan, Scalar, Strided
 from warploom.library.launching import Argument, Sized, step
 from warploom.library.request import expanded
-from warploom.library.settings import POLICIES, as_config, read_settings
+from warploom.library.settings import as_config, read_settings
 from warploom.operators.attention.kernels.decode import cost
 from warploom.operators.attention.kernels.decode.balanced import (
     CUT_FIELDS,
@@ -21,6 +21,7 @@ from warploom.operators.attention.kernels.decode.clustered import Clustered
 from warploom.operators.attention.kernels.decode.mainloop import Scores
 from warploom.operators.attention.kernels.decode.partials import Results
 from warploom.operators.attention.kernels.decode.settings import (
+    TILE_KEYS,
     VECTOR,
     Settings,
     Shape,
@@ -37,22 +38,24 @@ from warploom.operators.attention.problem import Attention
 
 FAMILY = "decode"
 _SPLITS = (1, 2, 4, 8, 16)
+_MOST_PREFETCHED_BYTES = 8 << 20
 _MOST_ROWS = 256  # that share a head of keys; beyond that the tensor cores set the pace
 
 
 def candidates(problem: Attention, gpu: Gpu, split_k: int) -> list[Config]:
     found = []
-    for warps, stages in (2, 2), (4, 2), (4, 3), (8, 2), (8, 3):
+    # An early fetch pays only where a launch is so short that its latency counts.
+    prefetch = 2 if problem.bytes_moved < _MOST_PREFETCHED_BYTES else 0
+    for warps, stages in (2, 3), (4, 2), (4, 3), (8, 2):
         base = Settings(warps=warps, stages=stages)
-        found += [replace(base, splits=splits, prefetch=2) for splits in _SPLITS]
-        found += [replace(base, blocks_per_sm=count) for count in (1, 2, 3) if warps * count >= 4]
+        found += [replace(base, splits=splits, prefetch=prefetch) for splits in _SPLITS]
+        found += [replace(base, blocks_per_sm=count) for count in (1, 2) if warps * count in (4, 8)]
     return [as_config(FAMILY, settings) for settings in found]
 
 
 def variants(problem: Attention, config: Config, gpu: Gpu) -> list[Config]:
     s = _settings(config)
-    changes = [replace(s, prefetch=count) for count in (0, 4)]
-    changes += [replace(s, tile_keys=48 - s.tile_keys), replace(s, policy="evict_first")]
+    changes = [replace(s, prefetch=0 if s.prefetch else 2), replace(s, stages=s.stages + 1)]
     return [as_config(FAMILY, changed) for changed in changes]
 
 
@@ -123,10 +126,8 @@ def _settings(config: Config) -> Settings:
         splits=range(1, 17),
         blocks_per_sm=range(9),
         warps=(2, 4, 8, 16),
-        tile_keys=(16, 32),
         stages=range(1, 9),
         prefetch=range(0, 17, 2),
-        policy=POLICIES,
     )
 
 
@@ -146,5 +147,5 @@ def _require_fit(problem: Attention, s: Settings, gpu: Gpu) -> None:
         raise Error("balanced runs have no cluster, and no place to prefetch from.")
     # Offsets that are out of order could give every other sequence all the queries.
     laps = laps_of(problem, problem.queries)
-    if (problem.batch + 2) * laps * (problem.keys // s.tile_keys + 2 * setup_tiles(s)) >= 2**30:
+    if (problem.batch + 2) * laps * (problem.keys // TILE_KEYS + 2 * setup_tiles(s)) >= 2**30:
         raise Error("it counts the tiles of all sequences in 30 bits.")

@@ -15,7 +15,13 @@ from warploom.isa.atomics import atomic_load
 from warploom.lang import Array, Value
 from warploom.library import Strided
 from warploom.library.launching import Sized
-from warploom.operators.attention.kernels.decode.settings import STRIP, Settings, Shape, round_up
+from warploom.operators.attention.kernels.decode.settings import (
+    STRIP,
+    TILE_KEYS,
+    Settings,
+    Shape,
+    round_up,
+)
 
 _PIECE = 8  # elements in one copy of 16 bytes
 _ROWS_AT_ONCE = 4  # a warp's copies cover a strip of four keys
@@ -73,13 +79,15 @@ class CacheReader:
 
     def page(self, sequence: Value, key: Value) -> Value:
         """The page that has a key, or -1 if the table names none. Unpaged, a sequence is a page."""
-        if self.page_size is None:
-            return sequence
+        return sequence if self.page_size is None else self.checked(self.entry(sequence, key))
+
+    def entry(self, sequence: Value, key: Value) -> Value:
         table = self.cache.page_table
-        named = self.index(
-            table[sequence, lang.minimum(key // self.page_size, table.shape[1] - 1), ...]
-        )
-        return lang.select((named >= 0) & (named < self.cache.pages), lang.cast(named, i32), -1)
+        number = lang.minimum(key // self.page_size, table.shape[1] - 1)
+        return self.index(table[sequence, number, ...])
+
+    def checked(self, entry: Value) -> Value:
+        return lang.select((entry >= 0) & (entry < self.cache.pages), lang.cast(entry, i32), -1)
 
     def token(self, key: Value) -> Value:
         """A key's place in its page."""
@@ -101,10 +109,9 @@ class Stages:
     """Each warp's ring of tiles in shared memory."""
 
     def __init__(self, dtype: Any, shape: Shape, s: Settings) -> None:
-        tiles = s.warps, s.stages, s.tile_keys
+        tiles = s.warps, s.stages, TILE_KEYS
         self.keys = lang.alloc(dtype, *tiles, round_up(shape.width, STRIP), space="shared")
         self.values = lang.alloc(dtype, *tiles, round_up(shape.value_width, STRIP), space="shared")
-        self.policy = isa.cache_policy(s.policy) if s.policy else None
 
 
 class Walk(NamedTuple):
@@ -134,42 +141,48 @@ class KeyPlace(NamedTuple):
 class TileLoader:
     """Loads the tiles of one walk.
 
-    Where a tile lies in one page, the lanes look up the pages of 32 steps at once, so that few
-    loads wait for a look-up. Smaller pages are looked up key by key.
+    Where a tile lies in one page, the lanes hold the pages of 32 steps, and the table's entries
+    for the next 32 are on their way. So no load waits for a look-up. Smaller pages are looked up
+    key by key.
     """
 
     def __init__(self, reader: CacheReader, stages: Stages, head: Value, walk: Walk) -> None:
         self.reader, self.stages, self.head, self.walk = reader, stages, head, walk
-        self.tile_keys = stages.keys.shape[2]
-        self.pages = None
-        if reader.page_size and reader.page_size % self.tile_keys == 0:
+        self.holds_pages = reader.page_size is not None and reader.page_size % TILE_KEYS == 0
+        if self.holds_pages:
             self.pages = lang.alloc(i32)
-            self._look_up(0)
+            self.next_entries = lang.alloc(reader.cache.page_table.dtype)
+        self.look_up_first_pages()
 
-    def _look_up(self, step: Any) -> None:
-        assert self.pages is not None
-        key = self.walk.tile(step + isa.lane_index()) * self.tile_keys
-        self.pages[()] = self.reader.page(self.walk.sequence, key)
+    def look_up_first_pages(self) -> None:
+        if self.holds_pages:
+            self.pages[()] = self.reader.checked(self._entries(0))
+
+    def look_ahead(self, step: Any = 0) -> None:
+        """Asks for the entries of the 32 steps after those from `step`."""
+        if self.holds_pages:
+            self.next_entries[()] = self._entries(step + 32)
+
+    def _entries(self, step: Any) -> Value:
+        key = self.walk.tile(step + isa.lane_index()) * TILE_KEYS
+        return self.reader.entry(self.walk.sequence, key)
+
+    def pages_have_changed(self) -> Any:
+        """Whether the table no longer names this lane's first page. Only a use waits for that."""
+        return self.holds_pages and self.reader.checked(self._entries(0)) != self.pages[()]
 
     def prefetch(self, steps: int) -> None:
         """Asks L2 for the tiles of the first steps, a key for each lane."""
         walk, wanted = self.walk, []
-        for turn in range(steps * self.tile_keys // 32):
-            step, row = divmod(turn * 32 + isa.lane_index(), self.tile_keys)
-            key = walk.tile(step) * self.tile_keys + row
-            if self.pages is None:
+        for turn in range(steps * TILE_KEYS // 32):
+            step, row = divmod(turn * 32 + isa.lane_index(), TILE_KEYS)
+            key = walk.tile(step) * TILE_KEYS + row
+            if not self.holds_pages:
                 wanted.append((self.reader.page(walk.sequence, key), key))
             else:
                 wanted.append((isa.shuffle(self.pages[()], step), key))
         for page, key in wanted:
             self.reader.prefetch(page, self.head, key, walk.keys)
-
-    def differs_from(self, other: "TileLoader") -> Value:
-        """Whether, anywhere in this warp, the two have read another length or other pages."""
-        differs = self.walk.keys != other.walk.keys
-        if self.pages is not None and other.pages is not None:
-            differs |= self.pages[()] != other.pages[()]
-        return isa.ballot(differs) != 0
 
     def fill(self) -> None:
         """Starts a step's loads in every stage, each as one group. Past the last, it is empty."""
@@ -181,21 +194,22 @@ class TileLoader:
             isa.cp_async_commit()
 
     def locate(self, step: Value) -> list[KeyPlace]:
-        """Where this lane's keys of a step lie. Call it for each step after `fill`, in order."""
-        if self.pages is not None:
+        """Where this lane's keys of a step lie. Steps follow `fill` and `look_ahead`."""
+        if self.holds_pages:
             with lang.when(step % 32 == 0):
-                self._look_up(step)
+                self.pages[()] = self.reader.checked(self.next_entries[()])
+                self.look_ahead(step)
         return self._places(step)
 
     def _places(self, step: Value) -> list[KeyPlace]:
         reader, walk, places = self.reader, self.walk, []
-        first = lang.let(walk.tile(step) * self.tile_keys)
-        if self.pages is not None:
+        first = lang.let(walk.tile(step) * TILE_KEYS)
+        if self.holds_pages:
             page = isa.shuffle(self.pages[()], step % 32)
-        for row in range(0, self.tile_keys, _ROWS_AT_ONCE):
+        for row in range(0, TILE_KEYS, _ROWS_AT_ONCE):
             row_in_tile = row + isa.lane_index() // 8
             key = first + row_in_tile
-            if self.pages is None:
+            if not self.holds_pages:
                 page = lang.let(reader.page(walk.sequence, key))
             exists = lang.let((key < walk.keys) & (page >= 0))
             places.append(KeyPlace(row_in_tile, page, reader.token(key), exists))
@@ -208,10 +222,9 @@ class TileLoader:
         self._copy(self.stages.values[isa.warp_index(), stage], self.reader.cache.v, places)
 
     def _copy(self, tile: Array, array: Flattened, places: list[KeyPlace]) -> None:
-        policy = self.stages.policy
         for row, page, token, exists in places:
             source = array.rows[lang.let(array.row(page, self.head, token))]
             for strip in range(0, tile.shape[1], STRIP):
                 first = strip + isa.lane_index() % 8 * _PIECE
                 piece, valid = slice(first, first + _PIECE), exists & (first < source.shape[0])
-                isa.cp_async(tile[row, piece], source[piece], valid, policy, inside=True)
+                isa.cp_async(tile[row, piece], source[piece], valid, inside=True)

@@ -50,27 +50,36 @@ class Clustered:
         loop = KeyLoop(q, scores, self.shape, s)
         exchange = _Exchange(self.shape, s) if s.splits > 1 else None
 
-        def loader_of(lengths: Array | None, table: Array | None) -> TileLoader:
-            reader = CacheReader(cache._replace(page_table=table), self.shape, bypass_l1=True)
-            keys = sequences.keys
-            if lengths is not None:
-                keys = lang.let(clamp(reader.index(lengths[sequence, ...]), 0, keys))
-            first, end = scores.tiles(keys, q.shape[2], s.tile_keys)
+        reader = CacheReader(cache, self.shape, bypass_l1=True)
+
+        def length_in(lengths: Array | None) -> Value:
+            if lengths is None:
+                return sequences.keys
+            return clamp(reader.index(lengths[sequence, ...]), 0, sequences.keys)
+
+        def walk_over(keys: Value) -> Walk:
+            first, end = scores.tiles(keys, q.shape[2])
             own = isa.block_index() % s.splits * s.warps + isa.warp_index()
-            walk = Walk(sequence, keys, lang.let(first + own), lang.let(end), s.splits * s.warps)
-            return TileLoader(reader, loop.stages, rows.kv_head, walk)
+            return Walk(sequence, keys, lang.let(first + own), lang.let(end), s.splits * s.warps)
 
         # The length and the pages are first read while the kernel before may still change them.
         # That guess starts the first loads with no delay. It is checked while they are in flight.
-        loader = guess = loader_of(early_lengths, early_table)
-        guess.prefetch(s.prefetch)
+        guessed_keys = lang.let(length_in(early_lengths))
+        early_reader = CacheReader(cache._replace(page_table=early_table), self.shape, True)
+        loader = TileLoader(early_reader, loop.stages, rows.kv_head, walk_over(guessed_keys))
+        loader.prefetch(s.prefetch)
         wait_and_launch_dependents(True)
+
+        loader.reader = reader
+        keys = length_in(sequences.cache_seqlens)
+        is_stale = (keys != guessed_keys) | loader.pages_have_changed()
         loop.load_queries(rows)
-        guess.fill()
-        if early_lengths is not None or early_table is not None:
-            loader = loader_of(sequences.cache_seqlens, cache.page_table)
-            with lang.when(loader.differs_from(guess)):
+        loader.fill()
+        if early_lengths is not None or loader.holds_pages:
+            loader.walk = walk_over(lang.let(keys))
+            with lang.when(isa.ballot(is_stale) != 0):
                 isa.cp_async_wait(0)
+                loader.look_up_first_pages()
                 loader.fill()
         loop.run(rows, loader)
 

@@ -6,6 +6,7 @@ from warploom.errors import Error
 from warploom.lang import ceil_div
 from warploom.library import Gpu, roofline
 from warploom.operators.attention.kernels.decode.settings import (
+    TILE_KEYS,
     Settings,
     Shape,
     runs_of,
@@ -14,10 +15,14 @@ from warploom.operators.attention.kernels.decode.settings import (
 )
 from warploom.operators.attention.problem import Attention
 
-_LATENCY_US = 0.9  # of a load, while memory is busy
-_SM_BYTES_PER_US = 66e3
+# Fitted to an H200.
+_STEP_US = 0.30  # of one warp, on a tile of 8 KB with up to 8 rows
+_LATENCY_US = 0.84  # of a load, while memory is busy
+_SM_BYTES_PER_US = 130e3
 _L2_BYTES_PER_US = 5.5e6
-_START_US, _BLOCK_US, _MERGE_US = 1.3, 1.2, 2.6
+_START_US, _BLOCK_US, _SEQUENCE_US, _MERGE_US = 1.9, 1.8, 1.5, 3.4
+_CROWDED_US = 0.8  # lost where the next kernel's blocks find no room to start early
+_SHARPNESS = 6.0
 _WARPS_PER_SM = 12  # that registers leave room for
 _TOLERATED_US = 5.0  # that a lone sequence may take, beyond the time of its bytes
 _MOST_WAVES = 6
@@ -27,16 +32,21 @@ def estimate_us(problem: Attention, s: Settings, gpu: Gpu) -> float:
     """With every cache full."""
     blocks, slots = _blocks(problem, s, gpu), _slots(problem, s, gpu)
     keys = problem.batch * sections_of(problem) * _keys_read(problem)
-    waves = ceil_div(blocks, slots)
-    sharing = ceil_div(min(blocks, slots), gpu.sms)
-    streaming = waves * _block_us(problem, s, keys / blocks, sharing)
-    rereads = keys * _key_bytes(problem) / _L2_BYTES_PER_US
     unique = problem.batch * problem.kv_heads * _keys_read(problem) * _key_bytes(problem)
-    moving = roofline.slowest(roofline.memory_us(unique, gpu, 1.0), rereads, sharpness=8)
-    # A block starts and ends while others on its SM keep memory busy.
-    starts = problem.batch / runs_of(problem, s, gpu) if s.blocks_per_sm else waves - 1
-    busy = roofline.slowest(moving, streaming + starts * _BLOCK_US, sharpness=8)
-    return _START_US + busy + (_MERGE_US if s.blocks_per_sm else 0.1 * math.log2(s.splits))
+    rereads = keys * _key_bytes(problem) / _L2_BYTES_PER_US
+    memory = roofline.memory_us(unique, gpu, efficiency=1.0)
+
+    # Blocks that start early take any free slot, so an SM may be full while others are idle.
+    sharing = min(ceil_div(2 * blocks, gpu.sms), ceil_div(slots, gpu.sms))
+    waves = ceil_div(blocks, slots)
+    streaming = waves * _block_us(problem, s, keys / blocks, sharing) + (waves - 1) * _BLOCK_US
+    fixed = _START_US + _CROWDED_US * (2 * blocks > slots) + 0.05 * math.log2(s.splits)
+    if s.blocks_per_sm:
+        streaming += problem.batch / runs_of(problem, s, gpu) * _SEQUENCE_US
+        fixed += _MERGE_US
+    if s.splits > 8:  # measured: so large a cluster streams more slowly
+        memory *= 1.08
+    return fixed + roofline.slowest(max(memory, rereads), streaming, sharpness=_SHARPNESS)
 
 
 def require_even_work(problem: Attention, s: Settings, gpu: Gpu) -> None:
@@ -49,7 +59,7 @@ def require_even_work(problem: Attention, s: Settings, gpu: Gpu) -> None:
     keys = _keys_read(problem)
     alone = _block_us(problem, s, keys / s.splits, 1)
     least = roofline.memory_us(problem.kv_heads * keys * _key_bytes(problem), gpu)
-    if alone > 1.5 * least + _TOLERATED_US:
+    if alone > 1.1 * least + _TOLERATED_US:
         raise Error(f"one long sequence would keep {s.splits} blocks a head busy, and no others.")
     if s.splits > 1 and _blocks(problem, s, gpu) > _MOST_WAVES * _slots(problem, s, gpu):
         raise Error("on short sequences, most of its time would go to starting blocks.")
@@ -57,14 +67,11 @@ def require_even_work(problem: Attention, s: Settings, gpu: Gpu) -> None:
 
 def _block_us(problem: Attention, s: Settings, keys: float, sharing: int) -> float:
     """For one block to take in so many keys, while `sharing` blocks are on its SM."""
-    shape = Shape.of(problem)
-    steps = math.ceil(keys / s.tile_keys / s.warps)
-    tile_bytes = s.tile_keys * _key_bytes(problem)
-    instructions = 60 + tile_bytes / 8192 * (110 + 110 * shape.mma_rows / 8)
-    # A warp issues an instruction in about three cycles, and an SM four in one.
-    step_us = instructions * max(3, sharing * s.warps / 4) / roofline.CYCLES_PER_US
+    steps, tile_bytes = math.ceil(keys / TILE_KEYS / s.warps), TILE_KEYS * _key_bytes(problem)
+    size = tile_bytes / 8192 * (0.5 + Shape.of(problem).mma_rows / 16)
+    step_us = _STEP_US * (0.3 + 0.7 * size)
     loading_us = sharing * s.warps * tile_bytes / _SM_BYTES_PER_US
-    return steps * max(step_us, loading_us, (step_us + _LATENCY_US) / s.stages)
+    return steps * max(step_us * max(1, sharing * s.warps / 8), loading_us, _LATENCY_US / s.stages)
 
 
 def _keys_read(problem: Attention) -> int:

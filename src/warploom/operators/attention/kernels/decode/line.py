@@ -6,7 +6,11 @@ from warploom import isa, lang
 from warploom.ir.dtypes import i32
 from warploom.lang import Array, Value
 from warploom.operators.attention.kernels.decode.mainloop import Scores
-from warploom.operators.attention.kernels.decode.settings import Settings, Shape, setup_tiles
+from warploom.operators.attention.kernels.decode.settings import (
+    Settings,
+    Shape,
+    setup_tiles,
+)
 from warploom.operators.attention.kernels.sequences import Sequences, Span
 
 
@@ -42,7 +46,7 @@ class Line:
             keys = lang.let(lang.select(queries.length > 0, keys, 0))
             laps = lang.ceil_div(queries.length * self.group, self.rows_in_a_lap)
             laps = lang.let(lang.maximum(laps, 1))
-        first, end = self.scores.tiles(keys, queries.length, self.s.tile_keys)
+        first, end = self.scores.tiles(keys, queries.length)
         return Stretch(queries, keys, first, end, laps, lang.let(setup_tiles(self.s) + end - first))
 
     def length(self) -> Value:

@@ -25,6 +25,7 @@ from warploom.operators.attention.kernels.decode.partials import (
 from warploom.operators.attention.kernels.decode.rows import QueryRows
 from warploom.operators.attention.kernels.decode.settings import (
     STRIP,
+    TILE_KEYS,
     VECTOR,
     Settings,
     Shape,
@@ -45,12 +46,12 @@ class Scores(NamedTuple):
     mask: Any
     window: Window
 
-    def tiles(self, keys: Value, queries: Value, tile_keys: int) -> tuple[Any, Value]:
+    def tiles(self, keys: Value, queries: Value) -> tuple[Any, Value]:
         """The first tile that any query sees, and the one after the last."""
-        end = lang.ceil_div(keys, tile_keys)
+        end = lang.ceil_div(keys, TILE_KEYS)
         if self.window.left is None:
             return 0, end
-        return lang.maximum(self.window.first_key(keys - queries), 0) // tile_keys, end
+        return lang.maximum(self.window.first_key(keys - queries), 0) // TILE_KEYS, end
 
 
 class KeyLoop:
@@ -83,6 +84,7 @@ class KeyLoop:
         Afterwards `result` reads what the whole block has found.
         """
         stages, warp, walk = self.s.stages, isa.warp_index(), loader.walk
+        loader.look_ahead()
         isa.cp_async_wait(stages)
         isa.sync_threads()
 
@@ -90,7 +92,7 @@ class KeyLoop:
         Q = lang.alloc(self.q.dtype, self.depth, height, space="fragment")
         isa.ldmatrix(Q, self.q_tile[:, : self.depth].T)
         sums = lang.alloc(f32, self.columns, height, space="fragment")
-        totals = lang.alloc(f32, self.s.tile_keys, height, space="fragment")
+        totals = lang.alloc(f32, TILE_KEYS, height, space="fragment")
         peak = lang.alloc(f32, height, space="fragment")
         sums[...], totals[...], peak[...] = 0.0, 0.0, -math.inf
 
@@ -140,9 +142,9 @@ class KeyLoop:
     def _bias(self, rows: QueryRows, keys: Value, tile: Value) -> Array:
         """What is added to a tile's scores: minus infinity hides a key."""
         window, mask = self.scores.window, self.scores.mask
-        bias = lang.alloc(f32, self.s.tile_keys, self.shape.mma_rows, space="fragment")
+        bias = lang.alloc(f32, TILE_KEYS, self.shape.mma_rows, space="fragment")
         for place_in_tile, row in isa.elements(bias):
-            key, query = tile * self.s.tile_keys + place_in_tile, rows.query(row)
+            key, query = tile * TILE_KEYS + place_in_tile, rows.query(row)
             place = keys - rows.queries.length + query
             seen = (key >= window.first_key(place)) & (key < window.end_key(place, keys))
             added: Any = 0.0

@@ -7,6 +7,8 @@ from warploom.library import Gpu
 from warploom.operators.attention.problem import Attention
 
 MMA_ROWS = 8  # the narrow side of mma.sync, which the rows take
+_ROW_REGISTERS = 96
+TILE_KEYS = 16  # that a warp takes in one step
 STRIP = 64  # elements in 128 bytes, which eight lanes load together
 VECTOR = 4  # columns of one row that a thread merges and stores
 
@@ -23,10 +25,8 @@ class Settings:
     splits: int = 1
     blocks_per_sm: int = 0
     warps: int = 4  # each has its own tiles of keys, and its own ring of stages
-    tile_keys: int = 16
     stages: int = 3
     prefetch: int = 0  # tiles that each warp asks of L2 while the kernel before still runs
-    policy: str = ""  # of L2, for keys and values
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,8 +41,9 @@ class Shape:
 
     @staticmethod
     def of(problem: Attention) -> "Shape":
-        """The sums of wide heads leave registers for fewer rows."""
-        most = 32 if max(problem.width, problem.v_width) <= 128 else 16
+        """A thread holds a row's sums and its query, so wide heads leave room for fewer rows."""
+        registers_a_row = round_up(problem.v_width, 16) / 32 + round_up(problem.width, 16) / 64
+        most = max(rows for rows in (8, 16, 32) if rows * registers_a_row <= _ROW_REGISTERS)
         rows = min(most, 1 << max(problem.group * problem.mean_lengths[0] - 1, 0).bit_length())
         page_size = problem.page_size if problem.keys else None
         return Shape(rows, problem.group, problem.width, problem.v_width, page_size)
@@ -88,7 +89,7 @@ def round_up(size: int, multiple: int) -> int:
 
 def shared_bytes(shape: Shape, s: Settings) -> int:
     width, value_width = round_up(shape.width, STRIP), round_up(shape.value_width, STRIP)
-    stages = 2 * s.warps * s.stages * s.tile_keys
+    stages = 2 * s.warps * s.stages * TILE_KEYS
     warp_sums = 4 * s.warps * shape.rows * (round_up(shape.value_width, 16) + 4)
     inbox = 24 * round_up(shape.vectors, s.splits) if s.splits > 1 else 0
     rest = 2 * shape.mma_rows * width + 8 * s.warps * shape.rows + inbox + 1024
