@@ -7,6 +7,7 @@ goes to shared memory, where each consumer finds half of dQ from it. That produc
 that one consumer may run ahead of the other, and multiply while the other finds its weights.
 """
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from warploom import isa, lang
@@ -16,11 +17,18 @@ from warploom.isa.ring import Cursor
 from warploom.lang import Array
 from warploom.operators.attention.gradient.kernels.loads import TileStream
 from warploom.operators.attention.gradient.kernels.query_sums import THREADS, QuerySums
+from warploom.operators.attention.gradient.kernels.queues import (
+    Queue,
+    Record,
+    arrive_as_warp,
+    uniform,
+)
 from warploom.operators.attention.gradient.kernels.spec import ROWS, Spec
 from warploom.operators.attention.gradient.kernels.weights import DELTA, Weights
-from warploom.operators.attention.gradient.kernels.work import KeyTile, QueryTile, WorkQueue
+from warploom.operators.attention.gradient.kernels.work import KeyTile, QueryTile
 
 WARPS = THREADS // 32
+_REGISTERS = 240
 
 
 class Gradients(NamedTuple):
@@ -54,12 +62,18 @@ class _Consumers:
     def init(self) -> None:
         self.exchange_ring.init()
 
-    def open(self, index: Any) -> None:
+    def open(self, index: Any, steps: Queue) -> None:
         """Each role runs this first. `index` numbers its warpgroup."""
-        self.index = index
+        self.index, self.step_queue, self.step_cursor = index, steps, steps.ring.cursor()
         self.key_cursor, self.query_cursor = self.keys.ring.cursor(), self.queries.ring.cursor()
         self.exchange_cursor = self.exchange_ring.cursor()
         self.query_sums.open()
+
+    def steps(self, tile: KeyTile) -> Iterator[Any]:
+        """A traced loop. A step's record is posted before its queries are loaded."""
+        for _ in lang.loops(step=uniform(tile.steps)):
+            yield Record(self.step_queue, self.step_cursor)
+            self.step_cursor.advance()
 
     def take_keys(self, top: Any) -> tuple[Array, Array]:
         """64 keys of the next tile, and their values."""
@@ -77,48 +91,35 @@ class _Consumers:
         cursor.wait_until_empty()
         copy(self.exchange[cursor.stage, top : top + ROWS], ds)
         isa.fence_proxy_async()
-        _arrive_as_warp(cursor.ring.full[cursor.stage])
+        arrive_as_warp(cursor.ring.full[cursor.stage])
 
-    def last_products(self, tile: KeyTile, step: QueryTile, *product: Array) -> None:
-        """`product` is the last that reads the step's queries. dQ goes before or after it."""
-        width = self.spec.part_width
+    def finish_step(self, tile: KeyTile, step: QueryTile) -> None:
+        """Finds this consumer's part of dQ, after the products that are in flight."""
+        width, cursor = self.spec.part_width, self.exchange_cursor
         row, column = (
             (self.index * ROWS, 0) if self.spec.splits_queries else (0, self.index * width)
         )
-        dq = _fragment(f32, width, "dq")
+        columns, dq = slice(column, column + width), _fragment(f32, width, "dq")
+        is_last = uniform(step.is_last) != 0
 
-        def start_dq() -> None:
-            ds = self.exchange[self.exchange_cursor.stage, :, row : row + ROWS]
-            keys = self.keys.tiles[0][self.key_cursor.stage, :, column : column + width]
-            self.exchange_cursor.wait()
-            _start(dq, ds.T, keys, accumulate=False)
+        def place_of_total() -> Array:
+            head, first = lang.let(step.head), lang.let(tile.query_start + step.row + row)
+            rows = self.gradients.dq[tile.batch, head, : tile.query_start + tile.queries]
+            return rows[first : first + ROWS, columns]
 
-        def deliver_dq() -> None:
-            with lang.when(isa.thread_index() % 128 == 0):
-                self.exchange_ring.release(self.exchange_cursor.stage)
-            self.exchange_cursor.advance()
-            first = tile.query_start + step.row + row
-            rows = self.gradients.dq[tile.batch, step.head, : tile.query_start + tile.queries]
-            place = rows[first : first + ROWS, column : column + width]
-            self.query_sums.deliver(dq, step, place, self.scale)
-
-        if self.spec.late_keys and (self.spec.splits_keys or self.index == 1):
-            start_dq()
-            _start(*product)
-            isa.wgmma_wait(1)
-            deliver_dq()
-            isa.wgmma_wait(0)
-            _release(self.query_cursor)
-        else:
-            _start(*product)
-            start_dq()
-            isa.wgmma_wait(1)
-            _release(self.query_cursor)
-            isa.wgmma_wait(0)
-            deliver_dq()
+        cursor.wait()
+        ds = self.exchange[cursor.stage, :, row : row + ROWS]
+        _start(dq, ds.T, self.keys.tiles[0][self.key_cursor.stage, :, columns], accumulate=False)
+        isa.wgmma_wait(1)
+        _release(self.query_cursor)
+        isa.wgmma_wait(0)
+        with lang.when(isa.thread_index() % 128 == 0):
+            self.exchange_ring.release(cursor.stage)
+        cursor.advance()
+        self.query_sums.deliver(dq, step, is_last, place_of_total, self.scale)
 
     def store(self, array: Array, tile: KeyTile, top: Any, sums: Array) -> None:
-        first = tile.key_start + tile.number * self.spec.tile_keys + top
+        first = tile.key_start + tile.key + top
         rows = array[tile.batch, tile.team, : tile.key_start + tile.keys]
         copy(rows[first : first + ROWS, 0 : sums.shape[1]], sums)
 
@@ -126,17 +127,15 @@ class _Consumers:
 class SplitKeys(_Consumers):
     """Each consumer keeps dK and dV of 64 keys."""
 
-    def run(self, work: WorkQueue) -> None:
+    def run(self, tiles: Queue, steps: Queue) -> None:
         spec = self.spec
-        with isa.role("consumer", range(WARPS), spec.registers):
-            self.open(isa.warp_index() // 4)
+        with isa.role("consumer", range(WARPS), _REGISTERS):
+            self.open(isa.warp_index() // 4, steps)
             self.top = self.index * ROWS
-            for tile in work.take():
+            for tile in tiles.take_as_warp():
                 dk, dv = _zeros(spec.width, "dk"), _zeros(spec.value_width, "dv")
                 k, v = self.take_keys(self.top)
-                v = _in_registers(v) if spec.holds >= 1 else v
-                k = _in_registers(k) if spec.holds >= 2 else k
-                for step in work.steps(tile):
+                for step in self.steps(tile):
                     self.step(tile, step, k, v, dk, dv)
                 _release(self.key_cursor)
                 self.store(self.gradients.dv, tile, self.top, dv)
@@ -145,31 +144,26 @@ class SplitKeys(_Consumers):
     def step(
         self, tile: KeyTile, step: QueryTile, k: Array, v: Array, dk: Array, dv: Array
     ) -> None:
-        spec, columns = self.spec, self.spec.tile_queries
+        columns = self.spec.tile_queries
         scores, dp = _fragment(f32, columns, "scores"), _fragment(f32, columns, "dp")
         p, ds = _fragment(self.dtype, columns, "p"), _fragment(self.dtype, columns, "ds")
         q, do, statistics = self.take_queries()
-        if spec.takes_turns:
-            with lang.when(self.index == 1):
-                isa.barrier_sync(1, THREADS)
         _start(scores, k, q.T, accumulate=False)
         _start(dp, v, do.T, accumulate=False)
-        isa.wgmma_wait(1)
-        if spec.takes_turns:
-            with lang.when(self.index == 0):
-                isa.barrier_arrive(1, THREADS)
-        key = tile.number * spec.tile_keys + self.top
-        self.weights.find(p, scores, statistics, tile, step, key)
-        if spec.early_values:
-            _start(dv, p, do)
-        elif spec.pinned:
+        has_edge = uniform(step.has_edge) != 0
+        # Under a softcap the weights take registers of their own, which only dP can give up.
+        overlaps = self.weights.scoring.softcap is None
+        isa.wgmma_wait(int(overlaps))
+        weights = self.weights.find(scores, statistics, tile, step, has_edge, self.top)
+        if overlaps:
             isa.schedule_barrier()
-        isa.wgmma_wait(int(spec.early_values))
+            isa.wgmma_wait(0)
         ds[...] = scores * (dp - statistics[DELTA])
-        if not spec.early_values:
-            _start(dv, p, do)
+        p[...] = weights
+        _start(dv, p, do)
         self.publish(ds, self.top)
-        self.last_products(tile, step, dk, ds, q)
+        _start(dk, ds, q)
+        self.finish_step(tile, step)
 
 
 class SplitProducts(_Consumers):
@@ -181,25 +175,26 @@ class SplitProducts(_Consumers):
     def __init__(self, spec: Spec, *others: Any) -> None:
         super().__init__(spec, *others)
         self.slopes = lang.alloc(f32, spec.tile_queries // 8, 128, 4, space="shared", name="slopes")
-        self.slope_ring = isa.Ring(1, releases=4, producers=4)
+        # They need no release: the next step's are written after this step's dS has come back.
+        self.slope_ring = isa.Ring(1, releases=1, producers=4)
 
     def init(self) -> None:
         super().init()
         self.slope_ring.init()
 
-    def run(self, work: WorkQueue) -> None:
+    def run(self, tiles: Queue, steps: Queue) -> None:
         spec, gradients = self.spec, self.gradients
         roles = [
             ("values", spec.value_width, self.value_step, gradients.dv, 1.0),
             ("keys", spec.width, self.key_step, gradients.dk, self.scale),
         ]
         for index, (name, width, take_step, output, factor) in enumerate(roles):
-            with isa.role(name, range(4 * index, 4 * index + 4), spec.registers):
-                self.open(index)
+            with isa.role(name, range(4 * index, 4 * index + 4), _REGISTERS):
+                self.open(index, steps)
                 self.slope_cursor = self.slope_ring.cursor()
-                for tile in work.take():
+                for tile in tiles.take_as_warp():
                     sums, own = _zeros(width, "sums"), self.take_keys(0)[index]
-                    for step in work.steps(tile):
+                    for step in self.steps(tile):
                         take_step(tile, step, own, sums)
                     _release(self.key_cursor)
                     self.store(output, tile, 0, sums * factor)
@@ -209,14 +204,14 @@ class SplitProducts(_Consumers):
         scores, p = _fragment(f32, columns, "scores"), _fragment(self.dtype, columns, "p")
         q, do, statistics = self.take_queries()
         _start(scores, k, q.T, accumulate=False)
+        has_edge = uniform(step.has_edge) != 0
         isa.wgmma_wait(0)
-        self.weights.find(p, scores, statistics, tile, step, tile.number * ROWS)
-        self.slope_cursor.wait_until_empty()
+        p[...] = self.weights.find(scores, statistics, tile, step, has_edge, 0)
         for own, place in self.slope_vectors(scores):
             isa.copy(place, own)
-        _arrive_as_warp(self.slope_ring.full[0])
-        self.slope_cursor.advance()
-        self.last_products(tile, step, dv, p, do)
+        arrive_as_warp(self.slope_ring.full[0])
+        _start(dv, p, do)
+        self.finish_step(tile, step)
 
     def key_step(self, tile: KeyTile, step: QueryTile, v: Array, dk: Array) -> None:
         columns = self.spec.tile_queries
@@ -227,11 +222,12 @@ class SplitProducts(_Consumers):
         self.slope_cursor.wait()
         for own, place in self.slope_vectors(slopes):
             isa.copy(own, place)
-        _release(self.slope_cursor)
+        self.slope_cursor.advance()
         isa.wgmma_wait(0)
         ds[...] = slopes * (dp - statistics[DELTA])
         self.publish(ds, 0)
-        self.last_products(tile, step, dk, ds, q)
+        _start(dk, ds, q)
+        self.finish_step(tile, step)
 
     def slope_vectors(self, fragment: Array) -> list[tuple[Array, Array]]:
         """Both warpgroups hold a tile alike, so each thread hands its registers to its twin."""
@@ -250,12 +246,6 @@ def _zeros(columns: int, name: str) -> Array:
     return sums
 
 
-def _in_registers(tile: Array) -> Array:
-    held = _fragment(tile.dtype, tile.shape[1], "held")
-    copy(held, tile)
-    return held
-
-
 def _start(sums: Array, a: Array, b: Array, accumulate: bool = True) -> None:
     """One product, as a group of its own."""
     isa.wgmma_fence()
@@ -263,12 +253,6 @@ def _start(sums: Array, a: Array, b: Array, accumulate: bool = True) -> None:
     isa.wgmma_commit()
 
 
-def _arrive_as_warp(barrier: Array) -> None:
-    isa.sync_warp()
-    with lang.when(isa.elect()):
-        isa.mbarrier_arrive(barrier)
-
-
 def _release(cursor: Cursor) -> None:
-    _arrive_as_warp(cursor.ring.empty[cursor.stage])
+    arrive_as_warp(cursor.ring.empty[cursor.stage])
     cursor.advance()

@@ -1,67 +1,80 @@
-"""The family of the backward kernel: its configurations, their estimates and its plan."""
+"""The family of the backward kernel: its configurations and their estimates."""
 
-import math
+import itertools
 from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 
 from warploom.errors import Error, TargetError
-from warploom.ir.dtypes import DType, f32, i32
 from warploom.lang import ceil_div
-from warploom.library import Config, Gpu, Plan, Step, Strided, roofline
-from warploom.library.launching import Contiguous, Sized, step
+from warploom.library import Config, Gpu, Plan, Strided, roofline
 from warploom.library.repack import repack_all, zeroing
 from warploom.library.settings import as_config, read_settings
-from warploom.operators.attention.gradient.kernels.backward import Backward, Scratch
-from warploom.operators.attention.gradient.kernels.consumers import Gradients
-from warploom.operators.attention.gradient.kernels.finish import TEAM_ROWS, SumSinks, SumTeams
-from warploom.operators.attention.gradient.kernels.prepare import Prepare, RaiseOffsets, SinkParts
-from warploom.operators.attention.gradient.kernels.query_sums import COLUMNS
-from warploom.operators.attention.gradient.kernels.spec import Spec
+from warploom.operators.attention.gradient.kernels.launches import Planner
+from warploom.operators.attention.gradient.kernels.spec import ROWS, Spec
 from warploom.operators.attention.gradient.kernels.weights import statistic_count
-from warploom.operators.attention.gradient.kernels.work import Order, Slots
 from warploom.operators.attention.gradient.problem import AttentionGradient
-from warploom.operators.attention.kernels.operands import (
-    Staging,
-    scoring_of,
-    tile_width,
-    with_vectors,
-)
-from warploom.operators.attention.kernels.sequences import Sequences, Window
-from warploom.tile.indexing import Box
+from warploom.operators.attention.kernels.operands import tile_width
 
 FAMILY = "backward"
-_BARRIER_BYTES = 384
+_TILES = (128, 128), (64, 128), (64, 64)  # of queries and keys
+_BUFFERS = (2, 2, True), (1, 2, True), (1, 1, True), (1, 1, False)  # best first
+_SPLITS = (1, 2, 4, 8, 16)
+_FRAGMENT_REGISTERS = {64: 208, 128: 200}  # what a consumer can spare, by the keys of a tile
+_BARRIER_BYTES = 768
+_TILE_US = 2.0  # to start on a tile of keys, and to store its gradients
+_TURN_US = 2.3  # from one block's sum into dQ to the next one's
+_SUM_BYTES_PER_US = 19e3  # that one SM adds into L2 while all do
 
 
 @dataclass(frozen=True, slots=True)
 class Settings:
     tile_queries: int = 64
-    tile_keys: int = 128
-    stages: int = 2  # of queries
+    tile_keys: int = 128  # with 64, the consumers share out the products and not the keys
     key_stages: int = 1
-    exchange_stages: int = 1  # of the gradient of the scores
-    holds: int = 0  # in registers: 1 is the values, and 2 the keys as well
-    early_values: bool = False
-    late_keys: bool = False
-    takes_turns: bool = False
-    staged: bool = True
-    discards: bool = False
-    pinned: bool = True
-    registers: int = 240
-    splits: int = 1  # teams, among the query heads that share keys
-    section: int = 256  # tickets whose heads alternate
+    exchange_stages: int = 1  # of dS
+    staged: bool = True  # dQ leaves through shared memory
+    splits: int = 1  # blocks that share the steps of a tile of keys, when tiles are few
+    section_waves: int = 4  # of tiles whose heads alternate
 
 
 def candidates(problem: AttentionGradient, gpu: Gpu, split_k: int) -> list[Config]:
-    if problem.width + problem.v_width > 256:
-        return [as_config(FAMILY, Settings(tile_keys=64, staged=False))]
-    narrow = max(problem.width, problem.v_width) <= 64
-    return [as_config(FAMILY, Settings(tile_queries=128 if narrow else 64))]
+    found = []
+    for tile, splits in itertools.product(_TILES, _SPLITS):
+        choices = [Settings(*tile, *buffers, splits) for buffers in _BUFFERS]
+        fitting = [s for s in choices if _shared_bytes(problem, s) <= gpu.shared_bytes]
+        tiles = problem.batch * problem.kv_heads * ceil_div(problem.mean_lengths[1], tile[1])
+        if splits == 1 or (
+            tiles * splits <= 3 * gpu.sms and splits <= _most_steps(problem, tile[0])
+        ):
+            found += [as_config(FAMILY, s) for s in fitting[:1]]
+    return found
+
+
+def variants(problem: AttentionGradient, config: Config, gpu: Gpu) -> list[Config]:
+    return [as_config(FAMILY, replace(_settings(config), section_waves=n)) for n in (2, 4, 16)]
 
 
 def estimate(problem: AttentionGradient, config: Config, gpu: Gpu) -> float:
-    _require_fit(problem, _settings(config), gpu)
-    return roofline.launch_us(problem.flops / 6e8)
+    s = _settings(config)
+    _require_fit(problem, s, gpu)
+    queries, keys = problem.mean_lengths
+    key_tiles = ceil_div(max(keys, 1), s.tile_keys)
+    tiles = problem.batch * problem.kv_heads * s.splits * key_tiles
+    edges = sum(side is not None for side in problem.window)
+    seen = problem.visible_pairs / max(keys, 1) + edges * (s.tile_keys + s.tile_queries) / 2
+    longest = ceil_div(_most_steps(problem, s.tile_queries), s.splits)
+    mean = min(longest, seen / s.tile_queries * problem.group / s.splits)
+    step_us = _step_us(_spec(problem, s))
+    tile_us = mean * step_us + _TILE_US
+    work_us = ceil_div(tiles, gpu.sms) * tile_us
+    if edges == 1:  # short tiles fill the gaps
+        work_us = max(tiles / gpu.sms * tile_us, longest * step_us + _TILE_US)
+    work_us += _TURN_US * min(key_tiles - 1, gpu.sms / _section_teams(problem, s, gpu))
+    # The passes before and after it.
+    size_bytes = 4 * problem.batch * problem.heads * queries * problem.v_width
+    if s.splits > 1:
+        size_bytes += 8 * tiles * s.tile_keys * (problem.width + problem.v_width)
+    return (2 + (s.splits > 1)) * roofline.LAUNCH_US + work_us + roofline.memory_us(size_bytes, gpu)
 
 
 def plan(
@@ -70,110 +83,11 @@ def plan(
     if 0 in operands["q"].shape:
         outputs = [operands[name] for name in problem.outputs if name in operands]
         return Plan(repack_all([zeroing(array) for array in outputs], gpu))
-    return _Planner(problem, _settings(config), operands).plan(gpu)
-
-
-class _Planner:
-    def __init__(
-        self, problem: AttentionGradient, settings: Settings, operands: Mapping[str, Strided]
-    ) -> None:
-        self.problem, self.settings, self.operands = problem, settings, operands
-        self.spec, self.staging = _spec(problem, settings), Staging(operands)
-        self.batch = operands["q"].shape[0]
-        self.slots = Slots(problem.heads, _tiles(problem, problem.queries, settings.tile_queries))
-        self.slot_count = self.batch * math.prod(self.slots)
-        self.sequences, self.window = Sequences.of(problem, operands), Window.of(problem)
-        self.scoring = scoring_of(problem, operands)
-        rows = statistic_count(problem.mask == "additive"), settings.tile_queries
-        self.scratch = Scratch(
-            Contiguous(self.new("statistics", f32, self.slot_count, *rows)),
-            self.new("turns", i32, self.slot_count),
-            self.new("tickets", i32, 1),
-        )
-        self.steps: list[Step] = []
-
-    def new(self, name: str, dtype: DType, *shape: int) -> Strided:
-        return self.staging.scratch(name, Strided.packed(name, dtype), *shape)
-
-    def plan(self, gpu: Gpu) -> Plan:
-        if self.problem.packed_queries:
-            self.raise_offsets()
-        self.prepare()
-        if self.problem.keys:
-            self.backward()
-        if self.problem.sinks:
-            parts = Strided.packed("sink parts", f32, self.batch, *self.slots)
-            self.steps.append(step(SumSinks(), parts=parts, dsinks=self.operands["dsinks"]))
-        return self.staging.plan(self.steps, gpu)
-
-    def raise_offsets(self) -> None:
-        count = self.problem.batch + 1
-        raised = self.new("offsets", i32, 2, count)
-        self.steps.append(step(RaiseOffsets(), sequences=self.sequences, raised=raised))
-        of_queries = Strided.packed(raised.base, i32, count)
-        self.sequences = self.sequences._replace(
-            cu_seqlens_q=of_queries, cu_seqlens_k=replace(of_queries, offset=count)
-        )
-
-    def prepare(self) -> None:
-        problem, operands, spec, sinks = self.problem, self.operands, self.spec, None
-        if problem.sinks:
-            sinks = SinkParts(operands["sinks"], self.new("sink parts", f32, self.slot_count))
-        launch = step(
-            Prepare(spec.width, spec.value_width, spec.tile_queries),
-            **{name: with_vectors(operands[name]) for name in ("o", "do", "dq")},
-            **{name: operands.get(name) for name in ("lse", "dlse")},
-            scratch=self.scratch,
-            blocks=Box.of((self.batch, self.slots.tiles, problem.heads)),
-            slots=self.slots,
-            sequences=self.sequences,
-            window=self.window,
-            additive_mask=self.scoring.mask if problem.mask == "additive" else None,
-            sinks=sinks,
-        )
-        self.steps.append(launch)
-
-    def backward(self) -> None:
-        problem, s, spec = self.problem, self.settings, self.spec
-        dq, *totals = (self.operands[name] for name in ("dq", "dk", "dv"))
-        parts = totals
-        if s.splits > 1:
-            shape = self.batch, problem.kv_heads * s.splits, problem.keys
-            parts = [self.new(f"{x.base} parts", f32, *shape, x.shape[-1]) for x in totals]
-        sums = self.new("sums", f32, self.slot_count, spec.part_width // 2, COLUMNS)
-        launch = step(
-            Backward(spec),
-            **{name: self.staging.for_tma(name) for name in ("q", "k", "v", "do")},
-            gradients=Gradients(*map(with_vectors, (dq, *parts))),
-            sums=Sized(sums, ("slots", *sums.shape[1:]), packed=True),
-            scratch=self.scratch,
-            order=Order.of(
-                problem, _tiles(problem, problem.keys, s.tile_keys), s.splits, s.section
-            ),
-            slots=self.slots,
-            sequences=self.sequences,
-            window=self.window,
-            scoring=self.scoring,
-        )
-        self.steps.append(launch)
-        if s.splits > 1:
-            launch = step(
-                SumTeams((spec.width, spec.value_width)),
-                parts=tuple(map(Contiguous, parts)),
-                totals=tuple(map(with_vectors, totals)),
-                blocks=Box.of((self.batch, problem.kv_heads, ceil_div(problem.keys, TEAM_ROWS))),
-            )
-            self.steps.append(launch)
-
-
-def _tiles(problem: AttentionGradient, tokens: int, rows: int) -> int:
-    """How many numbers the tiles of one head take, as `Sequences.find_tile` deals them."""
-    return tokens // rows + problem.batch + 2 if problem.packed_queries else ceil_div(tokens, rows)
-
-
-def _spec(problem: AttentionGradient, s: Settings) -> Spec:
-    compiled = {f.name: getattr(s, f.name) for f in fields(Spec) if hasattr(s, f.name)}
-    return Spec(tile_width(problem.width), tile_width(problem.v_width), **compiled)
+    s = _settings(config)
+    if problem.mask and problem.queries > 1 and operands["mask"].strides[2]:
+        s = replace(s, tile_queries=ROWS)  # a mask for each query needs registers too
+    planner = Planner(problem, _spec(problem, s), operands)
+    return planner.plan(s.splits, _section_teams(problem, s, gpu), gpu)
 
 
 def _settings(config: Config) -> Settings:
@@ -182,24 +96,48 @@ def _settings(config: Config) -> Settings:
         config,
         tile_queries=(64, 128),
         tile_keys=(64, 128),
-        stages=range(1, 9),
         key_stages=(1, 2),
         exchange_stages=(1, 2),
-        holds=(0, 1, 2),
-        registers=(232, 240),
-        splits=range(1, 1025),
-        section=range(1, 1 << 20),
+        splits=range(1, max(_SPLITS) + 1),
+        section_waves=range(65),
     )
+
+
+def _spec(problem: AttentionGradient, s: Settings) -> Spec:
+    widths = tile_width(problem.width), tile_width(problem.v_width)
+    return Spec(*widths, s.tile_queries, s.tile_keys, s.key_stages, s.exchange_stages, s.staged)
 
 
 def _require_fit(problem: AttentionGradient, s: Settings, gpu: Gpu) -> None:
     if gpu.capability != (9, 0):
         raise TargetError(f"attention needs Hopper's wgmma, and the {gpu.name} is {gpu.target}.")
-    spec = _spec(problem, s)
-    needed = spec.shared_bytes(statistic_count(problem.mask == "additive")) + _BARRIER_BYTES
-    if needed > gpu.shared_bytes:
+    if (needed := _shared_bytes(problem, s)) > gpu.shared_bytes:
         raise Error(f"its tiles take {needed} bytes of shared memory, of {gpu.shared_bytes}.")
-    if (needed := spec.fragment_registers) > s.registers - 16:
+    if (needed := _spec(problem, s).fragment_registers) > _FRAGMENT_REGISTERS[s.tile_keys]:
         raise Error(f"its fragments take {needed} registers of each thread, which is too many.")
-    if problem.group % s.splits:
-        raise Error(f"{problem.group} query heads share keys, and do not make {s.splits} teams.")
+
+
+def _shared_bytes(problem: AttentionGradient, s: Settings) -> int:
+    statistics = statistic_count(problem.mask == "additive")
+    return _spec(problem, s).shared_bytes(statistics) + _BARRIER_BYTES
+
+
+def _most_steps(problem: AttentionGradient, tile_queries: int) -> int:
+    return ceil_div(problem.mean_lengths[0], tile_queries) * problem.group
+
+
+def _step_us(spec: Spec) -> float:
+    """Fitted to five kinds of tile on an H200."""
+    scores = spec.tile_queries * spec.tile_keys
+    depth = 2 * (spec.width + spec.value_width) + spec.key_width
+    products_us = scores * depth / 2048 / roofline.CYCLES_PER_US / 0.8 + 0.55
+    sums_us = 8 * ROWS * spec.part_width / _SUM_BYTES_PER_US
+    return roofline.slowest(products_us, sums_us, sharpness=6)
+
+
+def _section_teams(problem: AttentionGradient, s: Settings, gpu: Gpu) -> int:
+    """With more, blocks wait less for their turns. With fewer, they share more in L2."""
+    team_bytes = problem.queries * problem.group * (6 * problem.width + 2 * problem.v_width)
+    fitting = 0.8 * gpu.l2_bytes * s.splits / max(team_bytes, 1)
+    wanted = s.section_waves * gpu.sms / ceil_div(max(problem.keys, 1), s.tile_keys)
+    return round(min(max(wanted, 2 * s.section_waves, 1), max(fitting, gpu.sms / 3)))

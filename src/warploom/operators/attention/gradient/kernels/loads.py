@@ -12,30 +12,23 @@ from warploom.operators.attention.kernels.sequences import Span
 
 
 class TileStream:
-    """The stages of `arrays`, each [batch, heads, tokens, width], and of their `statistics`.
+    """Fills the stages of `tiles` from `arrays`, which are [batch, heads, tokens, width].
 
-    With `clears_tail`, rows past a sequence's end become zeros: they may hold NaN, which even a
-    weight of 0 would pass on.
+    A further one of `tiles` takes a slot of `statistics`. With `clears_tail`, rows past a
+    sequence's end become zeros: they may hold NaN, which even a weight of 0 would pass on.
     """
 
     def __init__(
         self,
         arrays: Sequence[Array],
-        widths: Sequence[int],
-        rows: int,
-        ring: isa.Ring,
+        tiles: Sequence[Array],
+        releases: int,
         clears_tail: bool,
         statistics: Array | None = None,
-        statistic_count: int = 0,
     ) -> None:
-        self.arrays, self.rows, self.ring, self.statistics = arrays, rows, ring, statistics
-        self.tiles = [
-            lang.alloc(array.dtype, ring.stages, rows, width, space="shared", name="stages")
-            for array, width in zip(arrays, widths, strict=True)
-        ]
-        if statistics is not None:
-            shape = ring.stages, statistic_count, rows
-            self.tiles.append(lang.alloc(statistics.dtype, *shape, space="shared", name="rows"))
+        self.arrays, self.tiles, self.statistics = arrays, tiles, statistics
+        stages, self.rows, _ = tiles[0].shape
+        self.ring = isa.Ring(stages, releases)
         self.landed = lang.alloc(isa.mbarrier, space="shared") if clears_tail else None
 
     def init(self) -> None:

@@ -8,19 +8,21 @@ A turn is several round trips to L2, which take longer than a step. So two write
 the turns and pass them on, and take alternate steps.
 """
 
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 from warploom import isa, lang
 from warploom.ir.dtypes import f32, i32
 from warploom.isa.copying import copy
 from warploom.lang import Array, Value
+from warploom.operators.attention.gradient.kernels.queues import Queue, arrive_as_warp
 from warploom.operators.attention.gradient.kernels.work import QueryTile
 
 WRITERS = 2
 THREADS = 256  # of the consumers
 COLUMNS = 256  # of a slot: as many as a TMA box may have
 _VECTOR = 4
+_LOADS_IN_FLIGHT = 4  # there are registers for no more
 _LINE = 32  # floats in a line of L2
 
 
@@ -35,16 +37,29 @@ def add_vector(
         total[n] += part[n]
 
 
-class QuerySums:
-    """`sums` is [slots, registers, COLUMNS], for so many `registers` of each consumer thread.
+class _Turn(NamedTuple):
+    """What a writer keeps of a `QueryTile`."""
 
-    If `staged`, parts pass through shared memory and TMA. If not, the consumers add their own.
+    slot: Value
+    turn: Value
+    is_last: Value
+
+
+def slot_shape(registers: int, staged: bool) -> tuple[int, int]:
+    """For so many registers of each consumer thread. Without TMA, a row has a vector of each."""
+    columns = COLUMNS if staged else THREADS * _VECTOR
+    return registers * THREADS // columns, columns
+
+
+class QuerySums:
+    """`sums` has a `slot_shape` for each slot.
+
+    If `staged`, parts pass through shared memory and TMA. Where there is no room for that, the
+    consumers add their own, which is slower.
     """
 
-    def __init__(
-        self, sums: Array, turns: Array, registers: int, staged: bool, discards: bool
-    ) -> None:
-        self.sums, self.turns, self.registers, self.discards = sums, turns, registers, discards
+    def __init__(self, sums: Array, turns: Array, registers: int, staged: bool) -> None:
+        self.sums, self.turns, self.registers = sums, turns, registers
         # A writer fills its stage to admit the consumers, who release it when they have delivered.
         self.ring = isa.Ring(WRITERS, releases=THREADS // 32)
         self.staging = None
@@ -58,105 +73,112 @@ class QuerySums:
             for writer in range(WRITERS):
                 isa.mbarrier_init(self.drained[writer], 1)
 
-    def write(self, writer: Value, steps: Iterable[QueryTile]) -> None:
-        """The whole life of a writer warp."""
-        count = lang.alloc(i32)
-        count[()] = 0
-        for step in steps:
-            with lang.when(count[()] % WRITERS == writer), lang.when(isa.elect()):
-                serve = self._admit if self.staging is None else self._move
-                serve(step, writer, lang.let(count[()]))
-            count[()] = (count[()] + 1) % (2 * WRITERS)
+    def write(self, writer: Value, steps: Queue) -> None:
+        """The whole life of one thread of a writer warp."""
+        cursor, parity = steps.ring.cursor(), lang.alloc(i32, name="parity")
+        cursor.advance(writer)
+        parity[()] = 0
+        for posted in steps.take(cursor, stride=WRITERS):
+            step = _Turn(*map(lang.let, (posted.slot, posted.turn, posted.is_last != 0)))
+            if self.staging is None:
+                self._await_turn(step)
+                isa.mbarrier_arrive(self.ring.full[writer])
+            else:
+                self._admit_to_staging(step, writer, parity[()])
+            isa.mbarrier_wait(self.ring.empty[writer], parity[()])
+            steps.ring.release(cursor.stage)  # for the consumers as well
+            if self.staging is not None:
+                self._drain(step, writer)
+            with lang.when(~step.is_last):
+                isa.flag_set(self.turns[step.slot, ...], step.turn + 1)
+            parity[()] ^= 1
 
-    def _admit(self, step: QueryTile, writer: Value, count: Value) -> None:
-        self._await_turn(step)
-        isa.mbarrier_arrive(self.ring.full[writer])
-        isa.mbarrier_wait(self.ring.empty[writer], count // WRITERS)
-        with lang.when(~step.is_last):
-            self._pass_turn(step)
-
-    def _move(self, step: QueryTile, writer: Value, count: Value) -> None:
-        slot = self.sums[step.slot, 0 : self.registers, 0:COLUMNS]
-        full, delivered = self.ring.full[writer], self.ring.empty[writer]
-        before = (count + 2 * WRITERS - 1) % (2 * WRITERS)
+    def _admit_to_staging(self, step: _Turn, writer: Value, parity: Value) -> None:
+        """The last part finds the sum of the others there."""
         with lang.when(step.is_last):
             self._await_turn(step)
-        isa.mbarrier_wait(self.drained[before % WRITERS], before // WRITERS)
+        isa.mbarrier_wait(self.drained[1 - writer], parity ^ (1 - writer))
         with lang.when(step.is_last & (step.turn > 0)):
-            copy(self.staging, slot, full)
+            copy(self.staging, self._slot(step), self.ring.full[writer])
         with lang.otherwise():
-            isa.mbarrier_arrive(full)
+            isa.mbarrier_arrive(self.ring.full[writer])
             self._await_turn(step)
-        isa.mbarrier_wait(delivered, count // WRITERS)
+
+    def _drain(self, step: _Turn, writer: Value) -> None:
         with lang.when(~step.is_last):
             with lang.when(step.turn == 0):
-                isa.tma_store(slot, self.staging)
+                isa.tma_store(self._slot(step), self.staging)
             with lang.otherwise():
-                isa.tma_store(slot, self.staging, add=True)
+                isa.tma_store(self._slot(step), self.staging, add=True)
             isa.bulk_commit()
             isa.bulk_wait(0, read=True)
         isa.mbarrier_arrive(self.drained[writer])
-        with lang.when(~step.is_last):
-            isa.bulk_wait(0)
-            self._pass_turn(step)
+        isa.bulk_wait(0)
 
-    def _await_turn(self, step: QueryTile) -> None:
+    def _slot(self, step: _Turn) -> Array:
+        return self.sums[step.slot, 0 : self.registers, 0:COLUMNS]
+
+    def _await_turn(self, step: _Turn) -> None:
         with lang.when(step.turn > 0):
             isa.flag_wait(self.turns[step.slot, ...], step.turn)
-
-    def _pass_turn(self, step: QueryTile) -> None:
-        isa.flag_set(self.turns[step.slot, ...], step.turn + 1)
 
     def open(self) -> None:
         """The consumers run this once, before their steps."""
         self.cursor = self.ring.cursor()
 
-    def deliver(self, part: Array, step: QueryTile, dq: Array, scale: Value) -> None:
-        """`part` is this warpgroup's fragment, and `dq` the place of its total."""
+    def deliver(
+        self, part: Array, step: QueryTile, is_last: Value, place: Callable[[], Array], scale: Value
+    ) -> None:
+        """`part` is this warpgroup's fragment, and `place()` is where its total goes.
+
+        Afterwards the step's record is gone.
+        """
         registers = lang.alloc(f32, self.registers, over=part)
         self.cursor.wait()
-        with lang.when(step.is_last):
+        with lang.when(is_last):
             with lang.when(step.turn > 0):
                 self._add_earlier_parts(registers, step)
-            self._release()
+            dq = place()
+            arrive_as_warp(self.ring.empty[self.cursor.stage])
             copy(dq, part * scale)
         with lang.otherwise():
             self._send(registers, step)
-            self._release()
+            arrive_as_warp(self.ring.empty[self.cursor.stage])
         self.cursor.advance()
 
     def _add_earlier_parts(self, registers: Array, step: QueryTile) -> None:
-        for own, place in self._vectors(registers, step):
+        for number, (own, place) in enumerate(self._vectors(registers, step)):
+            if self.staging is None and number and number % _LOADS_IN_FLIGHT == 0:
+                isa.schedule_barrier()
             earlier = lang.alloc(f32, _VECTOR)
             isa.copy(earlier, place)
             for n in range(_VECTOR):
                 own[n] += earlier[n]
-        if self.discards:  # so that L2 need not write them to memory
+        if self.staging is not None:  # so that L2 need not write them to memory
             for first in range(0, self.registers * COLUMNS, THREADS * _LINE):
                 row, line = divmod(first // _LINE + isa.thread_index(), COLUMNS // _LINE)
                 with lang.when(row < self.registers):
                     isa.discard(self.sums[step.slot, row, line * _LINE : (line + 1) * _LINE])
 
     def _send(self, registers: Array, step: QueryTile) -> None:
-        with lang.when(step.turn == 0 if self.staging is None else True):
+        def each_vector(move: Callable[[Array, Array], None]) -> None:
             for own, place in self._vectors(registers, step):
-                isa.copy(place, own)
-        if self.staging is None:
-            with lang.otherwise():
-                for own, place in self._vectors(registers, step):
-                    add_vector(place, own)
-        else:
+                move(place, own)
+
+        if self.staging is not None:
+            each_vector(isa.copy)
             isa.fence_proxy_async()
+            return
+        with lang.when(step.turn == 0):
+            each_vector(isa.copy)
+        with lang.otherwise():
+            each_vector(add_vector)
 
     def _vectors(self, registers: Array, step: QueryTile) -> Iterator[tuple[Array, Any]]:
         """Each four of this thread's registers, and their place in the staging or in the slot."""
-        memory = self.sums[step.slot] if self.staging is None else self.staging
-        row, place = divmod(isa.thread_index(), COLUMNS // _VECTOR)
+        memory = self.sums[lang.let(step.slot)] if self.staging is None else self.staging
+        row, place = divmod(isa.thread_index() % THREADS, memory.shape[1] // _VECTOR)
         columns = slice(place * _VECTOR, (place + 1) * _VECTOR)
         for first in range(0, self.registers, _VECTOR):
-            yield registers[first : first + _VECTOR], memory[first + row, columns]
-
-    def _release(self) -> None:
-        isa.sync_warp()
-        with lang.when(isa.elect()):
-            self.ring.release(self.cursor.stage)
+            top = first * THREADS // memory.shape[1]
+            yield registers[first : first + _VECTOR], memory[top + row, columns]

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from warploom.lang import ceil_div
 
 ROWS = 64  # of one product
+QUERY_STAGES = 2  # a third is slower
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,17 +16,9 @@ class Spec:
     value_width: int
     tile_queries: int
     tile_keys: int
-    stages: int
     key_stages: int
     exchange_stages: int
-    holds: int
-    early_values: bool
-    late_keys: bool
-    takes_turns: bool
     staged: bool
-    discards: bool
-    pinned: bool
-    registers: int
 
     @property
     def splits_keys(self) -> bool:
@@ -49,7 +42,9 @@ class Spec:
     def shared_bytes(self, statistics: int) -> int:
         """Without the barriers."""
         keys = self.key_stages * self.tile_keys * (self.key_width + self.value_width)
-        queries = self.stages * self.tile_queries * (self.width + self.value_width + 2 * statistics)
+        queries = (
+            QUERY_STAGES * self.tile_queries * (self.width + self.value_width + 2 * statistics)
+        )
         exchange = self.exchange_stages * self.tile_keys * self.tile_queries
         slopes = 0 if self.splits_keys else ROWS * self.tile_queries
         staging = 2 * ROWS * self.part_width if self.staged else 0
@@ -62,6 +57,4 @@ class Spec:
             kept = max(self.width, self.value_width) // 2
             return kept + max(self.tile_queries, self.tile_queries // 4 + self.part_width // 2)
         kept = (self.width + self.value_width) // 2
-        held = sum((self.value_width, self.width)[: self.holds]) // 4
-        first_products = self.tile_queries + self.early_values * self.tile_queries // 4
-        return kept + held + max(first_products, (self.tile_queries + self.part_width) // 2)
+        return kept + max(self.tile_queries, (self.tile_queries + self.part_width) // 2)

@@ -4,7 +4,7 @@ Several tiles of keys add to each tile of dQ, and do so in the order of their nu
 tiles by ticket, in that same order, so a block waits only for tiles that have been started.
 
 All of them go through the queries from the last to the first. Under a causal mask the longest
-tiles then start first, and each is one step behind the tile before, which it never overtakes.
+tiles then start first, and each follows the tile before at a steady distance.
 Tickets alternate among the heads of a section, to put time between a tile and the one it follows.
 """
 
@@ -33,28 +33,28 @@ class Slots(NamedTuple):
 class Order(NamedTuple):
     """A kernel parameter: what each ticket stands for.
 
-    The query heads that share keys are cut into `splits` teams, and a ticket is one tile of keys
-    for one team. The first section is the short one, so that the last can even out the blocks.
+    The steps of a head of keys are dealt in turn to `splits` teams, and a ticket is one tile of
+    keys for one team. The first section is the short one, so that the last can even out the blocks.
     """
 
     total: Any
     teams: Divisor  # of one sequence
     splits: Divisor
-    team_heads: Divisor
+    group: Divisor
     missing: Any  # the tickets that the first section lacks
     section_tickets: Divisor
     section_teams: Divisor
     first_section_teams: Divisor
 
     @staticmethod
-    def of(problem: Attention, tiles: int, splits: int, section_tickets: int) -> "Order":
+    def of(problem: Attention, tiles: int, splits: int, section_teams: int) -> "Order":
         teams = problem.kv_heads * splits
         every = teams * (1 if problem.packed_keys else problem.batch)
-        each = min(every, lang.ceil_div(section_tickets, tiles))
+        each = min(every, section_teams)
         missing = -every % each
         return Order(
             every * tiles,
-            *map(Divisor.of, (teams, splits, problem.group // splits)),
+            *map(Divisor.of, (teams, splits, problem.group)),
             missing * tiles,
             *map(Divisor.of, (each * tiles, each, each - missing)),
         )
@@ -71,43 +71,38 @@ class Order(NamedTuple):
 
 
 class KeyTile(NamedTuple):
-    """Tile `number` of a sequence's keys, which `query_tiles` tiles up to `last_tile` may see.
+    """A sequence's keys from `key`. Its `steps` go down from number `last_step`.
 
+    A step's number is its tile of queries times the group, plus its head's place in the group.
     `first_slot` is the number of the sequence's first tile of queries, among those of its head.
     """
 
+    steps: Any
     batch: Any
     team: Any
     kv_head: Any
-    number: Any
-    last_tile: Any
-    query_tiles: Any
+    key: Any
+    last_step: Any
     key_start: Any
     keys: Any
     query_start: Any
     queries: Any
     first_slot: Any
 
-    @property
-    def key_span(self) -> Span:
-        return Span(self.key_start, self.keys)
-
-    @property
-    def query_span(self) -> Span:
-        return Span(self.query_start, self.queries)
-
 
 class QueryTile(NamedTuple):
     """One step: the queries of one head from `row` of their sequence.
 
-    `turn` tiles of keys add to its dQ before this one, and none after if this `is_last`.
+    `turn` tiles of keys add to its dQ before this one, and none after if this `is_last`. It
+    `has_edge` if a query does not see every one of the keys.
     """
 
-    head: Any
-    row: Any
     slot: Any
     turn: Any
     is_last: Any
+    has_edge: Any
+    head: Any
+    row: Any
 
 
 class Tiling(NamedTuple):
@@ -130,84 +125,51 @@ class Tiling(NamedTuple):
         end = queries if left is None else lang.minimum(end_key + queries - keys + left, queries)
         return first, end
 
+    def has_edge(self, row: Any, key: Any, queries: Any, keys: Any) -> Any:
+        place = row + keys - queries
+        passes_end = key + self.tile_keys > self.window.end_key(place, keys)
+        return passes_end | (key < self.window.first_key(place + self.tile_queries - 1))
 
-class WorkQueue:
-    """One warp draws tickets, and hands each `KeyTile` to the block's `readers` other warps."""
 
-    def __init__(
-        self, order: Order, slots: Slots, sequences: Sequences, tiling: Tiling, readers: int
-    ) -> None:
-        self.order, self.slots, self.sequences, self.tiling = order, slots, sequences, tiling
-        self.ring = isa.Ring(2, releases=readers)
-        self.posted = lang.alloc(i32, 2, len(KeyTile._fields), space="shared", name="work")
-        # What all dense sequences have in common stays in the kernel's parameters.
-        self.fixed: dict[str, Any] = {}
-        if sequences.cu_seqlens_q is None:
-            self.fixed = dict.fromkeys(("key_start", "query_start", "first_slot"), 0)
-            self.fixed |= {"keys": sequences.keys, "queries": sequences.queries}
+class Scheduler(NamedTuple):
+    """The loops of the warp that draws tickets."""
 
-    def init(self) -> None:
-        self.ring.init()
+    order: Order
+    slots: Slots
+    sequences: Sequences
+    tiling: Tiling
 
-    def draw(self, tickets: Array) -> Iterator[KeyTile]:
-        """A traced loop of one warp. It draws no ticket before it is done with the last."""
-        cursor, ticket = self.ring.cursor(), lang.alloc(i32)
+    def my_tiles(self, tickets: Array) -> Iterator[KeyTile]:
+        """No ticket is drawn before the steps of the last one have been handed out."""
+        ticket = lang.alloc(i32)
 
-        def draw_next() -> None:
+        def draw() -> None:
             with lang.when(isa.lane_index() == 0):
                 ticket[()] = atomic_add(tickets, 1, order="relaxed")
             ticket[()] = isa.shuffle(ticket[()], 0)
 
-        def post(tile: KeyTile) -> None:
-            cursor.wait_until_empty()
-            with lang.when(isa.elect()):
-                for field, (name, value) in enumerate(tile._asdict().items()):
-                    if name not in self.fixed:
-                        self.posted[cursor.stage, field] = value
-                isa.mbarrier_arrive(self.ring.full[cursor.stage])
-            cursor.advance()
-
         ticket[()] = 0
-        draw_next()
+        draw()
         for _ in lang.while_(lambda: ticket[()] < self.order.total):
             tile = self._key_tile(lang.let(ticket[()]))
-            with lang.when(tile.number * self.tiling.tile_keys < tile.keys):
-                post(tile)
+            with lang.when(tile.key < tile.keys):
                 yield tile
-            draw_next()
-        post(KeyTile(*[-1] * len(KeyTile._fields)))
-
-    def take(self) -> Iterator[KeyTile]:
-        """A traced loop of one warp, over the tiles that `draw` posts."""
-        cursor = self.ring.cursor()
-
-        def read(name: str) -> Any:
-            # A shuffle tells the assembler that the lanes agree, so that its branches are uniform.
-            return isa.shuffle(self.posted[cursor.stage, KeyTile._fields.index(name)], 0)
-
-        cursor.wait()
-        for _ in lang.while_(lambda: self.posted[cursor.stage, 0] >= 0):
-            varying = {name: read(name) for name in KeyTile._fields if name not in self.fixed}
-            isa.sync_warp()
-            with lang.when(isa.elect()):
-                self.ring.release(cursor.stage)
-            cursor.advance()
-            yield KeyTile(**varying, **self.fixed)
-            cursor.wait()
+            draw()
 
     def steps(self, tile: KeyTile) -> Iterator[QueryTile]:
-        """A traced loop over the queries that see `tile`."""
-        tiling, heads = self.tiling, self.order.team_heads
-        for step in lang.loops(step=tile.query_tiles * heads.value):
-            done, member = heads.divmod(step)
-            number = lang.let(tile.last_tile - done)
-            row = lang.let(number * tiling.tile_queries)
+        tiling, group = self.tiling, self.order.group
+        for done in lang.loops(done=lang.let(tile.steps)):
+            number, member = group.divmod(lang.let(tile.last_step - done * self.order.splits.value))
+            row, head = lang.let(number * tiling.tile_queries), tile.kv_head * group.value + member
             first_key, end_key = tiling.seen_keys(row, tile.queries, tile.keys)
-            turn = tile.number - first_key // tiling.tile_keys
-            is_last = end_key <= (tile.number + 1) * tiling.tile_keys
-            head = tile.team * heads.value + member
-            slot = self.slots.number(tile.batch, head, tile.first_slot + number)
-            yield QueryTile(head, row, slot, turn, is_last)
+            yield QueryTile(
+                slot=self.slots.number(tile.batch, head, tile.first_slot + number),
+                turn=tile.key // tiling.tile_keys - first_key // tiling.tile_keys,
+                is_last=end_key <= tile.key + tiling.tile_keys,
+                has_edge=tiling.has_edge(row, tile.key, tile.queries, tile.keys),
+                head=head,
+                row=row,
+            )
 
     def _key_tile(self, ticket: Value) -> KeyTile:
         batch, team, number = self.order.locate(ticket)
@@ -226,8 +188,16 @@ class WorkQueue:
             sequence, number = swapped.find_tile(number, tiling.tile_keys)
             keys, queries = swapped.query_span(sequence), swapped.key_span(sequence)
             first_slot = queries.start // tiling.tile_queries + sequence + 1
-        first, end = tiling.seeing_rows(number * tiling.tile_keys, queries.length, keys.length)
-        last_tile = lang.let(lang.maximum(end - 1, 0) // tiling.tile_queries)
-        count = lang.let(lang.select(end > first, last_tile - first // tiling.tile_queries + 1, 0))
-        kv_head = self.order.splits.divmod(team)[0]
-        return KeyTile(batch, team, kv_head, number, last_tile, count, *keys, *queries, first_slot)
+        key = lang.let(number * tiling.tile_keys)
+        first, end = tiling.seeing_rows(key, queries.length, keys.length)
+        splits, group = self.order.splits, self.order.group.value
+        kv_head, own = splits.divmod(team)
+
+        def own_steps_before(tile: Any) -> Value:
+            return splits.divmod(lang.let(tile * group + splits.value - 1 - own))[0]
+
+        skipped = own_steps_before(first // tiling.tile_queries)
+        reached = own_steps_before(lang.ceil_div(lang.maximum(end, 0), tiling.tile_queries))
+        steps = lang.let(lang.select(end > first, reached - skipped, 0))
+        last_step = lang.let((reached - 1) * splits.value + own)
+        return KeyTile(steps, batch, team, kv_head, key, last_step, *keys, *queries, first_slot)
