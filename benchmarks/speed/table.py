@@ -35,6 +35,7 @@ TARGETS = {
     "attention": (1.10, 1.00),
     "attention-training": (1.03, 0.92),
     "attention-decode": (1.20, 0.98),
+    "attention-paged": (1.14, 0.93),  # within 5% of the target above
     "experts": (1.15, 1.02),
     "expert-layer": (1.35, 1.10),
     "four-bit-decode": (2.8, 2.2),

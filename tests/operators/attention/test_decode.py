@@ -148,7 +148,9 @@ def test_indices_that_change_before_the_wait_are_read_again(place, name):
 def test_no_candidate_leaves_a_long_sequence_to_a_few_blocks(kv_heads):
     problem = Attention(64, 32, kv_heads, 1, 32768, 128, lengths=True, page_size=16)
     configs = [c for c in families.candidates(problem, H100) if c.family == "decode"]
-    assert configs and all(config.as_dict()["blocks_per_sm"] for config in configs)
+    clustered = [c.as_dict() for c in configs if not c.as_dict()["blocks_per_sm"]]
+    assert len(clustered) < len(configs)
+    assert all(settings["splits"] * kv_heads >= 32 for settings in clustered)
 
 
 @pytest.mark.parametrize(("queries", "family"), [(1, "decode"), (4, "decode"), (512, "prefill")])
