@@ -1,12 +1,13 @@
 """Both families, on every encoding and epilogue."""
 
+import itertools
 from dataclasses import replace
 
 import pytest
 from plans import check, everywhere, spread
 
 from warploom.ir.dtypes import bf16, e4m3, f16, f32
-from warploom.library import GPUS, Config
+from warploom.library import GPUS, Config, families
 from warploom.operators.quantized.problem import QuantizedLinear
 
 RAGGED = QuantizedLinear(11, 88, 392, 128)
@@ -91,3 +92,10 @@ def test_a_constant_weight_is_read_early(config, place):
 @everywhere
 def test_the_mma_family_serves_older_cards(place):
     check(RAGGED, MMA, place, GPUS["A100"])
+
+
+@pytest.mark.parametrize("card", ["A100", "L40S"])
+def test_every_kind_of_problem_has_a_candidate_without_wgmma(card):
+    for m, n, k, group in itertools.product((1, 8, 16, 99), (50, 64), (8, 4096), (32, 128)):
+        problem = replace(GATED, m=m, n=n, k=k, group_size=group, zero_points=True, scale_dtype=f32)
+        assert families.candidates(problem, GPUS[card]), problem

@@ -18,7 +18,7 @@ MOST_GRID_ROWS = 65535
 _CHOOSING_REGISTERS = 24  # that a block needs to find its expert, or its part of joined weights
 # Rows, warps and stages.
 SHAPES = (
-    (16, 4, 2), (16, 8, 4), (16, 16, 1), (16, 16, 2), (32, 2, 2), (32, 4, 2), (32, 8, 2),
+    (16, 4, 2), (16, 8, 4), (16, 16, 1), (16, 16, 2), (32, 4, 2), (32, 8, 2),
     (32, 16, 1), (32, 16, 2), (48, 8, 2), (48, 16, 1), (64, 4, 2), (64, 8, 1),
 )  # fmt: skip
 
@@ -54,7 +54,7 @@ RATES = Rates()
 
 def candidates(problem: QuantizedLinear, gpu: Gpu, split_k: int) -> list[Config]:
     """Each warp has a block of K for every stage. A deep product of few tokens wants many."""
-    found, least_warps = [], min(problem.blocks // 4, 8) if problem.m <= 16 else 1
+    found, least_warps = [], min(problem.blocks // 4, 8) if problem.m <= 2 else 1
     for rows, warps, stages in SHAPES:
         if warps * stages <= max(problem.blocks, 8) and warps >= least_warps:
             found.append(Settings(rows, warps, stages, prefetch=min(warps * stages, 16)))
@@ -152,7 +152,7 @@ def checked_shape(
         raise Error(f"a gate and a value each take rows in {TILE_ROWS}s.")
     if shape.shared_bytes + table_bytes > gpu.shared_bytes:
         raise Error("the warps' stages do not fit in shared memory.")
-    if shape.registers > 232 or not shape.blocks_per_sm:
+    if shape.registers > 220 or not shape.blocks_per_sm:
         raise Error("so many warps with so many rows would spill registers.")
     return shape
 
@@ -165,7 +165,8 @@ def settings_of(config: Config) -> Settings:
 
 
 def _shape(problem: QuantizedLinear, s: Settings, gpu: Gpu) -> MmaShape:
-    tokens = next((count for count in (2, 8, 16) if problem.m <= count), 32)
+    most = 32 if problem.group_size == BLOCK_K else 16  # smaller groups take more registers
+    tokens = next((count for count in (2, 8, 16) if problem.m <= count), most)
     if problem.m > MOST_GRID_ROWS * tokens:
         raise Error(f"the mma family takes at most {MOST_GRID_ROWS * tokens:,} tokens.")
     return checked_shape(problem, s, tokens, gpu)

@@ -68,13 +68,13 @@ class MmaShape:
     def registers(self) -> int:
         """About how many a thread needs."""
         tables = self.encoding.block_groups * (1 + self.encoding.zero_points)
-        each_tile = 13 + 2 * tables + self.tokens // 2
-        others = 8 + self.spare_registers + 2 * self.tokens + self.most_tokens
+        tables += self.encoding.format == "mxfp4"  # whose unpacking holds more
+        each_tile = 12 + 3 * tables + self.tokens // 2
+        others = 8 + self.spare_registers + 24 * self.ragged + 2 * self.tokens + self.most_tokens
         return max(others + self.rows // TILE_ROWS * each_tile, 64)
 
     @property
     def blocks_per_sm(self) -> int:
-        """Without this bound, ptxas takes registers that the next kernel needs to start early."""
         by_registers = _SM_REGISTERS // (32 * self.warps * (self.registers + -self.registers % 8))
         return min(by_registers, _SM_SHARED_BYTES // (self.shared_bytes + 1024), 16)
 
@@ -85,7 +85,9 @@ class MmaShape:
         return self.warps * self.stages * (weights + self.most_tokens * 2 * (BLOCK_K + VECTOR))
 
     def launch(self, blocks: tuple[Any, Any], dependent: bool) -> None:
-        threads, resident = 32 * self.warps, max(self.blocks_per_sm, 1)
+        # Left alone, ptxas takes registers that the next kernel needs to start early. With more
+        # tokens that matters less than the risk of spilling.
+        threads, resident = 32 * self.warps, max(self.blocks_per_sm * (self.most_tokens <= 2), 1)
         isa.launch(*blocks, threads=threads, blocks_per_sm=resident, dependent=dependent)
 
 
