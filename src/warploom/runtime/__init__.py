@@ -8,6 +8,6 @@ from warploom.runtime.kernel import PER_CALL, BoundKernel, Kernel
 
 __all__ = [
     "PER_CALL", "Array", "BoundKernel", "Card", "Kernel", "Place", "card", "compile",
-    "compile_count",
-    "describe", "device_count", "driver", "load", "locate", "on_device", "to_host", "toolchain",
+    "compile_count", "describe", "device_count", "driver", "load", "locate", "on_device", "to_host",
+    "toolchain",
 ]  # fmt: skip

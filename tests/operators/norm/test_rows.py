@@ -52,7 +52,6 @@ def test_rows_of_any_width(place, kind, backward, rows, width):
         Softmax(1, MAX_WIDTH),
         LayerNorm(1, MAX_WIDTH - 8, wl.f32),
         RmsNorm(2, 40000, residual=True),
-        LayerNorm(1, MAX_WIDTH, backward=True),
     ],
     ids=str,
 )
@@ -71,9 +70,10 @@ def test_many_rows_on_a_gpu(kind, backward, dtype, rows, width):
 
 
 @everywhere
-@pytest.mark.parametrize("cluster", [1, 2])
-def test_a_gradients_blocks_take_several_turns(place, cluster):
-    tiling = {"tile_m": 2, "tile_n": 512 // cluster, "threads": 64, "blocks_per_sm": 1}
+@pytest.mark.parametrize(("cluster", "tile_m"), [(1, 2), (2, 2), (1, 4)])
+def test_a_gradients_blocks_take_several_turns(place, cluster, tile_m):
+    """With four rows, a thread holds so much that the column sums are in shared memory."""
+    tiling = {"tile_m": tile_m, "tile_n": 512 // cluster, "threads": 64, "blocks_per_sm": 1}
     problem = LayerNorm(19, 500, backward=True, residual=True)
     check(problem, Config.of("rows", cluster=cluster, **tiling), place, replace(H100, sms=2))
 

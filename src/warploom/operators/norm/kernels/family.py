@@ -187,7 +187,8 @@ def _gradient_plan(
     }
     steps = [launch(kernel, clusters=clusters, **arguments, **parts)]
     if totals:
-        adder = backward.ColumnSums(512 if clusters > 64 else 64, kernel.dependent)
+        height = next((rows for rows in (8, 64) if rows >= clusters), 512)
+        adder = backward.ColumnSums(height, kernel.dependent)
         steps.append(step(adder, parts=(*parts.values(),), totals=(*totals.values(),)))
     return Plan(tuple(steps), dict.fromkeys(parts, clusters * problem.width * f32.size_bytes))
 
