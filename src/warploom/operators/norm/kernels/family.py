@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from warploom.errors import Error, TargetError
 from warploom.ir.dtypes import f32
@@ -17,9 +17,10 @@ from warploom.operators.norm.kernels.tiling import RowKernel, Tiling
 from warploom.operators.norm.problem import RmsNorm, Rows, Softmax
 from warploom.tile.vectors import VECTOR_BYTES
 
-_THREADS = (32, 64, 128, 256, 512, 1024)
+_CANDIDATES = 6
+_ROW_THREADS = tuple(1 << doublings for doublings in range(11))
 _CLUSTERS = (1, 2, 4, 8, 16)
-_REGISTERS, _MOST_HELD = 65536, 80
+_REGISTERS, _MOST_HELD, _L1_BYTES = 65536, 80, 128 << 10
 _KERNELS = {  # by whether the problem is a softmax, and whether it is a gradient
     (True, False): forward.Softmax,
     (True, True): backward.SoftmaxGradient,
@@ -32,74 +33,56 @@ def candidates(problem: Rows, gpu: Gpu, split_k: int) -> list[Config]:
     large = problem.bytes_moved > gpu.l2_bytes // 2 and not _loops(problem)
     has_weights = problem.vectors() and not problem.backward
     found = []
-    for shape, early, ahead in itertools.product(
-        _shapes(problem), (False, True) if has_weights else (False,), (0, 5) if large else (0,)
-    ):
-        tiling = replace(shape, early_weights=early, lookahead_mib=ahead)
-        resident = max(1, _resident_blocks(problem, tiling, gpu))
-        found.append(as_config("rows", replace(tiling, blocks_per_sm=resident)))
-    return found
+    for shape in _shapes(problem):
+        for early in (True, False) if has_weights else (False,):
+            tiling = replace(shape, early_weights=early, lookahead_mib=5 * large)
+            resident = _resident_blocks(problem, tiling, gpu)
+            found.append(replace(tiling, blocks_per_sm=max(resident, 1)))
+
+    def rank(tiling: Tiling) -> tuple[bool, float]:
+        refused = tiling.cluster > 1 and gpu.capability < (9, 0)
+        return refused or not _resident_blocks(problem, tiling, gpu), _time_us(problem, tiling, gpu)
+
+    return [as_config("rows", tiling) for tiling in sorted(found, key=rank)[:_CANDIDATES]]
 
 
 def _shapes(problem: Rows) -> list[Tiling]:
     """Those that give each thread whole vectors, and leave under half of a tile empty."""
     vector, found = VECTOR_BYTES // problem.dtype.size_bytes, []
-    for cluster, row_threads in itertools.product(_CLUSTERS, (1, 2, 4, 8, 16, *_THREADS)):
+    for cluster, row_threads in itertools.product(_CLUSTERS, _ROW_THREADS):
         vectors = max(1, -(-problem.width // (cluster * row_threads * vector)))
         tile_n = vectors * row_threads * vector
         too_wide = tile_n * cluster >= 2 * max(problem.width, vector)
         too_narrow = (cluster > 1 and tile_n < 2048) or (row_threads < 32 and vectors > 1)
         if too_wide or too_narrow or vectors * vector > _MOST_HELD:
             continue
-        for threads, repeats in itertools.product((64, 128, 256), (1, 2, 4)):
-            threads = max(threads, row_threads)
-            if repeats * vectors * vector <= (_MOST_HELD if cluster > 1 else 32) or repeats == 1:
-                found.append(Tiling(threads // row_threads * repeats, tile_n, threads, cluster))
-    return list(dict.fromkeys(found))
+        threads = max(row_threads, 64 if _loops(problem) and row_threads == 32 else 128)
+        for repeats in (1, 2) if vectors == 1 and cluster == 1 else (1,):
+            found.append(Tiling(threads // row_threads * repeats, tile_n, threads, cluster))
+    return found
 
 
 def estimate(problem: Rows, config: Config, gpu: Gpu) -> float:
-    return time_us(demands(problem, config, gpu))
+    return _time_us(problem, _tiling(problem, config, gpu), gpu)
 
 
-class Demands(NamedTuple):
-    memory_us: float
-    weights_us: float  # the same, for weights that are too long to stay in L1
-    waves: float
-    held: float
-    reductions: float
-    warps: float  # doublings of those that share a row
-    blocks: float  # the same, for the blocks of a cluster
-    ahead: float
-    late_weights: float
-    crowd: float  # thousands of elements that share an SM
-
-
-def demands(problem: Rows, config: Config, gpu: Gpu) -> Demands:
-    t = _tiling(problem, config, gpu)
-    blocks = -(-problem.rows // t.tile_m) * t.cluster
-    weights = 0 if problem.backward else len(problem.vectors())
-    weight_bytes = weights * problem.width * problem.dtype.size_bytes
-    missed = min(1.0, weight_bytes / (256 << 10))
-    return Demands(
-        memory_us=roofline.memory_us(problem.bytes_moved, gpu, efficiency=1),
-        weights_us=roofline.memory_us(missed * weight_bytes * blocks / t.cluster, gpu, 1),
-        waves=max(1.0, blocks / (gpu.sms * t.blocks_per_sm)),
-        held=t.held * (1 + ("dy" in problem.matrices())),
-        reductions=problem.reductions_of_a_row,
-        warps=math.log2(max(1.0, t.threads / t.tile_m / 32)),
-        blocks=math.log2(t.cluster),
-        ahead=t.lookahead_mib > 0 or _loops(problem),
-        late_weights=weights > 0 and not t.early_weights,
-        crowd=min(t.blocks_per_sm, -(-blocks // gpu.sms)) * t.tile_m * t.tile_n / 1000,
-    )
-
-
-def time_us(d: Demands, rates: Any = (0.8, 0.3, 0.1, 0.03, 0.08, 0.004, 0.1, 0.01, 0.5)) -> float:
-    load, saved, reduction, warps, blocks, held, late, crowd, weights = rates
-    waits = d.reductions * (reduction + warps * d.warps + blocks * d.blocks)
-    life = load - saved * d.ahead + waits + held * d.held + late * d.late_weights + crowd * d.crowd
-    return roofline.slowest(d.memory_us, weights * (d.memory_us + d.weights_us), d.waves * life)
+def _time_us(problem: Rows, t: Tiling, gpu: Gpu) -> float:
+    """The slower of the memory and of the waves of blocks. The rates were fitted on an H200."""
+    blocks, reductions = -(-problem.rows // t.tile_m) * t.cluster, problem.reductions_of_a_row
+    waves, hops = max(1.0, blocks / (gpu.sms * t.blocks_per_sm)), math.log2(t.cluster)
+    held = t.held * (1 + ("dy" in problem.matrices()))
+    sharing = min(t.blocks_per_sm, -(-blocks // gpu.sms)) * t.tile_m * t.tile_n
+    life = 0.6 + reductions * (0.26 + 0.14 * hops) + 0.0114 * held
+    life += 1.34e-5 * sharing * (1 + reductions) + 0.0006 * max(t.threads - 256, 0)
+    # While a block reduces, only its neighbors on the SM load.
+    idle = (0.083 + 0.072 * hops) * reductions / t.blocks_per_sm
+    if problem.vectors() and not problem.backward and not t.early_weights:
+        life += 0.1
+        idle += (
+            0.15 * len(problem.vectors()) * (problem.width * problem.dtype.size_bytes > _L1_BYTES)
+        )
+    memory_us = roofline.memory_us(problem.bytes_moved, gpu, efficiency=1) * (1 + idle)
+    return roofline.slowest(memory_us, waves * life, sharpness=4)
 
 
 def _loops(problem: Rows) -> bool:
