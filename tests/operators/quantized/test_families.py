@@ -54,6 +54,7 @@ def test_every_epilogue(name, config, place):
     ("m", "settings"),
     [
         (1, {"rows": 16, "warps": 4, "stages": 2}),
+        (2, {"rows": 32, "warps": 2, "stages": 1}),
         (16, {"rows": 48, "warps": 2, "stages": 2}),
         (70, {"rows": 32, "warps": 8, "stages": 1}),
     ],

@@ -57,10 +57,11 @@ def _linear(
     constant_weights: bool,
     out_dtype: torch.dtype | None,
 ) -> Tensor:
+    formula: Any = epilogue and Formula(epilogue)
     return api.linear(
         x, weight_of(codes, scales, zeros, order, shape), bias, c=c, scale_a=scale_a,
         scale_b=scale_b, alpha=alpha, beta=beta, activation=activation,
-        epilogue=Formula(epilogue) if epilogue else None, constant_weights=constant_weights,
+        epilogue=formula, constant_weights=constant_weights,
         out_dtype=out_dtype,
     )  # fmt: skip
 
