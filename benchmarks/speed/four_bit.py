@@ -65,9 +65,8 @@ def main() -> None:
     rounds, ratios = parser.parse_args().rounds, defaultdict(list)
     print(torch.cuda.get_device_name())
     for entry in workloads.read([SUITE]).entries:
-        calls = contenders(entry.problem)
         with card_turn(0):
-            times = timing.benchmark(calls, rounds=rounds)
+            times = timing.benchmark(contenders(entry.problem), rounds=rounds)
         ours_us, figures = times.pop("ours").median_us, []
         for name, found in times.items():
             ratios[entry.group, name].append(found.median_us / ours_us)
