@@ -13,7 +13,7 @@ from warploom.library.launching import Argument, Sized, has_dependent_launch, st
 from warploom.library.plan import vector_length
 from warploom.library.settings import as_config, read_settings
 from warploom.operators.norm.kernels import backward, forward
-from warploom.operators.norm.kernels.tiling import RowKernel, Tiling
+from warploom.operators.norm.kernels.tiling import Tiling
 from warploom.operators.norm.problem import RmsNorm, Rows, Softmax
 from warploom.tile.vectors import VECTOR_BYTES
 
@@ -138,7 +138,7 @@ def kernel_and_arguments(
     return kind(name, tiling, vector, ragged, has_dependent_launch(gpu)), arguments
 
 
-def launch(kernel: RowKernel, **arguments: Argument) -> Step:
+def launch(kernel: Any, **arguments: Argument) -> Step:
     """A block that has all of an SM's registers has no better tiling to fall back on."""
     found = step(kernel, **arguments)
     return replace(found, recipe=replace(found.recipe, may_spill=kernel.tiling.blocks_per_sm == 1))
