@@ -19,7 +19,7 @@ import torch
 from benchmarks.models.cases import CASES
 
 LAP_US = 30_000
-KERNELS_SHOWN = 24
+KERNELS_SHOWN = 16
 ANSWER_S = 30
 
 
