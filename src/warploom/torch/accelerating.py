@@ -175,7 +175,7 @@ def _inputs(
             where = x.device.type
             cast = torch.get_autocast_dtype(where) if torch.is_autocast_enabled(where) else None
             facts = ((each.shape, each.stride(), each.dtype, each.device) for each in (x, weight))
-            kind: Hashable = type(layer), layer.extra_repr(), cast, *facts
+            kind: Any = type(layer), layer.extra_repr(), cast, *facts
             found[name] = kind, kinds.setdefault(kind, x), cast
 
     with contextlib.ExitStack() as stack, torch.no_grad(), _evaluating(model):

@@ -36,7 +36,8 @@ def public_call(problem: Swiglu, operands: Operands, **options: Any) -> Callable
 def _request(arrays: Mapping[str, Array]) -> Request:
     a, backward = arrays["a"], "c" in arrays
     problem = Swiglu(a.shape[0], arrays["b"].shape[backward], a.shape[1], a.dtype, backward)
-    operands, results = problem.operands(), {}
+    operands = problem.operands()
+    results: dict[str, Strided] = {}
     for name, wanted in operands.items():
         given = (
             window(name, arrays[name])

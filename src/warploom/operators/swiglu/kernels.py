@@ -1,6 +1,5 @@
 """The wgmma kernel, with stores that send each chunk of the accumulator out more than once."""
 
-import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any, ClassVar, NamedTuple
@@ -49,10 +48,10 @@ class _ForwardStores(Stores):
 
 
 class _BackwardSpec(GemmSpec):
-    @functools.cached_property
+    @property
     def chunks(self) -> tuple[Chunk, ...]:
         """Each comes twice: with the gate as its C, and then with the value."""
-        return tuple(chunk for chunk in GemmSpec.chunks.func(self) for _ in range(2))
+        return tuple(chunk for chunk in super().chunks for _ in range(2))
 
 
 class _BackwardStores(_ForwardStores):

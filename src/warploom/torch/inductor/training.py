@@ -62,7 +62,7 @@ def _relu_slope_of(product: Node) -> tuple[str, Node, Node] | None:
         case Call("where", [mask, Call("full", [_, 0]), grad]) if grad.node is last:
             match mask.past("reshape"):
                 case Call("le", [z, 0]) if same_shape(mask.fake.shape, value(last).shape):
-                    return "relu", z.node, user  # type: ignore[return-value]
+                    return "relu", z.node, user
     return None
 
 
@@ -118,7 +118,8 @@ def _fold_swiglu_backward(editor: Editor, product: Node) -> bool:
         name, gates, end = slope
         if name != "silu" or activated_from(activated) != ("silu", gates):
             continue
-        a, b, ends, shape = *product.args[:2], [narrowed(end), second], value(product).shape
+        (a, b), shape = product.args[:2], value(product).shape
+        ends = [narrowed(end), second]
         saved = [Call(each).past("reshape").node for each in (gates, values)]
         if not all(x.op == "placeholder" and same_shape(value(x).shape, shape) for x in saved):
             continue
