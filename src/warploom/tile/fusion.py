@@ -105,8 +105,9 @@ class FusedEpilogue:
             c_element = c(i, j) if c else None
             addend = None if epilogue.backward else c_element
             parts = self.spec.parts_of(chunk)
-            arguments = [argument(row + i, column + j, addend) for row, column in parts]
-            outputs[i, j] = arguments[0] if epilogue.keeps else epilogue(*arguments, c=c_element)
+            x, *rest = [argument(row + i, column + j, addend) for row, column in parts]
+            value = rest[0] if epilogue.gated else None
+            outputs[i, j] = x if epilogue.keeps else epilogue(x, value, c_element)
         return outputs
 
     def activate(self, outputs: Array) -> None:

@@ -7,7 +7,7 @@ operands take each row's group to be chosen uniformly.
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -247,7 +247,7 @@ class Moe(Problem):
 
     def reductions(self) -> Iterator[Self]:
         for most in 48, 144:
-            sizes = {
+            sizes: dict[str, Any] = {
                 name: shrunk(getattr(self, name), most) for name in ("tokens", "hidden", "inner")
             }
             yield replace(self, experts=min(self.experts, 4), top=min(self.top, 2), **sizes)

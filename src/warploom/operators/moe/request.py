@@ -38,10 +38,10 @@ def product_request(
     if "bias" in arrays:
         operands["bias"] = addend("bias", arrays["bias"], (groups, n))
     mode, scales = _scales(arrays, groups, m, n, k)
+    scale_a, scale_b = (mode if name in scales else "none" for name in ("scale_a", "scale_b"))
     problem = GroupedMatmul(
         groups, m, n, k, a.dtype, b.dtype, d.dtype, not lies_along(b, 2), "bias" in arrays,
-        activation, *(mode if name in scales else "none" for name in ("scale_a", "scale_b")),
-        bool(fast_accumulate) and a.dtype.is_fp8 and mode != "block",
+        activation, scale_a, scale_b, bool(fast_accumulate) and a.dtype.is_fp8 and mode != "block",
     )  # fmt: skip
     return Request(problem, operands | scales, {"d": d}, check=partial(_check_offsets, m))
 

@@ -6,7 +6,7 @@ an expert wastes no lanes, and no group is padded to a whole tile.
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from warploom import lang
 from warploom.errors import Error
@@ -38,7 +38,7 @@ from warploom.tile import gemm
 from warploom.tile.epilogue import EpilogueOperands
 from warploom.tile.indexing import Divisor
 from warploom.tile.mainloop import BlockScales, MainLoop
-from warploom.tile.producer import TmaProducer
+from warploom.tile.producer import Producer, TmaProducer
 from warploom.tile.spec import GemmSpec, Operand, Output, Tiling
 from warploom.tile.vectors import VECTOR_BYTES
 
@@ -85,7 +85,7 @@ def launch_of(product: GroupedProduct, s: Settings, gpu: Gpu) -> GroupedLaunch:
         raise Error("a step of gathered rows is 64, 128, 256 or 512 bytes deep.")
     if accumulation == "scaled" and epilogue.gated and outputs % (s.tile_n // 2):
         raise Error("a tile of values must lie within one block of B's scales.")
-    modes = {
+    modes: dict[str, Any] = {
         name: "row" if name in operands and accumulation != "scaled" else "none"
         for name in ("scale_a", "scale_b")
     }
@@ -168,8 +168,10 @@ class _Kernel:
         spec, swap = self.spec, self.spec.tiling.swap
         gemm.launch(spec, clusters)
         weights = TmaProducer(spec, spec.b_side, b)
-        gathers = isinstance(a, GatheredRows)
-        rows = GatherProducer(spec, a) if gathers else TmaProducer(spec, spec.a_side, a)
+        if isinstance(a, GatheredRows):
+            rows: Producer = GatherProducer(spec, a)
+        else:
+            rows = TmaProducer(spec, spec.a_side, a)
         if swap:
             loop: MainLoop = NarrowingMainLoop(spec, (weights, rows))
         else:

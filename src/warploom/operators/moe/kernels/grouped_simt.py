@@ -196,7 +196,8 @@ class _GradientKernel:
         isa.sync_threads()
         _, (group, down, across) = tiles.point(isa.block_index())
         start, end = table.rows_of(group)
-        sizes, panels = ProductSizes(*d.shape, end - start), lang.ceil_div(end - start, t.depth)
+        sizes = ProductSizes._make((*d.shape, end - start))
+        panels = lang.ceil_div(sizes.k, t.depth)
         corner = down * t.rows, across * t.columns
         tile = BlockTile(_GroupRows(a, b, start), sizes, group, *corner, 0, panels)
         for row, column, (total,) in self.loop.outputs(tile):

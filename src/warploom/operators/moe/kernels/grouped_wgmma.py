@@ -30,7 +30,7 @@ _QUANTILES = [NormalDist().inv_cdf((n + 0.5) / 16) for n in range(16)]
 
 def candidates(product: GroupedProduct, gpu: Gpu) -> list[Config]:
     (groups, m, n, k), size = product.sizes, product.operands["a"].dtype.size_bytes
-    found = []
+    found: list[Settings] = []
     for s in _tilings(product):
         once = _group_sizes(groups, m)[-1] <= (s.tile_n * s.cluster_n if s.swap else s.tile_m)
         passing = once and busy_groups(groups, m) * n * k * size >= gpu.l2_bytes // 8

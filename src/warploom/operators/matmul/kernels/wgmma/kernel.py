@@ -87,7 +87,8 @@ def output_arguments(out: EpilogueOperands, spec: GemmSpec) -> EpilogueOperands:
     halves = 2 if spec.output.epilogue.gated and len(out.biases) < 2 else 1
 
     def matrix(array: Strided | None, by_tma: bool) -> Sized | None:
-        return array and Sized(array, ("out_batches", "M", "N"), minor if by_tma else None)
+        sizes = "out_batches", "M", "N"
+        return Sized(array, sizes, minor if by_tma else None) if array else None
 
     return out._replace(
         d=matrix(out.d, spec.route == "tma"),
