@@ -18,6 +18,7 @@ from warploom.operators.matmul.problem import Matmul
 from warploom.tuning.folder import Folder
 from warploom.tuning.report import render_report
 from warploom.tuning.results import Limits, Result, Score, Trial
+from warploom.tuning.summary import titles
 
 HOSTILE = '</th><script>document.title="owned"</script><img src=x> ../../{{ 7*7 }}'
 SPLIT = fake(9, split_k=4)
@@ -46,6 +47,12 @@ RESULTS = [
         MEASURED, card=CardKind(HOSTILE, (9, 0), 132), measured=False, vendor_score=None
     ),
 ]
+
+
+def test_titles_name_their_operators_only_if_there_are_several():
+    dot = dataclasses.replace(MEASURED, problem=Dot(64, 256), spelled="rows=64 k=256")
+    assert titles([MEASURED]) == ["TN M=768 N=48 K=8192"]
+    assert titles([MEASURED, dot]) == ["matmul TN M=768 N=48 K=8192", "dot rows=64 k=256"]
 
 
 class Page(HTMLParser):

@@ -123,7 +123,8 @@ class _Watcher(TorchDispatchMode):
 
 def _request_of(op: Any, args: Any, kwargs: Any) -> Request | None:
     name = op._opname.removesuffix("_")
-    if op in DEFINED and args[0].is_meta:  # on any other device, the call reports itself
+    # On any device but meta, a call of ours reports itself.
+    if op in DEFINED and any(isinstance(x, torch.Tensor) and x.is_meta for x in args):
         return DEFINED[op].request(*args, **kwargs)
     if op.namespace == "aten" and name.startswith(_FUSED_ATTENTION):
         return _attention_request(op, aten.named(op, args, kwargs))

@@ -49,8 +49,13 @@ def title(result: Result) -> str:
 
 
 def titles(results: Sequence[Result]) -> list[str]:
-    """Each result's title, with its types and layout where the sizes alone are shared."""
+    """Each result's title, with its operator, types and layout where the sizes do not tell."""
     short = [title(result) for result in results]
+    if len({result.problem.op for result in results}) > 1:
+        ops = (result.problem.op for result in results)
+        short = [
+            text if op in text else f"{op} {text}" for op, text in zip(ops, short, strict=True)
+        ]
     uses = Counter(short)
     return [
         text if uses[text] == 1 else f"{text} ({spell(result.problem)})"

@@ -96,3 +96,13 @@ def test_the_custom_operators_pass_opcheck():
     torch.library.opcheck(
         torch.ops.warploom.add_layer_norm, (x, residual, weight, bias), test_utils=tests
     )
+
+
+def test_both_passes_are_recorded_on_meta():
+    x = torch.empty(4, WIDTH, device="meta", requires_grad=True)
+    with wt.record() as recording:
+        wt.rms_norm(x).sum().backward()
+    assert [(p.op, p.backward) for p in recording.counts] == [
+        ("rms_norm", False),
+        ("rms_norm", True),
+    ]
