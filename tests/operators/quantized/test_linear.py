@@ -55,6 +55,22 @@ def test_any_view_of_x_is_exact(view, place):
 
 
 @everywhere
+@pytest.mark.parametrize("rows", [1, 40], ids=["mma", "wgmma"])
+def test_scales_are_exact_over_their_stated_range_and_never_quietly_wrong_past_it(rows, place):
+    device, random = device_of(place), torch.Generator().manual_seed(0)
+    packed = torch.randint(-(2**31), 2**31, (N, K // 8), dtype=torch.int32, generator=random)
+    scales = (2.0 ** torch.tensor([-93, 26, 27]).repeat(N // 3)).bfloat16()[:, None]
+    weight = wl.QuantizedWeight.from_compressed_tensors(packed.to(device), scales.to(device))
+    x = integers(rows, K, device=device)
+
+    found = wl.linear(x, weight, out_dtype=wl.f32).double()
+
+    is_right = found == x.double() @ weight.dequantize().double().T
+    assert is_right[:, 0::3].all() and is_right[:, 1::3].all()
+    assert (is_right | ~found.isfinite()).all()
+
+
+@everywhere
 def test_every_term_at_once_in_place(place):
     device = device_of(place)
     (weight, values), x = exact_weight(device), integers(2, 3, K, device=device)

@@ -74,7 +74,7 @@ RATES = Rates()
 @dataclass(frozen=True, slots=True)
 class _Launch:
     spec: QuantizedSpec
-    grid: tuple[int, int]  # of clusters' tiles
+    grid: tuple[int, int]  # of tiles
     steps: int
     resident: int  # how many clusters run at once
 
