@@ -13,7 +13,7 @@ from warploom.ir.dtypes import e4m3
 from warploom.library import spell
 from warploom.operators.conv.problem import Conv2d
 from warploom.operators.matmul.problem import Matmul
-from warploom.tuning.bench import Settings
+from warploom.tuning.bench import BenchOptions
 from warploom.tuning.scores import Row
 
 LEAST = 0.5
@@ -58,7 +58,7 @@ def main() -> None:
     parser.add_argument("--json", type=Path, help="write each row there, as `warploom bench` does")
     json_path = parser.parse_args().json
     rows = [Row(p, spell(p), group) for group, problems in GROUPS.items() for p in problems]
-    rows = run_and_print(rows, Settings(), " ".join(["python", *sys.argv]), json_path)
+    rows = run_and_print(rows, BenchOptions(), " ".join(["python", *sys.argv]), json_path)
     worst = {g: min(row.untuned_ratio or 0 for row in rows if row.group == g) for g in GROUPS}
     finish([at_least(f"{group}, worst row", ratio, LEAST) for group, ratio in worst.items()])
 

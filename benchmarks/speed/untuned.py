@@ -18,7 +18,7 @@ from warploom.library import spell
 from warploom.operators.attention.problem import Attention
 from warploom.operators.conv.problem import Conv2d
 from warploom.operators.matmul.problem import Matmul
-from warploom.tuning.bench import Settings
+from warploom.tuning.bench import BenchOptions
 from warploom.tuning.scores import Ratios, Row
 
 SEED = 20261227
@@ -137,7 +137,7 @@ def main() -> None:
     if options.list:
         print("\n".join(row.name for row in drawn))
         return
-    rows = run_and_print(drawn, Settings(), " ".join(["python", *sys.argv]), options.json)
+    rows = run_and_print(drawn, BenchOptions(), " ".join(["python", *sys.argv]), options.json)
     met = [at_least("rows with a right answer", sum(not row.faults for row in rows), len(rows))]
     for group in groups:
         mean, worst = TARGETS[group]

@@ -92,7 +92,7 @@ def persist(
             yield Grant(requested_bytes, 0, 0, 0.0)
             return
         hit_ratio = min(1.0, granted_bytes / max(competing_bytes, 1))
-        window = attributes.Window(card.ordinal, address, window_bytes, hit_ratio)
+        window = attributes.AccessPolicyWindow(card.ordinal, address, window_bytes, hit_ratio)
         if handle is not None:
             scope.enter_context(_stream_window(handle, window))
         attributes.open_windows.append(window)
@@ -245,7 +245,7 @@ def _set_limit(state: _SetAside, needed_bytes: int) -> None:
 
 
 @contextlib.contextmanager
-def _stream_window(stream: int, window: attributes.Window) -> Iterator[None]:
+def _stream_window(stream: int, window: attributes.AccessPolicyWindow) -> Iterator[None]:
     """Give the window to every kernel on `stream`, then put back the one it had."""
     with runtime.on_device(window.device):
         before = attributes.exchange_stream_window(stream, window.value)

@@ -66,7 +66,9 @@ def test_hipblaslt_flags_are_column_major_and_mix_with_ours(asked, capsys):
 
     ((problems, settings),) = asked
     assert problems == [Matmul(48, 768, 320, bias=True)]
-    assert settings == bench.Settings(device=1, rounds=9, iterations=40, cover_bytes=0, quick=True)
+    assert settings == bench.BenchOptions(
+        device=1, rounds=9, iterations=40, cover_bytes=0, quick=True
+    )
     assert "M=768 N=48 K=320" in capsys.readouterr().out
 
 

@@ -63,7 +63,7 @@ def test_it_tunes_appears_in_the_report_and_is_served(workload, tmp_path, monkey
 
 def test_it_is_timed_beside_its_baseline():
     pytest.importorskip("torch")
-    settings = bench.Settings(rounds=1, iterations=1)
+    settings = bench.BenchOptions(rounds=1, iterations=1)
     row = bench.measure(Row(Pick(3, 40, 6), "toy"), H100, settings, "cpu")
     assert (row.faults, row.notes, row.peer) == ([], [], "torch")
     assert row.untuned_us and row.error < 1e-5

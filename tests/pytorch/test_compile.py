@@ -12,7 +12,7 @@ from torch._inductor.utils import run_and_get_code
 import warploom.torch as wt
 from warploom.calls.torch_ops import TorchOp
 from warploom.torch.inductor.editing import arguments
-from warploom.torch.sites import Site
+from warploom.torch.sites import LaunchSite
 
 
 class Mlp(nn.Module):
@@ -251,7 +251,7 @@ def test_compiled_code_launches_without_the_dispatcher_or_the_checks(device, dyn
 
 
 def test_a_call_site_tells_apart_arguments_that_were_first_one_tensor():
-    site, (x, y) = Site("dot"), integers("cpu", 2, 8, dtype=torch.float32)
+    site, (x, y) = LaunchSite("dot"), integers("cpu", 2, 8, dtype=torch.float32)
     for other in x, y:
         assert site.call(x, other, None, None, None) == x @ other
 

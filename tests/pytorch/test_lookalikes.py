@@ -12,7 +12,7 @@ import warploom as wl
 import warploom.torch as wt
 from warploom.torch.inductor import InductorPass
 from warploom.torch.pre_grad import PreGradPass, loss
-from warploom.torch.sites import Site
+from warploom.torch.sites import LaunchSite
 
 aten = torch.ops.aten
 
@@ -118,7 +118,7 @@ def test_a_cache_is_written_where_pytorch_writes_it(start, elsewhere, problems):
 
 
 def test_compiled_code_refuses_a_view_of_a_freed_storage():
-    site, x, y = Site("dot"), torch.ones(40)[32:], torch.ones(8)
+    site, x, y = LaunchSite("dot"), torch.ones(40)[32:], torch.ones(8)
     assert site.call(x, y, None, None, None) == 8
     x.untyped_storage().resize_(0)
     with pytest.raises(wl.Error, match="freed"):

@@ -16,13 +16,13 @@ from warploom.operators.conv.problem import Conv2d
 from warploom.operators.dot.problem import Dot
 from warploom.operators.matmul.problem import Matmul
 from warploom.tuning import bench
-from warploom.tuning.bench import Settings, measure
+from warploom.tuning.bench import BenchOptions, measure
 from warploom.tuning.health import Health
 from warploom.tuning.scores import Row
 
 torch = pytest.importorskip("torch")
 
-ONCE = Settings(rounds=1, iterations=1)
+ONCE = BenchOptions(rounds=1, iterations=1)
 TUNED = replace(ONCE, folders=(Path("tuned"),))
 ROW = Row(Matmul(72, 16, 16), "row")
 CRASHING_WORKER = """
@@ -150,7 +150,7 @@ def test_rows_are_timed_on_the_gpu():
         Dot(64, 256, e4m3, e4m3),
     ]
 
-    before, *rows, _ = bench.bench([Row(p, "") for p in problems], Settings(rounds=3))
+    before, *rows, _ = bench.bench([Row(p, "") for p in problems], BenchOptions(rounds=3))
 
     assert isinstance(before, Health)
     assert [row.faults for row in rows] == [[], [], []]

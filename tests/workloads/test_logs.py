@@ -21,7 +21,7 @@ from warploom.ir.dtypes import bf16, e4m3, e5m2, f16, f32
 from warploom.operators.conv.gradient.problem import InputGradient, WeightGradient
 from warploom.operators.conv.problem import Conv2d
 from warploom.operators.matmul.problem import Matmul
-from warploom.workloads import Settings, parse_bench_flags
+from warploom.workloads import TemplateOptions, parse_bench_flags
 
 BENCH = "hipblaslt-bench -m 64 -n 32 -k 16 "
 PLAIN = Matmul(32, 64, 16, a=f16, b=f16, out=f16, trans_b=False)
@@ -323,7 +323,7 @@ def test_flags_give_a_problem_settings_and_files():
     workload, files = parse_bench_flags([*flags.split(), "--yaml", "c d.yaml", "--device", "1"])
     (entry,) = workload.entries
     assert (entry.problem, entry.split_k, entry.source) == (PLAIN, (2, 4), "command line")
-    assert workload.settings == Settings(
+    assert workload.settings == TemplateOptions(
         cold_iterations=0, iterations=50, rotating_mib=64, device=1
     )
     assert files == ["a.csv", "b.csv", "c d.yaml"]
@@ -332,11 +332,11 @@ def test_flags_give_a_problem_settings_and_files():
 @pytest.mark.parametrize(
     ("flags", "settings"),
     [
-        ("", Settings()),
-        ("--iters 0 --cold_iters 0", Settings()),
-        ("--requested_solution -1", Settings(algo_method="all")),
-        ("--requested_solution 8", Settings(algo_method="heuristic", requested_solutions=8)),
-        ("--algo_method index", Settings(algo_method="heuristic")),
+        ("", TemplateOptions()),
+        ("--iters 0 --cold_iters 0", TemplateOptions()),
+        ("--requested_solution -1", TemplateOptions(algo_method="all")),
+        ("--requested_solution 8", TemplateOptions(algo_method="heuristic", requested_solutions=8)),
+        ("--algo_method index", TemplateOptions(algo_method="heuristic")),
     ],
 )
 def test_flags_that_only_set_the_timing_give_no_problem(flags, settings):

@@ -9,7 +9,7 @@ from workload_files import LINEAR, LOGIC, TEMPLATE
 from warploom import workloads
 from warploom.ir.dtypes import bf16, e4m3, e5m2, f16, f32
 from warploom.operators.matmul.problem import Matmul
-from warploom.workloads import Settings
+from warploom.workloads import TemplateOptions
 
 
 def template(kind="", config="", tuning="", size="[64, 32, 1, 16]"):
@@ -24,14 +24,14 @@ def test_a_bare_template_has_the_defaults_of_find_exact(read):
     (entry,) = workload.entries
     assert entry.problem == Matmul(32, 64, 16, 2, f32, f32, f32, trans_a=False, trans_b=False)
     assert (entry.spelled, entry.split_k) == ("NN M=64 N=32 K=16 batch=2", (0,))
-    assert workload.settings == Settings(True, False, False, 20, 100, 512, "all", None, 0)
+    assert workload.settings == TemplateOptions(True, False, False, 20, 100, 512, "all", None, 0)
 
 
 def test_settings_become_typed_values(read):
     config = 'ColdIter: 0, Iter: "40", AlgoMethod: Heuristic, RequestedSolutions: 16, Device: 3'
     text = template(config=f"{config}, RotatingBuffer: -1", tuning="SplitK: [8, 0, 2, 8]")
     workload = read(f"{text}CreateLogic:\nUpdateGrid: {{}}\n")
-    assert workload.settings == Settings(True, True, True, 0, 40, 0, "heuristic", 16, 3)
+    assert workload.settings == TemplateOptions(True, True, True, 0, 40, 0, "heuristic", 16, 3)
     assert workload.entries[0].split_k == (0, 2, 8)
 
 

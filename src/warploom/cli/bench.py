@@ -14,7 +14,7 @@ from warploom.cli.terminal import Groups, in_groups, print_columns
 from warploom.errors import Error
 
 if TYPE_CHECKING:
-    from warploom.tuning.bench import Settings
+    from warploom.tuning.bench import BenchOptions
     from warploom.tuning.scores import Group, Row
     from warploom.workloads import Entry
 
@@ -52,7 +52,7 @@ def bench(
 ) -> None:
     """Time the operators beside the vendor library, untuned and as WARPLOOM_TUNING tunes them."""
     from warploom import dispatch, workloads
-    from warploom.tuning.bench import Settings
+    from warploom.tuning.bench import BenchOptions
 
     flagged, files = workloads.parse_bench_flags(words or [])
     for path in filter(None, (json_path, csv_path)):
@@ -77,7 +77,7 @@ def bench(
         return next((value for value in stated if value is not None), None)
 
     rotating_mib = setting("rotating_mib")
-    settings = Settings(
+    settings = BenchOptions(
         folders=dispatch.tuning_folders(),
         device=setting("device") or 0,
         rounds=rounds,
@@ -96,7 +96,7 @@ def bench(
 
 def run_and_print(
     rows: Sequence["Row"],
-    settings: "Settings",
+    settings: "BenchOptions",
     command: str,
     json_path: Path | None = None,
     csv_path: Path | None = None,

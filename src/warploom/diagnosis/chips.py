@@ -44,7 +44,7 @@ _CHIPS = {
 
 
 @dataclass(frozen=True, slots=True)
-class Limits:
+class Ceilings:
     """A card's ceilings. `measured` names those that were measured just now."""
 
     gpu: Gpu
@@ -53,8 +53,8 @@ class Limits:
     measured: tuple[str, ...] = ()
 
     @staticmethod
-    def typical(gpu: Gpu) -> "Limits":
-        return Limits(gpu, chip_for(gpu.capability).mhz)
+    def typical(gpu: Gpu) -> "Ceilings":
+        return Ceilings(gpu, chip_for(gpu.capability).mhz)
 
     @property
     def chip(self) -> Chip:

@@ -10,7 +10,7 @@ from typing import Any
 
 from warploom import dispatch, ir, runtime
 from warploom.diagnosis import chips, files, measuring, programs
-from warploom.diagnosis.chips import Limits
+from warploom.diagnosis.chips import Ceilings
 from warploom.diagnosis.comparison import Comparison
 from warploom.diagnosis.report import Explanation
 from warploom.diagnosis.subject import Subject
@@ -112,7 +112,7 @@ def _explained(subjects: Sequence[Subject], setting: _Setting, insist: bool) -> 
     if device is None or first.load is None:
         if insist:
             raise Error(f"cannot time {first.label} without its grid, block and arguments.")
-        limits = Limits.typical(setting.card_for(first.chip))
+        limits = Ceilings.typical(setting.card_for(first.chip))
         return _longest([Explanation(subject, limits) for subject in subjects])
     uses_tensor_cores = any(subject.uses_tensor_cores for subject in subjects)
     limits = measuring.card_limits(device, uses_tensor_cores)

@@ -13,7 +13,7 @@ import numpy as np
 
 from warploom import dispatch
 from warploom.diagnosis import programs
-from warploom.diagnosis.chips import Limits
+from warploom.diagnosis.chips import Ceilings
 from warploom.diagnosis.subject import ArrayInfo, Subject
 from warploom.diagnosis.work import Region
 from warploom.errors import Error
@@ -93,7 +93,7 @@ def refuse_overruns(subject: Subject, regions: Sequence[Region]) -> None:
 
 
 @functools.cache
-def card_limits(device: int, tensor_cores: bool = False) -> Limits:
+def card_limits(device: int, tensor_cores: bool = False) -> Ceilings:
     """The card's description, with its bandwidth and the floor of a launch as they are now.
 
     With `tensor_cores`, also the rate of the library's own large bfloat16 product.
@@ -110,7 +110,7 @@ def card_limits(device: int, tensor_cores: bool = False) -> Limits:
     rate = driver.api().CUdevice_attribute.CU_DEVICE_ATTRIBUTE_CLOCK_RATE
     khz = driver.call("cuDeviceGetAttribute", rate, driver.call("cuDeviceGet", device))
     gpu = dataclasses.replace(dispatch.gpu_at(device), bytes_per_us=bytes_per_us)
-    return Limits(gpu, khz / 1000, launch_us, measured=("bandwidth", "launch"))
+    return Ceilings(gpu, khz / 1000, launch_us, measured=("bandwidth", "launch"))
 
 
 def upload_copies(timer: TimingStream, memory: ArrayInfo, count: int) -> Sequence[int]:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from warploom.diagnosis.accesses import LINE_BYTES, SECTOR_BYTES
-from warploom.diagnosis.chips import WARP_THREADS, Limits
+from warploom.diagnosis.chips import WARP_THREADS, Ceilings
 from warploom.diagnosis.opcodes import (
     CACHED_LATENCY,
     GLOBAL_LATENCY,
@@ -67,7 +67,7 @@ class Estimate:
 
 
 class TimeModel:
-    def __init__(self, subject: Subject, work: LaunchCounts, limits: Limits) -> None:
+    def __init__(self, subject: Subject, work: LaunchCounts, limits: Ceilings) -> None:
         self.subject, self.work, self.limits = subject, work, limits
         self.is_global, self.is_shared, self.is_local, self.converts = map(
             work.of_kind, ("global", "shared", "local", "conversion")

@@ -5,7 +5,7 @@ import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 
 from warploom.diagnosis import verdict, wording
-from warploom.diagnosis.chips import Limits
+from warploom.diagnosis.chips import Ceilings
 from warploom.diagnosis.metrics import gather
 from warploom.diagnosis.model import TimeModel
 from warploom.diagnosis.opcodes import PIPE_NAMES
@@ -34,7 +34,7 @@ class Explanation:
     is not known, and `measured_us` if the kernel was not timed.
     """
 
-    def __init__(self, subject: Subject, limits: Limits) -> None:
+    def __init__(self, subject: Subject, limits: Ceilings) -> None:
         self._model = TimeModel(subject, survey(subject, limits), limits)
         self._metrics = gather(self._model)
         self._estimate = self._model.estimate()

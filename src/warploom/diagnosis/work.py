@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from warploom.diagnosis import chips
-from warploom.diagnosis.chips import WARP_THREADS, Limits, Occupancy
+from warploom.diagnosis.chips import WARP_THREADS, Ceilings, Occupancy
 from warploom.diagnosis.decoding import DecodedInstruction, prepare
 from warploom.diagnosis.footprints import footprint_bytes
 from warploom.diagnosis.opcodes import writes_memory
@@ -80,7 +80,7 @@ class Region:
     end: int
 
 
-def survey(subject: Subject, limits: Limits) -> LaunchCounts:
+def survey(subject: Subject, limits: Ceilings) -> LaunchCounts:
     """Follows the first, middle and last warps and blocks, and more between any that differ."""
     entry, chip = subject.entry, limits.chip
     block = subject.block or (entry.threads or ASSUMED_THREADS, 1, 1)

@@ -15,7 +15,7 @@ from warploom.ir.verify import ESCAPED
 from warploom.lang.builder import Builder
 
 # A buffer's name, or the name of the whole space where buffers may overlap.
-Place = str
+MemoryName = str
 
 
 def inline_snapshots(
@@ -48,7 +48,7 @@ class _Staleness:
     def __init__(self, body: ir.Block, snapshots: set[ir.Var], overlapping: set[str]) -> None:
         self.snapshots = snapshots
         self.kept: set[ir.Var] = set()
-        self._reads: dict[ir.Var, set[Place]] = {}
+        self._reads: dict[ir.Var, set[MemoryName]] = {}
         self._fresh: set[ir.Var] = set()
         allocs = [stmt.buffer for stmt in walk.statements(body) if isinstance(stmt, ir.Alloc)]
         self._aliased = overlapping | {name for b in allocs if b.over for name in (b.name, b.over)}
@@ -77,7 +77,7 @@ class _Staleness:
                 self._block(inner, visible)
         self._fresh -= visible - outer
 
-    def _places(self, buffer: ir.Buffer) -> set[Place]:
+    def _places(self, buffer: ir.Buffer) -> set[MemoryName]:
         places = {"aliased memory" if buffer.name in self._aliased else buffer.name}
         if buffer.space != "local" and not buffer.constant:
             places.add("synchronised memory")

@@ -28,7 +28,7 @@ _PLAIN = {False: _List(), True: _List(_DEPENDENT)}
 
 
 @dataclass(eq=False, slots=True)
-class Window:
+class AccessPolicyWindow:
     """Addresses, `hit_ratio` of which stay in L2 once the creating thread's kernels touch them."""
 
     device: int
@@ -49,7 +49,7 @@ class Window:
 
 
 # Of every thread, oldest first. A launch looks no further when it finds this empty.
-open_windows: list[Window] = []
+open_windows: list[AccessPolicyWindow] = []
 
 
 def plain(dependent: bool) -> bytes:

@@ -1,5 +1,5 @@
 """Steps that change how a sequential program runs, and never what it computes."""
 
-from warploom.schedule.schedule import Schedule, Step
+from warploom.schedule.schedule import AppliedStep, Schedule
 
-__all__ = ["Schedule", "Step"]
+__all__ = ["AppliedStep", "Schedule"]

@@ -34,7 +34,7 @@ from warploom.schedule import (
 
 
 @dataclass(frozen=True, slots=True)
-class Step:
+class AppliedStep:
     """One call of a step. It prints as that call."""
 
     name: str
@@ -62,7 +62,7 @@ class Schedule:
             )
         tree.refuse_while_loops(proc)
         self._proc = proc
-        self._steps: tuple[Step, ...] = ()
+        self._steps: tuple[AppliedStep, ...] = ()
         self._marks: tuple[pipelining.Mark, ...] = ()
         self._notes: tuple[str, ...] = ()
 
@@ -72,7 +72,7 @@ class Schedule:
         return self._proc
 
     @property
-    def steps(self) -> tuple[Step, ...]:
+    def steps(self) -> tuple[AppliedStep, ...]:
         return self._steps
 
     @property
@@ -240,7 +240,7 @@ class Schedule:
 
         Those blocks form a cluster, and each loads a part of the tile for all of them.
         """
-        step = Step("multicast", (buffer,), {"across": across, "blocks": blocks})
+        step = AppliedStep("multicast", (buffer,), {"across": across, "blocks": blocks})
         return self._marked(step, pipelining.Multicast(buffer, across, blocks))
 
     def persistent(self, *names: str, group: int | None = None) -> Schedule:
@@ -249,7 +249,7 @@ class Schedule:
         Tiles go in the order of these loops, the last fastest, inside any other block loops. With
         `group`, the last two are walked `group` rows at a time, so that tiles share operands in L2.
         """
-        step = Step("persistent", names, {} if group is None else {"group": group})
+        step = AppliedStep("persistent", names, {} if group is None else {"group": group})
         return self._marked(step, pipelining.Persistent(names, group))
 
     def pipeline(
@@ -286,7 +286,7 @@ class Schedule:
         It is "evict_first", "evict_last" or "evict_normal", for `fraction` of the lines. This step
         alone may follow `pipeline`. Measure it: a policy can lose as well as win.
         """
-        step = Step(
+        step = AppliedStep(
             "cache_policy", (buffer, priority), {} if fraction == 1 else {"fraction": fraction}
         )
         return self._then(step, policies.cache_policy(self._proc, buffer, priority, fraction))
@@ -302,7 +302,7 @@ class Schedule:
         result._notes = (*notes, *result._notes)
         return result
 
-    def _marked(self, step: Step, mark: pipelining.Mark) -> Schedule:
+    def _marked(self, step: AppliedStep, mark: pipelining.Mark) -> Schedule:
         def check(proc: ir.Proc) -> ir.Proc:
             pipelining.check_marks(proc, (*self._marks, mark))
             return proc
@@ -315,7 +315,7 @@ class Schedule:
     def _apply(self, step: Callable[..., ir.Proc], /, *args: Any, **options: Any) -> Schedule:
         """Runs `step(proc, *args, **options)`, less the options that are None, and records it."""
         given = {name: value for name, value in options.items() if value is not None}
-        record = Step(step.__name__, args, given)
+        record = AppliedStep(step.__name__, args, given)
         if self._proc.grid is not None:
             raise ScheduleError(
                 f"cannot apply {record}: `{self._proc.name}` is explicit, with its own launch and "
@@ -332,7 +332,7 @@ class Schedule:
             raise ScheduleError(f"cannot apply {record}: {error}") from None
         return self._then(record, proc)
 
-    def _then(self, step: Step, proc: ir.Proc) -> Schedule:
+    def _then(self, step: AppliedStep, proc: ir.Proc) -> Schedule:
         result = copy.copy(self)
         result._proc, result._steps = proc, (*self._steps, step)
         return result

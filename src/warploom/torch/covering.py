@@ -24,7 +24,7 @@ _OUTSIDE = "it runs outside the compiled graphs, after a graph break"
 
 
 @dataclass(frozen=True)
-class Row:
+class CoverageRow:
     """The calls of one operator in one layer. `reason` is None if they run on Warploom."""
 
     layer: str
@@ -39,7 +39,7 @@ class Row:
 class Coverage:
     """What `coverage` found. Layers that differ only in their number share a row."""
 
-    rows: list[Row] = field(default_factory=list)
+    rows: list[CoverageRow] = field(default_factory=list)
     graph_breaks: list[str] = field(default_factory=list)
 
     @property
@@ -64,7 +64,7 @@ class Coverage:
             lines.append(f"{verdict} {figures}  {what}{why}")
         return "\n".join(lines + [f"graph break: {cause}" for cause in self.graph_breaks])
 
-    def _share(self, rows: Sequence[Row], what: str) -> float:
+    def _share(self, rows: Sequence[CoverageRow], what: str) -> float:
         whole = sum(getattr(row, what) for row in self.rows)
         return sum(getattr(row, what) for row in rows) / whole if whole else 0.0
 
@@ -87,7 +87,7 @@ def coverage(model: Callable[..., Any], /, *inputs: Any, **keywords: Any) -> Cov
         breaks = Counter(counters["graph_break"]) - earlier
     finally:
         torch.compiler.reset()
-    rows = [Row(*key, *amounts) for key, amounts in tally.amounts.items()]
+    rows = [CoverageRow(*key, *amounts) for key, amounts in tally.amounts.items()]
     causes = dict.fromkeys(map(_first_lines, breaks))
     return Coverage(sorted(rows, key=lambda row: -row.operations), list(causes))
 

@@ -24,10 +24,10 @@ _ALIGNMENT_MASK = 15  # a kernel is chosen for its operands' addresses modulo 16
 
 Launch = Callable[..., Any]
 
-_sites: "weakref.WeakSet[Site]" = weakref.WeakSet()
+_sites: "weakref.WeakSet[LaunchSite]" = weakref.WeakSet()
 
 
-class Site:
+class LaunchSite:
     """One call of `torch.ops.warploom.<name>`. `call` takes every argument, by position.
 
     `varying` lists the positions of those whose sizes, strides or values are symbolic.

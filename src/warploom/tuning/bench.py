@@ -44,7 +44,7 @@ _SLOWEST_FLOPS_PER_S = 5e11  # a kernel that is slower than this is taken to han
 
 
 @dataclass(frozen=True, slots=True)
-class Settings:
+class BenchOptions:
     """`iterations` and `cover_bytes` left as None follow the problem's time and the card's L2."""
 
     folders: tuple[Path, ...] = ()
@@ -57,7 +57,7 @@ class Settings:
     limit_s: float = 90.0
 
 
-def bench(rows: Sequence[Row], settings: Settings) -> Results:
+def bench(rows: Sequence[Row], settings: BenchOptions) -> Results:
     """The card's health, each row with its measurements filled in, and the health again.
 
     Kernels compile in a pool while earlier rows are timed. A row that crashes or hangs comes back
@@ -69,7 +69,7 @@ def bench(rows: Sequence[Row], settings: Settings) -> Results:
     return _results(rows, gpu, settings)
 
 
-def _results(rows: Sequence[Row], gpu: Gpu, settings: Settings) -> Results:
+def _results(rows: Sequence[Row], gpu: Gpu, settings: BenchOptions) -> Results:
     worker, variants = _Worker(gpu, settings), dict.fromkeys([(), settings.folders])
     child, pool = Child(worker), Compilers(worker, max(1, usable_cores() - 1), beside_timing=True)
     with contextlib.closing(pool), contextlib.ExitStack() as cleanup:
@@ -114,7 +114,7 @@ def usable_gpu(device: int) -> Gpu:
     return dispatch.gpu_at(device)
 
 
-def measure(row: Row, gpu: Gpu, settings: Settings, device: Any) -> Row:
+def measure(row: Row, gpu: Gpu, settings: BenchOptions, device: Any) -> Row:
     """Checks and times one row in this process. On "cpu", ours is the simulator."""
     problem = row.problem
     if not problem.flops:
@@ -176,7 +176,7 @@ class _Ours:
         self,
         problem: Problem,
         gpu: Gpu,
-        settings: Settings,
+        settings: BenchOptions,
         sets: Sequence[Operands],
         expected: Reference,
     ) -> None:
@@ -238,7 +238,7 @@ class _Worker:
     """What the child processes run."""
 
     gpu: Gpu
-    settings: Settings
+    settings: BenchOptions
 
     def compile(self, problem: Problem, folders: Sequence[Path]) -> None:
         precompile(problem, self.gpu, folders)

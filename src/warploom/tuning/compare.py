@@ -22,7 +22,7 @@ class Change:
 
 
 @dataclass(frozen=True, slots=True)
-class Comparison:
+class RunComparison:
     """`apart` counts problems that only one run has, or that one measured and one predicted."""
 
     regressions: list[Change]
@@ -37,7 +37,7 @@ class Comparison:
         return statistics.geometric_mean(ratios) if ratios else None
 
 
-def compare(before: Path, after: Path, least: float = LEAST_DIFFERENCE) -> Comparison:
+def compare(before: Path, after: Path, least: float = LEAST_DIFFERENCE) -> RunComparison:
     """A change counts if it exceeds both `least`, a fraction, and the spread of its timings."""
     old, new = _results(before), _results(after)
     shared = [key for key in old if key in new and old[key].measured == new[key].measured]
@@ -46,7 +46,7 @@ def compare(before: Path, after: Path, least: float = LEAST_DIFFERENCE) -> Compa
             f"{before} and {after} have no problem in common. Only results from the same kind of "
             "card compare, and a measurement never compares with a prediction."
         )
-    comparison = Comparison([], [], [], len(old.keys() | new.keys()) - len(shared))
+    comparison = RunComparison([], [], [], len(old.keys() | new.keys()) - len(shared))
     for key in shared:
         was, now = old[key].score, new[key].score
         if was and (now is None or was.beats(now, least)):

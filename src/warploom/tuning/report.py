@@ -137,8 +137,8 @@ def _roofline(results: Sequence[Result], limits: Limits) -> _Roofline | None:
     if f32 in types:
         peaks["float32, as six 16-bit products"] = limits.tflops / 6
     bandwidth = limits.terabytes_per_s
-    across = _Axis([*(x for _, x, _ in rates), 1, 4 * limits.tflops / bandwidth], _LEFT, _RIGHT)
-    up = _Axis([*(y for _, _, y in rates), 1.5 * max(peaks.values()), 10], _BOTTOM, _TOP)
+    across = _LogAxis([*(x for _, x, _ in rates), 1, 4 * limits.tflops / bandwidth], _LEFT, _RIGHT)
+    up = _LogAxis([*(y for _, _, y in rates), 1.5 * max(peaks.values()), 10], _BOTTOM, _TOP)
     start = max(across.least, up.least / bandwidth)
     roofs = []
     for name, peak in peaks.items():
@@ -160,7 +160,7 @@ def _roofline(results: Sequence[Result], limits: Limits) -> _Roofline | None:
     return _Roofline(across.ticks(), up.ticks(), roofs, points)
 
 
-class _Axis:
+class _LogAxis:
     """A logarithmic axis over whole decades, from `start` to `end` on the page."""
 
     def __init__(self, values: Sequence[float], start: float, end: float) -> None:

@@ -18,7 +18,7 @@ from warploom.tuning.results import Method, Result, Task
 from warploom.tuning.search import stamp
 
 
-def method_of(settings: workloads.Settings | None) -> Method:
+def method_of(settings: workloads.TemplateOptions | None) -> Method:
     """What a template's TestConfig asks for."""
     if settings is None:
         return Method()

@@ -3,12 +3,12 @@
 from warploom.workloads.bench_command import parse_bench_flags
 from warploom.workloads.plain_csv import write_csv
 from warploom.workloads.reading import read
-from warploom.workloads.workload import Entry, Settings, Skipped, Workload, merge
+from warploom.workloads.workload import Entry, Skipped, TemplateOptions, Workload, merge
 
 __all__ = [
     "Entry",
-    "Settings",
     "Skipped",
+    "TemplateOptions",
     "Workload",
     "merge",
     "parse_bench_flags",

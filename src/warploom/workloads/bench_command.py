@@ -10,7 +10,7 @@ from warploom.workloads import bench_options, fields, shell
 from warploom.workloads.bench_options import PROBLEM_SWITCHES, PROBLEM_VALUES, SCALES
 from warploom.workloads.blas import AMD_INDICES
 from warploom.workloads.fields import located, quote
-from warploom.workloads.workload import Finding, Settings, Tally, Workload
+from warploom.workloads.workload import Finding, Tally, TemplateOptions, Workload
 
 _SHORT = {
     "r": "precision",
@@ -134,7 +134,7 @@ def _split(arguments: Sequence[str]) -> _Command:
     return command
 
 
-def _settings(command: _Command) -> Settings:
+def _settings(command: _Command) -> TemplateOptions:
     options = command.options
 
     def value(name: str, least: int = 0) -> int | None:
@@ -149,7 +149,7 @@ def _settings(command: _Command) -> Settings:
     exhaustive = method == "all" or requested == -1
     # Logged commands carry 0 for both counts, which means that they were not set.
     iterations, cold_iterations = value("iters"), value("cold_iters")
-    return Settings(
+    return TemplateOptions(
         cold_iterations=None if iterations == 0 and not cold_iterations else cold_iterations,
         iterations=iterations or None,
         rotating_mib=None if rotating is None else max(rotating, 0),

@@ -58,7 +58,7 @@ def _column(cell: str) -> str:
     return next((word for word in joined if word in _USED or word in _ALIASES), _last_word(name))
 
 
-class Table:
+class RowFinder:
     """Follows the headers of one file, and finds the rows under them."""
 
     def __init__(self) -> None:

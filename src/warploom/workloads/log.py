@@ -75,7 +75,7 @@ def _formats() -> list[_Format]:
         _Format("tunableop_", tunableop.find, tunableop.parse, is_cut=tunableop.is_cut),
         _Format("{", bench_profile.find, bench_profile.parse, "2 profile"),
         *(_unread(marker, *details) for marker, details in _UNREAD.items()),
-        _Format("", bench_table.Table().find, bench_table.parse, "3 table"),
+        _Format("", bench_table.RowFinder().find, bench_table.parse, "3 table"),
     ]
 
 

@@ -8,7 +8,7 @@ from warploom.ir.dtypes import f32
 from warploom.workloads import fields
 from warploom.workloads.blas import AMD_INDICES, CONVERTED, Gemm, Matrix, split_counts
 from warploom.workloads.fields import LocatedError, located, quote
-from warploom.workloads.workload import Settings, Tally, Workload
+from warploom.workloads.workload import Tally, TemplateOptions, Workload
 from warploom.workloads.yaml_tree import Node, Section
 
 STAGES = ("Bench", "CreateLogic", "UpdateGrid")
@@ -70,14 +70,14 @@ def _note_unknown(section: Section, name: str, known: Sequence[str], tally: Tall
         tally.add([f"the unknown key {quote(key)} in {name} is ignored.{hint}"], source)
 
 
-def _timing(config: Section, tally: Tally) -> Settings:
+def _timing(config: Section, tally: Tally) -> TemplateOptions:
     methods = {name: name for name in ("all", "heuristic", "index")}
     method = config.get("AlgoMethod", "all", fields.choice, methods)
     if method == "index":
         tally.add([f"AlgoMethod: {AMD_INDICES}"], config["AlgoMethod"].source)
     requested = None if method == "all" else config.get("RequestedSolutions", 2, fields.integer, 1)
     rotating = config.get("RotatingBuffer", 512, fields.integer, -fields.MAX_SIZE)
-    return Settings(
+    return TemplateOptions(
         cold_iterations=config.get("ColdIter", 20, fields.integer),
         iterations=config.get("Iter", 100, fields.integer, 1),
         rotating_mib=max(rotating, 0),

@@ -45,7 +45,7 @@ class Skipped:
 
 
 @dataclass(frozen=True, slots=True)
-class Settings:
+class TemplateOptions:
     """Which stages a template runs and how it times them. None leaves the choice to the tuner."""
 
     bench: bool = True
@@ -66,7 +66,7 @@ class Workload:
     entries: tuple[Entry, ...] = ()
     skipped: tuple[Skipped, ...] = ()
     notes: tuple[str, ...] = ()
-    settings: Settings | None = None
+    settings: TemplateOptions | None = None
 
     def warnings(self) -> list[str]:
         """What the user should be told, one line each."""
@@ -112,7 +112,7 @@ class Tally:
                 "limit. Split it into parts."
             )
 
-    def workload(self, settings: Settings | None = None) -> Workload:
+    def workload(self, settings: TemplateOptions | None = None) -> Workload:
         calls: defaultdict[Hashable, Counter[str]] = defaultdict(Counter)
         for key, first in self._first.items():
             if view := key[0]:

@@ -29,7 +29,7 @@ from warploom.lower.tiles.moves import move
 from warploom.lower.tiles.reach import Reach, edges_of
 
 
-class Copy:
+class TileCopy:
     def __init__(self, dst: ir.View, src: ir.View, facts: ir.Facts, target: Target) -> None:
         self.loads = dst.buffer.space == "fragment"
         self.tile, self.memory = (dst, src) if self.loads else (src, dst)

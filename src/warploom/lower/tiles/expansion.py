@@ -13,7 +13,7 @@ from warploom.lang.builder import Builder
 from warploom.lang.snapshots import inline_snapshots
 from warploom.lower.fragments import require_transparent
 from warploom.lower.layouts import assign_layouts
-from warploom.lower.tiles.copies import Copy
+from warploom.lower.tiles.copies import TileCopy
 from warploom.lower.tiles.exchange import Exchange
 from warploom.lower.tiles.reductions import Reduction
 from warploom.lower.tiles.teams import BarrierNumbers, Teams
@@ -89,7 +89,7 @@ class _Expansion:
         dst, src = walk.views(call)
         # In `x[...] += 1`, one holder writes what all have read.
         waits = layout_of(tile).replicas and dst.buffer in self.copied_from - {tile}
-        copy = self.written(Copy(dst, src, self.facts, self.target).write)
+        copy = self.written(TileCopy(dst, src, self.facts, self.target).write)
         return (*self.written(teams.sync), *copy) if waits else copy
 
     def written(self, write: Callable[[], object]) -> ir.Block:

@@ -12,7 +12,7 @@ _SCORE_ERROR = 2.0**-21  # of a float32 score, relative to the sizes that went i
 _TANH_ERROR = 2.0**-10
 
 
-class Block(NamedTuple):
+class QueryBlock(NamedTuple):
     """Some queries of one sequence, for the heads that share one head of keys.
 
     `rows` indexes them in `q` and its like, and `columns` their keys in `k` and `v`.
@@ -48,7 +48,7 @@ def reference(
 
 def blocks(
     problem: Attention, inputs: Mapping[str, Array], scale: float, softcap: float
-) -> Iterator[Block]:
+) -> Iterator[QueryBlock]:
     """Every query once. Packed ones outside the offsets have no keys."""
     xp, device = namespace(inputs["q"]), inputs["q"].device
     for sequence, start, queries, (key_batch, tokens), keys in _sequences(problem, inputs):
@@ -81,7 +81,7 @@ def blocks(
                 weights, lse = _softmax(scores, sinks)
                 finite = xp.where(xp.isinf(scores), 0, scores)
                 errors = weights * (sizes + _SCORE_ERROR * abs(finite))
-                yield Block(
+                yield QueryBlock(
                     rows, columns, q, k, v, scores, weights, lse, errors.sum(-1).clip(None, 1)
                 )
 

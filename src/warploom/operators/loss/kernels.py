@@ -14,7 +14,7 @@ from warploom.operators.norm.kernels import family
 from warploom.operators.norm.kernels.forward import TileKernel
 
 
-class Kernel(TileKernel):
+class _Kernel(TileKernel):
     """`dx` may be `x` itself. A target that is no class makes its row NaN, and is no address."""
 
     def __call__(
@@ -54,7 +54,7 @@ class Kernel(TileKernel):
 
 
 def plan(problem: CrossEntropy, config: Config, operands: Mapping[str, Strided], gpu: Gpu) -> Plan:
-    kernel, arguments = family.kernel_and_arguments(Kernel, problem, config, operands, gpu)
+    kernel, arguments = family.kernel_and_arguments(_Kernel, problem, config, operands, gpu)
     arguments["loss"] = operands["loss"].with_axis(1, 1)
     return Plan((family.launch(kernel, classes=problem.classes, **arguments),))
 

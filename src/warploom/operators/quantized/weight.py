@@ -14,7 +14,12 @@ from warploom.library.problem import check_choice, check_sizes
 from warploom.library.request import window
 from warploom.operators.quantized import checkpoints
 from warploom.operators.quantized.checkpoints import SCALE_TYPES, Checkpoint
-from warploom.operators.quantized.kernels.conversions import Dequantize, FindScales, Pack, Source
+from warploom.operators.quantized.kernels.conversions import (
+    Dequantize,
+    FindScales,
+    Pack,
+    SourceWeight,
+)
 from warploom.operators.quantized.packing import (
     MAX_EXPERTS,
     MXFP4_GROUP_SIZE,
@@ -168,7 +173,7 @@ class QuantizedWeight:
             arrays["order"] = runtime.describe(order)
             order_view = window("order", arrays["order"])
         repeats = math.ceil(source.group_size / size)
-        given = Source(
+        given = SourceWeight(
             source.layout, source.codes, source.scales, source.zeros, k, repeats, order_view
         )
         launch_once([*before, step(Pack(encoding), source=given, packed=views)], arrays, place)

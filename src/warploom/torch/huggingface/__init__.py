@@ -20,7 +20,7 @@ def register_when_imported() -> None:
     if _AWAITED in sys.modules:
         _register()
     else:
-        sys.meta_path.insert(0, _Watcher())
+        sys.meta_path.insert(0, _ImportWatcher())
 
 
 def _register() -> None:
@@ -38,7 +38,7 @@ def _register() -> None:
     ExpertsInterface.register(NAME, experts.forward)
 
 
-class _Watcher(importlib.abc.MetaPathFinder):
+class _ImportWatcher(importlib.abc.MetaPathFinder):
     """Lets the other finders find the awaited module, and registers us after it has run."""
 
     def find_spec(
@@ -46,7 +46,7 @@ class _Watcher(importlib.abc.MetaPathFinder):
     ) -> ModuleSpec | None:
         if name != _AWAITED:
             return None
-        finders = (each for each in sys.meta_path if not isinstance(each, _Watcher))
+        finders = (each for each in sys.meta_path if not isinstance(each, _ImportWatcher))
         spec = next(filter(None, (each.find_spec(name, path, target) for each in finders)), None)
         if spec and spec.loader:
             execute = spec.loader.exec_module

@@ -1,4 +1,4 @@
-"""Having Inductor call our operators through a `Site`, in place of PyTorch's dispatcher."""
+"""Having Inductor call our operators through a `LaunchSite`, in place of PyTorch's dispatcher."""
 
 from typing import Any
 
@@ -51,8 +51,8 @@ class _DirectCall(ir.FallbackKernel):
         arguments, _ = self.unflatten_args(self.inputs, self.constant_args)
         varying = [position for position, each in enumerate(arguments) if _varies(each)]
         site = f"warploom_{self.get_name()}"
-        wrapper.add_import_once("from warploom.torch.sites import Site")
-        wrapper.header.writeline(f"{site} = Site({op.name!r}, {varying})")
+        wrapper.add_import_once("from warploom.torch.sites import LaunchSite")
+        wrapper.header.writeline(f"{site} = LaunchSite({op.name!r}, {varying})")
         self.python_kernel_name = f"{site}.call"
         super().codegen(wrapper)
 

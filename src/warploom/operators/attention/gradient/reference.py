@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from warploom.library.reference import Array, Expected, namespace, roundoff
 from warploom.operators.attention.gradient.problem import SATURATED_LSE, AttentionGradient
-from warploom.operators.attention.reference import Block, blocks
+from warploom.operators.attention.reference import QueryBlock, blocks
 
 _SUM_ERROR = 2.0**-20  # of a float32 sum, relative to the sizes that went into it
 _TANH_ERROR = 2.0**-10
@@ -54,7 +54,7 @@ def reference(
 
 
 def _weights(
-    problem: AttentionGradient, block: Block, lse: Array, scale: float
+    problem: AttentionGradient, block: QueryBlock, lse: Array, scale: float
 ) -> tuple[Array, Array]:
     """The softmax, and how far float32 arithmetic may move each of its elements, relatively."""
     xp, lse = namespace(lse), lse[..., None]

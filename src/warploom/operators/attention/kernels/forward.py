@@ -17,7 +17,7 @@ from warploom.lang import Array, Value
 from warploom.operators.attention.kernels.loads import KeyStream
 from warploom.operators.attention.kernels.sequences import Sequences, Window
 from warploom.operators.attention.kernels.softmax import OnlineSoftmax, Scoring, hide_outside
-from warploom.operators.attention.kernels.work import Order, Scheduler, Work
+from warploom.operators.attention.kernels.work import Order, Scheduler, WorkTile
 from warploom.tile.pipeline import initialize_barriers
 
 ROWS = 64  # of one consumer
@@ -99,12 +99,14 @@ class Forward:
 
 
 class _QueryQueue:
-    """Brings the consumers each tile's queries and its `Work`. One of no steps ends the queue."""
+    """Brings the consumers each `WorkTile` and its queries. A tile of no steps ends the queue."""
 
     def __init__(self, q: Array, shape: tuple[int, int, int], warps: int) -> None:
         self.q, self.ring = q, isa.Ring(shape[0], releases=warps)
         self.stages = lang.alloc(q.dtype, *shape, space="shared", name="queries")
-        self.slots = lang.alloc(i32, _WORK_SLOTS, len(Work._fields), space="shared", name="work")
+        self.slots = lang.alloc(
+            i32, _WORK_SLOTS, len(WorkTile._fields), space="shared", name="work"
+        )
 
     def produce(self, scheduler: Scheduler) -> None:
         cursor, count = self.ring.cursor(), lang.alloc(i32)
@@ -122,12 +124,14 @@ class _QueryQueue:
             cursor.advance()
             count[()] += 1
         cursor.wait_until_empty()
-        for field in range(len(Work._fields)):
+        for field in range(len(WorkTile._fields)):
             self.slots[count[()] % _WORK_SLOTS, field] = 0
         isa.mbarrier_arrive(self.ring.full[cursor.stage])
 
-    def work(self, number: Value) -> Work:
-        return Work(*(self.slots[number % _WORK_SLOTS, n] for n in range(len(Work._fields))))
+    def work(self, number: Value) -> WorkTile:
+        return WorkTile(
+            *(self.slots[number % _WORK_SLOTS, n] for n in range(len(WorkTile._fields)))
+        )
 
     def release(self, cursor: Cursor) -> None:
         isa.sync_warp()

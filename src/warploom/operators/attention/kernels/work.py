@@ -22,7 +22,7 @@ from warploom.operators.attention.problem import Attention
 from warploom.tile.indexing import Divisor
 
 
-class Work(NamedTuple):
+class WorkTile(NamedTuple):
     """One tile of queries, rows `row` to at most `row_end`, and its `steps` tiles of keys.
 
     Those start at `last_key` and go down. `place` is the own place of the first row.
@@ -96,7 +96,7 @@ class Scheduler(NamedTuple):
     tile_rows: int
     tile_keys: int
 
-    def my_tiles(self) -> Iterator[tuple[Work, KeySource]]:
+    def my_tiles(self) -> Iterator[tuple[WorkTile, KeySource]]:
         """A traced loop over this block's tiles."""
         own, blocks = isa.block_index(), isa.grid_size()
         for turn in lang.loops(turn=lang.ceil_div(self.order.total, blocks)):
@@ -104,7 +104,7 @@ class Scheduler(NamedTuple):
             with lang.when(number < self.order.total):
                 yield from self._tile(*self.order.locate(number))
 
-    def _tile(self, batch: Value, head: Value, tile: Value) -> Iterator[tuple[Work, KeySource]]:
+    def _tile(self, batch: Value, head: Value, tile: Value) -> Iterator[tuple[WorkTile, KeySource]]:
         sequences, sequence = self.sequences, batch
         if sequences.cu_seqlens_q is not None:
             sequence, tile = sequences.find_tile(tile, self.tile_rows)
@@ -116,7 +116,7 @@ class Scheduler(NamedTuple):
             last = lang.maximum(self.window.end_key(last_place, keys.length) - 1, 0)
             last_step = lang.let(last // self.tile_keys)
             first_step = lang.maximum(self.window.first_key(place), 0) // self.tile_keys
-            work = Work(
+            work = WorkTile(
                 steps=lang.let(lang.maximum(last_step - first_step + 1, 1), "steps"),
                 last_key=last_step * self.tile_keys,
                 keys=keys.length,

@@ -32,7 +32,7 @@ _E2M1_EXPONENT = 2  # of its largest value, 6
 Layout = Literal["gptq_v1", "along_k", "awq", "mxfp4", "floats"]
 
 
-class Source(NamedTuple):
+class SourceWeight(NamedTuple):
     """A kernel parameter: a weight of `k` columns in another `layout`, viewed with N before K.
 
         layout               codes                      zeros
@@ -62,7 +62,7 @@ class Pack:
 
     encoding: Encoding
 
-    def __call__(self, source: Source, packed: Packed) -> None:
+    def __call__(self, source: SourceWeight, packed: Packed) -> None:
         experts, blocks, rows, _ = packed.codes.shape
         isa.launch(rows // ROW_MULTIPLE, blocks, experts, threads=_THREADS)
         expert, block = isa.block_index("z"), isa.block_index("y")
@@ -201,7 +201,7 @@ def _awq_position(row: Value) -> Value:
     return row % 8 // 2 + 4 * (row % 2)
 
 
-def _stored_code(source: Source, expert: Value, row: Value, k: Value) -> Value:
+def _stored_code(source: SourceWeight, expert: Value, row: Value, k: Value) -> Value:
     if source.layout == "awq":
         return _nibble(source.codes[expert, row // 8, k], _awq_position(row))
     if source.layout == "mxfp4":
@@ -209,7 +209,7 @@ def _stored_code(source: Source, expert: Value, row: Value, k: Value) -> Value:
     return _nibble(source.codes[expert, row, k // 8], k % 8)
 
 
-def _zero(source: Source, expert: Value, row: Value, group: Value) -> Value:
+def _zero(source: SourceWeight, expert: Value, row: Value, group: Value) -> Value:
     if source.layout == "floats":
         return lang.let(lang.cast(source.zeros[expert, row, group], i32), "zero")
     word = source.zeros[expert, row // 8, group]
