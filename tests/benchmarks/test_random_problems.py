@@ -16,7 +16,7 @@ def test_a_random_problem_agrees_with_float64(case):
 
 @pytest.mark.parametrize(
     ("columns", "fault"),
-    [(13, None), (12, "5 of 65 elements are wrong"), (14, "10 bytes outside the output")],
+    [(13, None), (12, "in `d`, 5 of 65 elements"), (14, "10 bytes outside the output")],
 )
 def test_a_column_too_few_or_too_many_is_found(monkeypatch, columns, fault):
     def public_call(problem, operands, **options):
