@@ -89,7 +89,7 @@ def _before_norm(editor: Editor, before: Node, heads: Node) -> Norm | None:
         case Call("permute", [source, [*order, 3]]):
             normed, axes = source, [*order, 3]
         case _:
-            axes = None
+            axes = []
     norm = read_norm(normed)
     if not norm or editor.region(heads) != editor.region(before):
         return None
