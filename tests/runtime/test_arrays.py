@@ -96,7 +96,7 @@ def test_a_result_is_of_the_first_operands_library(torch):
     for first, second in (tensor, ndarray), (ndarray, tensor):
         place = runtime.locate([runtime.describe(first), runtime.describe(second)])
 
-        result = place.finish(place.empty((3, 5), bf16, strides=(1, 8)))
+        result = place.convert(place.empty((3, 5), bf16, strides=(1, 8)))
 
         assert type(result) is type(first)
         array = runtime.describe(result)
@@ -108,7 +108,7 @@ def test_a_result_for_an_unknown_library_is_offered_through_dlpack(torch):
     result = place.empty((2, 3), bf16)
     runtime.describe(result).numpy()[...] = 5
 
-    taken = torch.from_dlpack(place.finish(result))
+    taken = torch.from_dlpack(place.convert(result))
 
     assert torch.equal(taken, torch.full((2, 3), 5, dtype=torch.bfloat16))
 
