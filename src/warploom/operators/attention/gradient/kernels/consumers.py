@@ -176,11 +176,11 @@ class SplitProducts(_Consumers):
         super().__init__(spec, *others)
         self.slopes = lang.alloc(f32, spec.tile_queries // 8, 128, 4, space="shared", name="slopes")
         # They need no release: the next step's are written after this step's dS has come back.
-        self.slope_ring = isa.Ring(1, releases=1, producers=4)
+        self.slopes_written = lang.alloc(isa.mbarrier, space="shared", name="slopes_written")
 
     def init(self) -> None:
         super().init()
-        self.slope_ring.init()
+        isa.mbarrier_init(self.slopes_written, 4)
 
     def run(self, tiles: Queue, steps: Queue) -> None:
         spec, gradients = self.spec, self.gradients
@@ -191,7 +191,6 @@ class SplitProducts(_Consumers):
         for index, (name, width, take_step, output, factor) in enumerate(roles):
             with isa.role(name, range(4 * index, 4 * index + 4), _REGISTERS):
                 self.open(index, steps)
-                self.slope_cursor = self.slope_ring.cursor()
                 for tile in tiles.take_as_warp():
                     sums, own = _zeros(width, "sums"), self.take_keys(0)[index]
                     for step in self.steps(tile):
@@ -209,7 +208,7 @@ class SplitProducts(_Consumers):
         p[...] = self.weights.find(scores, statistics, tile, step, has_edge, 0)
         for own, place in self.slope_vectors(scores):
             isa.copy(place, own)
-        arrive_as_warp(self.slope_ring.full[0])
+        arrive_as_warp(self.slopes_written)
         _start(dv, p, do)
         self.finish_step(tile, step)
 
@@ -219,10 +218,9 @@ class SplitProducts(_Consumers):
         ds = _fragment(self.dtype, columns, "ds")
         q, do, statistics = self.take_queries()
         _start(dp, v, do.T, accumulate=False)
-        self.slope_cursor.wait()
+        isa.mbarrier_wait(self.slopes_written, self.step_cursor.stage % 2)
         for own, place in self.slope_vectors(slopes):
             isa.copy(own, place)
-        self.slope_cursor.advance()
         isa.wgmma_wait(0)
         ds[...] = slopes * (dp - statistics[DELTA])
         self.publish(ds, 0)

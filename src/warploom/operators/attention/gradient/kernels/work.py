@@ -4,8 +4,8 @@ Several tiles of keys add to each tile of dQ, and do so in the order of their nu
 tiles by ticket, in that same order, so a block waits only for tiles that have been started.
 
 All of them go through the queries from the last to the first. Under a causal mask the longest
-tiles then start first, and each follows the tile before at a steady distance.
-Tickets alternate among the heads of a section, to put time between a tile and the one it follows.
+tiles then start first, and each follows the tile before at a steady distance. Tickets alternate
+among the heads of a section, which makes that distance longer than a turn takes.
 """
 
 from collections.abc import Iterator
