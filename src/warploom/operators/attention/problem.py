@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, Self
+from typing import ClassVar, Literal, Self
 
 import numpy as np
 
@@ -36,7 +36,7 @@ class Attention(Problem):
 
     op = "attention"
     sizes = ("batch", "heads", "kv_heads", "queries", "keys", "width")
-    outputs = ("o", "lse")
+    outputs: ClassVar[tuple[str, ...]] = ("o", "lse")
     dynamic = "queries"
 
     batch: int

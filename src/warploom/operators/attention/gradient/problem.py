@@ -37,7 +37,7 @@ class AttentionGradient(Attention):
     @property
     def forward(self) -> Attention:
         """The call that this follows."""
-        return Attention(**vars(self) | {"lse": True})
+        return replace(Attention(**vars(self)), lse=True)
 
     @property
     def flops(self) -> int:

@@ -40,7 +40,7 @@ class Settings:
 def candidates(problem: AttentionGradient, gpu: Gpu, split_k: int) -> list[Config]:
     found = []
     for tile, splits in itertools.product(_TILES, _SPLITS):
-        choices = [Settings(*tile, *buffers, splits) for buffers in _BUFFERS]
+        choices = [Settings(*tile, keys, ds, staged, splits) for keys, ds, staged in _BUFFERS]
         fitting = [s for s in choices if _shared_bytes(problem, s) <= gpu.shared_bytes]
         tiles = problem.batch * problem.kv_heads * ceil_div(problem.mean_lengths[1], tile[1])
         if splits == 1 or (

@@ -85,7 +85,7 @@ class Weights(NamedTuple):
             part[i, j] = rows[lang.minimum(key + i, mask.shape[-1] - 1)]
         return part
 
-    def _exponentials(self, scores: Array, statistics: Array, mask: Array | None) -> Array:
+    def _exponentials(self, scores: Array, statistics: Array, mask: Array | None) -> Any:
         multiplier = self.scoring.multiplier
         if self.scoring.is_additive:
             shifted = lang.fma(scores, multiplier, mask) + statistics[SHIFT]

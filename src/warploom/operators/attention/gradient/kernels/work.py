@@ -53,10 +53,14 @@ class Order(NamedTuple):
         each = min(every, section_teams)
         missing = -every % each
         return Order(
-            every * tiles,
-            *map(Divisor.of, (teams, splits, problem.group)),
-            missing * tiles,
-            *map(Divisor.of, (each * tiles, each, each - missing)),
+            total=every * tiles,
+            teams=Divisor.of(teams),
+            splits=Divisor.of(splits),
+            group=Divisor.of(problem.group),
+            missing=missing * tiles,
+            section_tickets=Divisor.of(each * tiles),
+            section_teams=Divisor.of(each),
+            first_section_teams=Divisor.of(each - missing),
         )
 
     def locate(self, ticket: Value) -> tuple[Value, Value, Value]:
