@@ -102,14 +102,15 @@ class _Exchange:
         self.arrived = lang.alloc(isa.mbarrier, space="shared")
         self.first = isa.cluster_rank() * self.share
         with lang.when(isa.thread_index() == 0):
-            count = lang.maximum(lang.minimum(self.vectors - self.first, self.share), 0)
             isa.mbarrier_init(self.arrived, 1)
-            isa.mbarrier_arrive(self.arrived, expect_bytes=s.splits * count * 4 * (2 + VECTOR))
             isa.fence_mbarrier_init()
         isa.cluster_arrive(relaxed=True)
 
     def send(self, loop: KeyLoop) -> None:
         isa.cluster_wait()
+        with lang.when(isa.thread_index() == 0):
+            count = lang.maximum(lang.minimum(self.vectors - self.first, self.share), 0)
+            isa.mbarrier_arrive(self.arrived, expect_bytes=self.blocks * count * 4 * (2 + VECTOR))
         for vector in shared_among_threads(self.vectors, self.threads):
             owner, place = divmod(vector, self.share)
             parts = loop.result(vector).in_registers()
