@@ -75,8 +75,7 @@ class MmaShape:
 
     @property
     def blocks_per_sm(self) -> int:
-        threads = 32 * max(self.warps, 4)  # registers are dealt to warps in fours
-        by_registers = _SM_REGISTERS // (threads * (self.registers + -self.registers % 8))
+        by_registers = _SM_REGISTERS // (32 * self.warps * (self.registers + -self.registers % 8))
         return min(by_registers, _SM_SHARED_BYTES // (self.shared_bytes + 1024))
 
     @property
