@@ -23,6 +23,8 @@ def pytest_configure(config):
     # Tests run a process a core, so thread pools within them would only contend.
     for name in "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS":
         os.environ.setdefault(name, "1")
+    # Otherwise JAX keeps three quarters of the card from every other test and process.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 
 def pytest_collection_modifyitems(items):
