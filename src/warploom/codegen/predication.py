@@ -26,10 +26,10 @@ def _predicated(part: ir.Assembly, condition: ir.Expr) -> ir.Assembly:
     operands = dict(part.operands)
     tests: list[str] = []
     for n, term in enumerate(_conjuncts(condition)):
-        kind, sides = "ne", (ir.cast(term, i32), ir.Const(0))
+        kind, left, right = "ne", ir.cast(term, i32), ir.as_expr(0)
         if isinstance(term, ir.Op) and term.kind in COMPARISONS and term.args[0].dtype is i32:
-            kind, sides = term.kind, (term.args[0], term.args[1])
-        operands[f"left{n}"], operands[f"right{n}"] = sides
+            kind, (left, right) = term.kind, term.args
+        operands[f"left{n}"], operands[f"right{n}"] = left, right
         joined, earlier = (".and", ", on") if n else ("", "")
         tests.append(f"setp.{kind}{joined}.s32 on, $left{n}, $right{n}{earlier};")
     lines = part.template.splitlines()

@@ -50,7 +50,7 @@ def with_vectors(array: Strided) -> Strided | Contiguous:
 
 def output_rows(name: str, array: Strided) -> Sized:
     """An output whose width is compiled in, so that its stores test no column."""
-    sizes = (*(f"{name}_size{axis}" for axis in range(3)), array.shape[3])
+    sizes: tuple[str | int, ...] = (*(f"{name}_size{axis}" for axis in range(3)), array.shape[3])
     return Sized(array, sizes, axis=3 if array.strides[3] == 1 else None)
 
 

@@ -49,7 +49,8 @@ class Sequences(NamedTuple):
     def key_span(self, sequence: Value) -> Span:
         """Sequences -1 and `count` have no keys."""
         exists = True if self.cu_seqlens_q is None else (sequence >= 0) & (sequence < self.count)
-        start, end = 0, self.keys
+        start: Any = 0
+        end = self.keys
         if self.cu_seqlens_k is not None:
             start, end = (_read(self.cu_seqlens_k, sequence + n, self.keys) for n in (0, 1))
         elif self.cache_seqlens is not None:
