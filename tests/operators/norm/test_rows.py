@@ -9,7 +9,7 @@ import pytest
 from plans import check, everywhere, flipped, spread
 
 import warploom as wl
-from warploom import calls
+from warploom import calls, dispatch
 from warploom.library import GPUS, H100, Config, families
 from warploom.library.reference import reference
 from warploom.operators.norm.problem import MAX_WIDTH, LayerNorm, RmsNorm, Softmax
@@ -66,7 +66,7 @@ def test_long_rows_lie_in_a_cluster(place, problem):
 @pytest.mark.parametrize(("rows", "width"), [(3000, 776), (40, 50257), (40, MAX_WIDTH)])
 def test_many_rows_on_a_gpu(kind, backward, dtype, rows, width):
     problem = kind(rows, width, dtype, backward)
-    check(problem, best(problem), "gpu")
+    dispatch.serve(problem, H100, lambda config: check(problem, config, "gpu"))  # some may spill
 
 
 @everywhere
@@ -143,6 +143,13 @@ REFUSALS = {
 def test_a_wrong_call_is_refused_with_its_cause(message):
     with pytest.raises(wl.Error, match=message):
         REFUSALS[message]()
+
+
+@pytest.mark.parametrize("problem", [LayerNorm(40, 50257), RmsNorm(3000, 776)], ids=str)
+def test_some_candidate_builds_even_if_it_spills(problem):
+    configs = families.candidates(problem, H100)
+    plans = [families.plan(problem, config, problem.operands(), H100) for config in configs]
+    assert any(plan.steps[0].recipe.may_spill for plan in plans)
 
 
 def test_the_widest_unaligned_gradient_builds():

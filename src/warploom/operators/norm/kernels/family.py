@@ -43,7 +43,9 @@ def candidates(problem: Rows, gpu: Gpu, split_k: int) -> list[Config]:
         refused = tiling.cluster > 1 and gpu.capability < (9, 0)
         return refused or not _resident_blocks(problem, tiling, gpu), _time_us(problem, tiling, gpu)
 
-    return [as_config("rows", tiling) for tiling in sorted(found, key=rank)[:_CANDIDATES]]
+    best = sorted(found, key=rank)[:_CANDIDATES]
+    roomy = [replace(tiling, blocks_per_sm=1) for tiling in best[:1]]  # in case the others spill
+    return [as_config("rows", tiling) for tiling in dict.fromkeys(best + roomy)]
 
 
 def _shapes(problem: Rows) -> list[Tiling]:
@@ -98,9 +100,9 @@ def _registers(problem: Rows, tiling: Tiling) -> int:
     words = problem.dtype.size_bytes / 4
     if _loops(problem):
         sums = _column_sums(problem) * (tiling.held <= backward.MOST_HELD)
-        return int(36 + tiling.held * (2.2 + words + sums))
+        return int(36 + 4 * _column_sums(problem) + tiling.held * (2.2 + words + sums))
     if problem.width * problem.dtype.size_bytes % VECTOR_BYTES:  # each element has an address
-        return 32 + 2 * tiling.held
+        return int(32 + 2 * tiling.held + len(problem.vectors()) * (4 + 0.35 * tiling.held))
     others = words * (len(problem.matrices()) > 2) * 1.5
     weights = len(problem.vectors()) * (words if tiling.early_weights else 0.12)
     return int(22 + 4 * problem.reductions_of_a_row + tiling.held * (1 + others + weights))
