@@ -2,9 +2,9 @@
 
     python -m benchmarks.correctness.random_attention [--count N] [--seed S] [--simulate]
 
-A batch shares its options, since compiling is most of the cost. Its cases differ in their sizes,
-heads, windows and offsets. Half of the batches run the configurations that a call would get, and
-half a random candidate. The options are those of `random_problems`.
+A batch shares its options and its kernels, since compiling is most of the cost. Its cases differ in
+their sizes, heads, windows and offsets. Half of the batches run the configurations that their first
+call gets, and half a random candidate. The options are those of `random_problems`.
 """
 
 import contextlib
@@ -18,7 +18,7 @@ from benchmarks.correctness.random_cases import BATCH, Draw
 from warploom import calls, dispatch
 from warploom.errors import Error
 from warploom.ir.dtypes import bf16, f16
-from warploom.library import H100, Problem, families, spell
+from warploom.library import H100, Config, Problem, families, spell
 from warploom.library.reference import Operands, reference
 from warploom.operators.attention.gradient.problem import AttentionGradient
 from warploom.tuning.calls import public_call
@@ -73,9 +73,10 @@ class Checker:
     device: str
 
     def check_batch(self, cases: list[Case]) -> list[str]:
-        return [f"{case}: {fault}" for case in cases if (fault := self.check(case))]
+        configs: dict[str, Config] = {}  # by operator
+        return [f"{case}: {fault}" for case in cases if (fault := self.check(case, configs))]
 
-    def check(self, case: Case) -> str | None:
+    def check(self, case: Case, configs: dict[str, Config]) -> str | None:
         import torch
 
         problem, generator = case.problem, np.random.default_rng(case.seed)
@@ -85,15 +86,21 @@ class Checker:
                 drawn = generator.integers(-total // 4, total * 5 // 4 + 1, problem.batch + 1)
                 operands[name].copy_(torch.from_numpy(np.sort(drawn.clip(0, total))))
         forward = {name: operands[name] for name in problem.forward.operands()}
-        return self.fault(case, problem.forward, forward) or self.fault(case, problem, operands)
+        fault = self.fault(case, problem.forward, forward, configs)
+        return fault or self.fault(case, problem, operands, configs)
 
-    def fault(self, case: Case, problem: Problem, operands: Operands) -> str | None:
-        run = public_call(problem, operands)
-        if case.candidate is not None:
-            gpu = H100 if self.device == "cpu" else dispatch.gpu_at(0)
+    def fault(
+        self, case: Case, problem: Problem, operands: Operands, configs: dict[str, Config]
+    ) -> str | None:
+        gpu = H100 if self.device == "cpu" else dispatch.gpu_at(0)
+        run, is_first = public_call(problem, operands), problem.op not in configs
+        if is_first and case.candidate is None:
+            configs[problem.op] = dispatch.choose(problem, gpu).config
+        else:
             ranked = families.candidates(problem, gpu)
-            config = ranked[int(case.candidate * (len(ranked) - 1))]
-            with contextlib.suppress(Error):  # a candidate may spill, which the tuner passes over
+            drawn = ranked[int((case.candidate or 0) * (len(ranked) - 1))]
+            config = configs.setdefault(problem.op, drawn)
+            with contextlib.suppress(Error):  # it may spill, or not serve these sizes
                 calls.precompile(problem, config, gpu)
                 run = partial(calls.run, problem, config, operands, gpu)
         try:

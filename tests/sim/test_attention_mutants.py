@@ -47,7 +47,7 @@ CASES = {
     "backward, wide": (
         BACKWARD | {"tile_keys": 64, "staged": False},
         {AttentionGradient(1, 3, 3, 8, 70, 32): 1, AttentionGradient(1, 2, 1, 70, 130, 32): 3},
-        r"consumers.py|query_sums.py|mbarrier_arrive\((full_[2-5]|empty_[2-5]|slopes_written)\)",
+        r"consumers.py|query_sums.py|mbarrier_arrive\((full|empty)_[2-5]\)",
     ),
 }
 
@@ -93,12 +93,16 @@ HARMLESS = [
         "with wide heads, this step's slopes show that the other consumer is done with the last dS",
     ),
     (
+        r"barrier_sync: deleted, .* and mbarrier_wait\(full_5\)",
+        "the dS that it waits for next was found from the slopes, which racecheck cannot see",
+    ),
+    (
         r"wgmma_commit: deleted, .* and mbarrier_wait\(empty_5\)",
         "dV joins the group of dK, before any wait that needs it",
     ),
 ]
 # A pattern may also fit a mutant that matters, which would then raise the count.
-MOST_SURVIVORS = {"forward": 10, "backward": 20, "backward, wide": 12}
+MOST_SURVIVORS = {"forward": 10, "backward": 20, "backward, wide": 13}
 
 
 class Run:

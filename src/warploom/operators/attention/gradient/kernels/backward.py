@@ -33,7 +33,7 @@ from warploom.operators.attention.kernels.sequences import Sequences, Span, Wind
 from warploom.operators.attention.kernels.softmax import Scoring
 from warploom.tile.pipeline import initialize_barriers
 
-_STEP_RECORDS = 4  # even, so that a record's place gives its writer and its step's parity
+_STEP_RECORDS = 4  # even, so that a record's place gives its writer
 _PRODUCER_REGISTERS = 24
 
 

@@ -29,6 +29,7 @@ from warploom.operators.attention.gradient.kernels.work import KeyTile, QueryTil
 
 WARPS = THREADS // 32
 _REGISTERS = 240
+_SLOPES_WRITTEN, _SLOPES_READ = 1, 2  # named barriers
 
 
 class Gradients(NamedTuple):
@@ -175,12 +176,6 @@ class SplitProducts(_Consumers):
     def __init__(self, spec: Spec, *others: Any) -> None:
         super().__init__(spec, *others)
         self.slopes = lang.alloc(f32, spec.tile_queries // 8, 128, 4, space="shared", name="slopes")
-        # They need no release: the next step's are written after this step's dS has come back.
-        self.slopes_written = lang.alloc(isa.mbarrier, space="shared", name="slopes_written")
-
-    def init(self) -> None:
-        super().init()
-        isa.mbarrier_init(self.slopes_written, 4)
 
     def run(self, tiles: Queue, steps: Queue) -> None:
         spec, gradients = self.spec, self.gradients
@@ -208,8 +203,9 @@ class SplitProducts(_Consumers):
         p[...] = self.weights.find(scores, statistics, tile, step, has_edge, 0)
         for own, place in self.slope_vectors(scores):
             isa.copy(place, own)
-        arrive_as_warp(self.slopes_written)
+        isa.barrier_arrive(_SLOPES_WRITTEN, THREADS)
         _start(dv, p, do)
+        isa.barrier_sync(_SLOPES_READ, THREADS)
         self.finish_step(tile, step)
 
     def key_step(self, tile: KeyTile, step: QueryTile, v: Array, dk: Array) -> None:
@@ -218,9 +214,10 @@ class SplitProducts(_Consumers):
         ds = _fragment(self.dtype, columns, "ds")
         q, do, statistics = self.take_queries()
         _start(dp, v, do.T, accumulate=False)
-        isa.mbarrier_wait(self.slopes_written, self.step_cursor.stage % 2)
+        isa.barrier_sync(_SLOPES_WRITTEN, THREADS)
         for own, place in self.slope_vectors(slopes):
             isa.copy(own, place)
+        isa.barrier_arrive(_SLOPES_READ, THREADS)
         isa.wgmma_wait(0)
         ds[...] = slopes * (dp - statistics[DELTA])
         self.publish(ds, 0)
