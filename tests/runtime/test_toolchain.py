@@ -115,3 +115,11 @@ def test_an_nvrtc_that_another_library_loaded_is_not_used(tmp_path, loaded):
         "assert f'V{toolchain.versions()[0]}' in ptx, ptx"
     )
     subprocess.run([sys.executable, "-c", script, tmp_path / loaded, SCALE], check=True)
+
+
+def test_nvrtcs_builtins_are_loaded_before_it_looks_for_them():
+    script = (
+        "from warploom.runtime import toolchain; toolchain._library('nvrtc');"
+        "assert 'libnvrtc-builtins' in open('/proc/self/maps').read()"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -215,6 +215,9 @@ def _library(name: str) -> Any:
     advice = f"Run: pip install '{_WHEELS[name]}=={_CUDA_MAJOR}.*'"
     try:
         path = str(_wheel_library(name) or load_nvidia_dynamic_lib(name).abs_path)
+        # NVRTC opens its builtins by name, and release 13.0 does not look beside itself.
+        for builtins in Path(path).parent.glob(f"lib{name}-builtins.so.{_CUDA_MAJOR}.*"):
+            ctypes.CDLL(str(builtins))
         library = ctypes.CDLL(path)
     except (RuntimeError, OSError) as error:
         reason = str(error).partition("\n")[0]
