@@ -14,7 +14,7 @@ from benchmarks.models.cases import LLAMA_1B, LLAMA_3_8B, language_model
 from benchmarks.verdicts import at_least, finish
 from warploom.tuning.timing import interleave
 
-MODELS = {"1b": (LLAMA_1B, 16), "8b": (LLAMA_3_8B, 32)}
+MODELS = {"1b": (LLAMA_1B, 16), "8b": (LLAMA_3_8B, 16)}
 PROMPT_TOKENS, NEW_TOKENS = 256, 256
 ROUNDS = 3
 

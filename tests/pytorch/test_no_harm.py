@@ -29,7 +29,7 @@ def test_a_checkpoint_of_a_compiled_model_holds_every_weight(tmp_path, problems)
     before = copy.deepcopy(model.state_dict())
     with torch.no_grad():
         wt.compile(model)(torch.arange(4)[None])
-    assert [p.n for p in problems if p.k == 32] == [64, 32, 64, 32, 32], "layers were joined"
+    assert [p.n for p in problems if p.op == "matmul"] == [64, 32, 64, 32, 32], "layers were joined"
 
     accelerator = accelerate.Accelerator(cpu=True)
     accelerator.save_model(model, tmp_path / "model")

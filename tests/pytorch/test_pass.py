@@ -200,9 +200,9 @@ def test_batched_scaled_and_weighted_products_are_routed():
 
 def test_what_we_cannot_serve_stays_with_pytorch():
     def block(x, weight, image, taps):
-        return x[0].double() @ weight.double().T, F.conv_transpose2d(image, taps)
+        return x[0].double() @ weight.double().T, F.conv3d(image[None], taps[None])
 
-    left = rewritten(block, X, W, FEATURES, TAPS)
+    left = rewritten(block, X, W, IMAGE, (2, 1, 3, 3))
     assert "mm" in left and "convolution" in left
 
 

@@ -4,9 +4,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from exact import BF16
+from torch._subclasses import FakeTensorMode
 from torch.testing._internal.two_tensor import TwoTensor
 
 import warploom.torch as wt
+from warploom.torch import aten
 from warploom.torch.pre_grad import PreGradPass, attention, loss
 
 sdpa = F.scaled_dot_product_attention
@@ -190,3 +192,19 @@ def test_attention_on_a_subclass_or_under_vmap_stays_with_pytorch(problems):
     assert_near(compiled(lambda *x: sdpa(*x))(*pairs).a, sdpa(*inputs))
     assert_near(compiled(torch.vmap(sdpa))(*(x[None] for x in inputs))[0], sdpa(*inputs))
     assert not problems
+
+
+@pytest.mark.parametrize("capability, is_ours", [((9, 0), True), ((8, 0), False), ((10, 0), False)])
+def test_a_card_without_wgmma_keeps_pytorchs_attention(capability, is_ours, monkeypatch):
+    monkeypatch.setattr(aten, "_capability", lambda device: capability)
+    graph = torch.fx.Graph()
+    call = graph.call_function(sdpa, tuple(map(graph.placeholder, "qkv")))
+    with FakeTensorMode():
+        for node in graph.nodes:
+            node.meta["example_value"] = torch.empty(2, 2, 5, 16, device="cuda:0", dtype=BF16)
+    graph.output(call)
+
+    PreGradPass()(graph)
+
+    assert (call in graph.nodes) is not is_ours
+    assert aten.why_left(call) == (None if is_ours else "cuda:0 is not a Hopper GPU")

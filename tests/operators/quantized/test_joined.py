@@ -18,7 +18,7 @@ WGMMA = Config.of("wgmma", tile_m=64, tile_n=16, stages=2, consumers=1, split_k=
 CASES = {
     "mma": ((64, 32, 32, 16), "relu", MMA, 1),
     "mma gate": ((48, 48), "swiglu", MMA, 1),
-    "mma, off its blocks": ((48, 32), None, MMA, 2),
+    "mma, off its blocks": ((48, 32), None, MMA, 1),
     "wgmma": ((128, 64, 16), None, WGMMA, 1),
     "wgmma gate": ((80, 80), "swiglu", Config.of("wgmma", tile_n=16, consumers=1, stages=2), 1),
     "wgmma, off its tiles": ((80, 16, 32), None, WGMMA, 3),

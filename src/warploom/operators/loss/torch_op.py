@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from warploom.calls.torch_ops import Arguments, Gradient, Gradients, TorchOp
 from warploom.errors import Error
@@ -20,6 +21,7 @@ _REDUCTIONS = ("mean", "sum", "none")
 _TYPES = (torch.float32, torch.float16, torch.bfloat16)
 # Fewer rows would spend the weight gradient's time on reading and writing its running sum.
 _LEAST_ROWS, _MOST_ROWS = 512, 2048
+_MOST_ROUNDINGS = 8  # of the weight's gradient to bf16, as in so many steps of accumulation
 _ROW_MULTIPLE = 64  # elements: every row of logits then starts on a line of L2
 _FLOAT16_GAIN = 1024.0  # keeps a small probability out of float16's subnormal range
 
@@ -59,11 +61,11 @@ def _kernel(
     wants_dx: bool,
     wants_dweight: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The loss, and the float32 gradients of the rows' losses summed, each times its `scale`."""
+    """The loss, and the gradients of the rows' losses summed, each times its `scale`."""
     _, dx, dweight = _results(
         x, weight, target, ignore_index, reduction, scale, wants_dx, wants_dweight
     )
-    (rows, features), classes = x.shape, weight.shape[0]
+    rows, classes = x.shape[0], weight.shape[0]
     counts = target != ignore_index
     # Any other target outside the classes must stay outside them, in 32 bits too.
     target = torch.where(
@@ -73,7 +75,7 @@ def _kernel(
     if scale is None and (wants_dx or wants_dweight):
         scale = x.new_full((rows,), gain, dtype=torch.float32)
 
-    pieces = max(1, math.ceil(rows / min(max(features, _LEAST_ROWS), _MOST_ROWS)))
+    pieces = max(1, math.ceil(rows / _piece_rows(weight)))
     height, unused = min(rows, _round_up(math.ceil(rows / pieces), 128)), -classes % _ROW_MULTIPLE
     losses = x.new_empty(rows, dtype=torch.float32)
     memory = x.new_empty(height, classes + unused)
@@ -115,7 +117,16 @@ def _results(
         raise Error(f"there may be 1 to {CrossEntropy.max_width:,} classes, not {weight.shape[0]}.")
     loss = x.new_empty(target.shape if reduction == "none" else (), dtype=torch.float32)
     dx = x.new_empty(x.shape if wants_dx else 0, dtype=torch.float32)
-    return loss, dx, x.new_empty(weight.shape if wants_dweight else 0, dtype=torch.float32)
+    # A running sum in bf16 is half the size, and its product takes larger tiles.
+    is_short = x.dtype == torch.bfloat16 and guard_or_false(
+        x.shape[0] <= _MOST_ROUNDINGS * _piece_rows(weight)
+    )
+    dtype = x.dtype if is_short else torch.float32
+    return loss, dx, x.new_empty(weight.shape if wants_dweight else 0, dtype=dtype)
+
+
+def _piece_rows(weight: Tensor) -> int:
+    return min(max(weight.shape[1], _LEAST_ROWS), _MOST_ROWS)
 
 
 def _round_up(size: int, multiple: int) -> int:
@@ -150,7 +161,7 @@ def _backward(kept: Arguments, wanted: set[str], grad: Tensor, *_: Any) -> Gradi
 
     def scaled(sums: Tensor) -> Tensor:
         if torch.compiler.is_compiling():
-            return (sums * grad).to(kept["dtype"])
+            return (sums.float() * grad).to(kept["dtype"])
         return torch.mul(sums, grad, out=torch.empty_like(sums, dtype=kept["dtype"]))  # no copy
 
     return {name: scaled(kept[f"d{name}"]) for name in wanted}

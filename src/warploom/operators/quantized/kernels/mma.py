@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from warploom.errors import Error
-from warploom.library import Config, Gpu, Plan, Strided, roofline
+from warploom.library import Config, Gpu, Plan, Strided, families, roofline
 from warploom.library.launching import Argument, Sized, has_dependent_launch, step
 from warploom.library.problem import MAX_SIZE
 from warploom.library.settings import as_config, read_settings
@@ -95,6 +95,12 @@ def plan(
 ) -> Plan:
     s, weights = settings_of(config), arguments.weights_of(operands)
     if arguments.straddles(problem, operands, s.rows):
+        # One launch of the best tiles that fit beats a launch for each weight.
+        for other in families.candidates(problem, gpu):
+            if other.family == "mma" and not arguments.straddles(
+                problem, operands, settings_of(other).rows
+            ):
+                return plan(problem, other, operands, gpu)
         return arguments.plan_apart(problem, operands, lambda p, own: plan(p, config, own, gpu))
     shape = _shape(problem, s, gpu)
     if len(weights) > 1 and not shape.gated:
