@@ -13,7 +13,7 @@ from warploom.library.launching import Argument, Sized, has_dependent_launch, st
 from warploom.library.plan import vector_length
 from warploom.library.settings import as_config, read_settings
 from warploom.operators.norm.kernels import backward, forward
-from warploom.operators.norm.kernels.tiling import Tiling
+from warploom.operators.norm.kernels.tiling import RowTiling
 from warploom.operators.norm.problem import RmsNorm, Rows, Softmax
 from warploom.tile.vectors import VECTOR_BYTES
 
@@ -22,9 +22,9 @@ _ROW_THREADS = tuple(1 << doublings for doublings in range(11))
 _CLUSTERS = (1, 2, 4, 8, 16)
 _REGISTERS, _MOST_HELD, _L1_BYTES = 65536, 80, 128 << 10
 _KERNELS = {  # by whether the problem is a softmax, and whether it is a gradient
-    (True, False): forward.Softmax,
+    (True, False): forward.SoftmaxForward,
     (True, True): backward.SoftmaxGradient,
-    (False, False): forward.Norm,
+    (False, False): forward.NormForward,
     (False, True): backward.NormGradient,
 }
 
@@ -39,7 +39,7 @@ def candidates(problem: Rows, gpu: Gpu, split_k: int) -> list[Config]:
             resident = _resident_blocks(problem, tiling, gpu)
             found.append(replace(tiling, blocks_per_sm=max(resident, 1)))
 
-    def rank(tiling: Tiling) -> tuple[bool, float]:
+    def rank(tiling: RowTiling) -> tuple[bool, float]:
         refused = tiling.cluster > 1 and gpu.capability < (9, 0)
         return refused or not _resident_blocks(problem, tiling, gpu), _time_us(problem, tiling, gpu)
 
@@ -48,7 +48,7 @@ def candidates(problem: Rows, gpu: Gpu, split_k: int) -> list[Config]:
     return [as_config("rows", tiling) for tiling in dict.fromkeys(best + roomy)]
 
 
-def _shapes(problem: Rows) -> list[Tiling]:
+def _shapes(problem: Rows) -> list[RowTiling]:
     """Those that give each thread whole vectors, and leave under half of a tile empty."""
     vector, found = VECTOR_BYTES // problem.dtype.size_bytes, []
     for cluster, row_threads in itertools.product(_CLUSTERS, _ROW_THREADS):
@@ -60,7 +60,7 @@ def _shapes(problem: Rows) -> list[Tiling]:
             continue
         threads = max(row_threads, 64 if _loops(problem) and row_threads == 32 else 128)
         for repeats in (1, 2) if vectors == 1 and cluster == 1 else (1,):
-            found.append(Tiling(threads // row_threads * repeats, tile_n, threads, cluster))
+            found.append(RowTiling(threads // row_threads * repeats, tile_n, threads, cluster))
     return found
 
 
@@ -68,7 +68,7 @@ def estimate(problem: Rows, config: Config, gpu: Gpu) -> float:
     return _time_us(problem, _tiling(problem, config, gpu), gpu)
 
 
-def _time_us(problem: Rows, t: Tiling, gpu: Gpu) -> float:
+def _time_us(problem: Rows, t: RowTiling, gpu: Gpu) -> float:
     """The slower of the memory and of the waves of blocks. The rates were fitted on an H200."""
     blocks, reductions = -(-problem.rows // t.tile_m) * t.cluster, problem.reductions_of_a_row
     waves, hops = max(1.0, blocks / (gpu.sms * t.blocks_per_sm)), math.log2(t.cluster)
@@ -95,7 +95,7 @@ def _column_sums(problem: Rows) -> int:
     return sum(name in problem.outputs for name in problem.vectors())
 
 
-def _registers(problem: Rows, tiling: Tiling) -> int:
+def _registers(problem: Rows, tiling: RowTiling) -> int:
     """About how many a thread needs, so as not to spill."""
     words = problem.dtype.size_bytes / 4
     if _loops(problem):
@@ -108,7 +108,7 @@ def _registers(problem: Rows, tiling: Tiling) -> int:
     return int(22 + 4 * problem.reductions_of_a_row + tiling.held * (1 + others + weights))
 
 
-def _resident_blocks(problem: Rows, tiling: Tiling, gpu: Gpu) -> int:
+def _resident_blocks(problem: Rows, tiling: RowTiling, gpu: Gpu) -> int:
     """Each of an SM's four quarters has its own registers, which it deals to warps in eights."""
     warps = 4 * min(16, _REGISTERS // 128 // (-(-_registers(problem, tiling) // 8) * 8))
     shared_bytes = 2048 + 4 * tiling.tile_m * tiling.tile_n * _column_sums(problem)
@@ -148,7 +148,7 @@ def launch(kernel: Any, **arguments: Argument) -> Step:
 
 def _gradient_plan(
     problem: Rows,
-    tiling: Tiling,
+    tiling: RowTiling,
     kernel: backward.NormGradient,
     arguments: dict[str, Argument],
     gpu: Gpu,
@@ -190,7 +190,7 @@ def _argument(array: Strided, width: int, ragged: bool) -> Sized:
     return Sized(array, sizes, contiguous, aligned=aligned)
 
 
-def _tiling(problem: Rows, config: Config, gpu: Gpu) -> Tiling:
+def _tiling(problem: Rows, config: Config, gpu: Gpu) -> RowTiling:
     allowed = {
         "tile_m": range(1, 1025),
         "tile_n": range(1, 65537),
@@ -198,7 +198,7 @@ def _tiling(problem: Rows, config: Config, gpu: Gpu) -> Tiling:
         "lookahead_mib": range(65),
     }
     tiling = read_settings(
-        Tiling, config, threads=range(32, 1025, 32), cluster=_CLUSTERS, **allowed
+        RowTiling, config, threads=range(32, 1025, 32), cluster=_CLUSTERS, **allowed
     )
     if tiling.cluster > 1 and gpu.capability < (9, 0):
         raise TargetError(f"clusters need sm_90, and the {gpu.name} is {gpu.target}.")

@@ -35,7 +35,7 @@ class TileKernel(RowKernel):
         return tile
 
 
-class Softmax(TileKernel):
+class SoftmaxForward(TileKernel):
     def __call__(self, x: Array, y: Array) -> None:
         tile = self.start(x)
         scores = tile.masked(tile.load(x), -math.inf)
@@ -43,7 +43,7 @@ class Softmax(TileKernel):
         copy(tile.of(y), weights * isa.fast_reciprocal(tile.sum(weights)))
 
 
-class Norm(TileKernel):
+class NormForward(TileKernel):
     def __call__(
         self,
         x: Array,

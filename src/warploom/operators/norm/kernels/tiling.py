@@ -11,7 +11,7 @@ from warploom.lower.tiles.blocked import blocked_layout
 
 
 @dataclass(frozen=True, slots=True)
-class Tiling:
+class RowTiling:
     """A block holds `tile_m` rows by `tile_n` columns in registers. A cluster holds whole rows.
 
     Registers are limited so that `blocks_per_sm` fit. `early_weights` loads the weights before the
@@ -38,7 +38,7 @@ class RowKernel:
     """All that is compiled in. `vector` elements move at once. `ragged` rows end inside a tile."""
 
     name: str
-    tiling: Tiling
+    tiling: RowTiling
     vector: int
     ragged: bool
     dependent: bool
@@ -123,6 +123,6 @@ class RowTile:
         return centred
 
 
-def own_columns(tiling: Tiling) -> slice:
+def own_columns(tiling: RowTiling) -> slice:
     first = isa.cluster_rank() * tiling.tile_n if tiling.cluster > 1 else 0
     return slice(first, first + tiling.tile_n)
