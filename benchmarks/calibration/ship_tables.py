@@ -24,8 +24,8 @@ from warploom.dispatch.tables import (
     EQUALITY_FOLDER,
     GRID_FOLDER,
     CardKind,
-    Entry,
     Table,
+    TableEntry,
     render_table,
 )
 from warploom.errors import Error
@@ -168,7 +168,7 @@ def pack(folders: list[Path], shipped: Path = SHIPPED) -> int:
     places |= dict.fromkeys(shippable(layers()), EQUALITY_FOLDER)
     results = {key: result for path in folders for key, result in Folder(path).results.items()}
     gpus = {CardKind.of(gpu): gpu for gpu in GPUS.values()}
-    tables: dict[tuple[str, CardKind], list[Entry]] = defaultdict(list)
+    tables: dict[tuple[str, CardKind], list[TableEntry]] = defaultdict(list)
     for (card, problem), result in results.items():
         if not (result.measured and result.entry and problem in places):
             continue

@@ -19,7 +19,7 @@ from workload_files import LOGIC
 from warploom import dispatch
 from warploom.cli import main, tune_run
 from warploom.dispatch import serving
-from warploom.dispatch.tables import GRID_FOLDER, CardKind, Entry, read_tables
+from warploom.dispatch.tables import GRID_FOLDER, CardKind, TableEntry, read_tables
 from warploom.library import H100
 from warploom.library.gpus import H200
 from warploom.operators.matmul.problem import Matmul
@@ -171,7 +171,7 @@ def test_update_grid_needs_a_measurable_gain_at_the_point(library, newcomer, rep
     library.configs = [holder, newcomer]
     folder = Folder(Path("out"))
     folder.create()
-    folder.merge(GRID_FOLDER, CardKind.of(H100), [Entry(point, holder, 500.0, True)])
+    folder.merge(GRID_FOLDER, CardKind.of(H100), [TableEntry(point, holder, 500.0, True)])
 
     assert tune() == 0
 

@@ -12,7 +12,13 @@ from hypothesis import strategies as st
 
 from warploom import dispatch
 from warploom.dispatch import serving
-from warploom.dispatch.tables import EQUALITY_FOLDER, GRID_FOLDER, CardKind, Entry, render_table
+from warploom.dispatch.tables import (
+    EQUALITY_FOLDER,
+    GRID_FOLDER,
+    CardKind,
+    TableEntry,
+    render_table,
+)
 from warploom.errors import Error
 from warploom.ir.dtypes import e4m3, e5m2, f16, f32
 from warploom.library import H100, Config
@@ -34,7 +40,7 @@ def write(folder, table_folder, *entries, gpu=H100):
 
 
 def entry(config=TUNED, problem=PROBLEM, measured=True):
-    return Entry(problem, config, 5.0, measured)
+    return TableEntry(problem, config, 5.0, measured)
 
 
 def choose(tmp_path, problem=PROBLEM, gpu=H100):

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from warploom.dispatch.tables import CardKind, Entry, Table
+from warploom.dispatch.tables import CardKind, Table, TableEntry
 from warploom.library import Problem
 
 # Distances are in doublings, summed over the sizes. Past this one a point says too little.
@@ -20,7 +20,7 @@ class TunedPoints:
         kin = [t for t in tables if (t.card.capability, t.card.sms) == (card.capability, card.sms)]
         self._tables = sorted(kin, key=lambda table: table.card != card)
 
-    def near(self, problem: Problem) -> Iterator[tuple[Entry, Table]]:
+    def near(self, problem: Problem) -> Iterator[tuple[TableEntry, Table]]:
         """The points of the problem's kind within reach, nearest first."""
         here, reach = problem.coordinates(problem.fields()), []
         for table in self._tables:

@@ -15,8 +15,8 @@ from warploom.dispatch.tables import (
     GRID_FOLDER,
     RESULT_FILES,
     CardKind,
-    Entry,
     Table,
+    TableEntry,
     read_tables,
 )
 from warploom.errors import Error
@@ -111,12 +111,12 @@ class Lookup:
             return error
         return None
 
-    def grid_point(self, problem: Problem, gpu: Gpu) -> Entry | None:
+    def grid_point(self, problem: Problem, gpu: Gpu) -> TableEntry | None:
         """The grid's nearest point to the problem."""
         points = self._grid(CardKind.of(gpu)).near(problem.bucket())
         return next((entry for entry, _ in points), None)
 
-    def entries(self, gpu: Gpu) -> Iterator[Entry]:
+    def entries(self, gpu: Gpu) -> Iterator[TableEntry]:
         """Every entry that can be an exact hit on this card."""
         for table in [*(table for _, table in self._equality), *self._grid_tables]:
             if table.card == CardKind.of(gpu):
@@ -137,7 +137,7 @@ class Lookup:
                 return Choice(entry.config, "grid", reason, not entry.measured, table.path)
         return None
 
-    def _carries_over(self, point: Entry, problem: Problem, gpu: Gpu) -> bool:
+    def _carries_over(self, point: TableEntry, problem: Problem, gpu: Gpu) -> bool:
         def regret(at: Problem) -> float:
             best = self.model.estimate(at, self._ranked(at, gpu)[0], gpu)
             return self.model.estimate(at, point.config, gpu) / max(best, 1e-9)
@@ -174,7 +174,7 @@ def _whole(folder: Path) -> list[Table]:
     return found
 
 
-def _equal(entry: Entry, source: Source, table: Table) -> Choice:
+def _equal(entry: TableEntry, source: Source, table: Table) -> Choice:
     how = "measured" if entry.measured else "predicted"
     reason = f"an entry for exactly this problem: {entry.time_us:.2f} us {how} on {table.card.name}"
     return Choice(entry.config, source, reason, not entry.measured, table.path)

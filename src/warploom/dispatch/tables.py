@@ -51,7 +51,7 @@ class CardKind:
 
 
 @dataclass(frozen=True, slots=True)
-class Entry:
+class TableEntry:
     """The best configuration found for one problem. `time_us` is a prediction unless `measured`."""
 
     problem: Problem
@@ -76,10 +76,10 @@ class Table:
             self._rows: list[Mapping[str, Any]] = _typed(document["entries"], list)
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise damaged(path, error) from None
-        self._entries: dict[int, Entry] = {}
+        self._entries: dict[int, TableEntry] = {}
         self.coordinates = functools.cache(self._coordinates)
 
-    def __iter__(self) -> Iterator[Entry]:
+    def __iter__(self) -> Iterator[TableEntry]:
         return map(self.entry, range(len(self._rows)))
 
     def _coordinates(self, kind: type[Problem]) -> list[tuple[int, tuple[int, ...]]]:
@@ -90,7 +90,7 @@ class Table:
         except (AttributeError, KeyError, TypeError) as error:
             raise damaged(self.path, error) from None
 
-    def find(self, problem: Problem) -> Entry | None:
+    def find(self, problem: Problem) -> TableEntry | None:
         """The entry for exactly this problem."""
         wanted = problem.coordinates(problem.fields())
         for index, sizes in self.coordinates(type(problem)):
@@ -98,11 +98,11 @@ class Table:
                 return self.entry(index)
         return None
 
-    def entry(self, index: int) -> Entry:
+    def entry(self, index: int) -> TableEntry:
         if index not in self._entries:
             row = self._rows[index]
             try:
-                self._entries[index] = Entry(
+                self._entries[index] = TableEntry(
                     from_record(row["problem"]),
                     config_from_record(row["config"]),
                     _time(row["time_us"]),
@@ -144,10 +144,10 @@ def foreign_note(path: Path) -> str:
     )
 
 
-def render_table(card: CardKind, entries: Iterable[Entry]) -> str:
+def render_table(card: CardKind, entries: Iterable[TableEntry]) -> str:
     """The text of a table's file."""
 
-    def line(entry: Entry) -> str:
+    def line(entry: TableEntry) -> str:
         assert math.isfinite(entry.time_us)
         row = {
             "problem": short_record(entry.problem),

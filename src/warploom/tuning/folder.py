@@ -17,9 +17,9 @@ from warploom.dispatch.tables import (
     GRID_FOLDER,
     RESULT_FILES,
     CardKind,
-    Entry,
     LaterFormat,
     Table,
+    TableEntry,
     Unreadable,
     is_foreign,
     list_files,
@@ -92,7 +92,7 @@ class Folder:
         self.results[key] = result
         return result
 
-    def merge(self, table_folder: str, card: CardKind, entries: Iterable[Entry]) -> Path:
+    def merge(self, table_folder: str, card: CardKind, entries: Iterable[TableEntry]) -> Path:
         """Puts entries in the card's table. A prediction never replaces a measurement."""
         path = self.path / table_folder / table_name(card)
         with self._lock:
@@ -128,7 +128,7 @@ def table_name(card: CardKind) -> str:
     return f"{_file_name(card.name)}_sm{major}{minor}_{card.sms}sms.yaml"
 
 
-def _entries_in(path: Path) -> list[Entry]:
+def _entries_in(path: Path) -> list[TableEntry]:
     """A damaged table is renamed, so that it stops no look-up and its text is not lost."""
     if not path.exists():
         return []

@@ -3,14 +3,14 @@
 from collections.abc import Iterable, Iterator
 
 from warploom import dispatch
-from warploom.dispatch.tables import Entry
+from warploom.dispatch.tables import TableEntry
 from warploom.library import Config, Gpu, Problem
 from warploom.tuning.results import Method, Result, Task
 
 
 def challenges(
     results: Iterable[Result], lookup: dispatch.Lookup, gpu: Gpu, method: Method
-) -> tuple[list[Task], list[Entry]]:
+) -> tuple[list[Task], list[TableEntry]]:
     """A task for each point that a measured winner disputes, and the winners that are near none."""
     rivals: dict[Problem, list[Config]] = {}
     new_points = []
@@ -33,7 +33,7 @@ def challenges(
     return tasks, new_points
 
 
-def victories(results: Iterable[Result]) -> Iterator[Entry]:
+def victories(results: Iterable[Result]) -> Iterator[TableEntry]:
     """The points whose challenger won by more than the noise, or whose holder failed."""
     for result in results:
         if (

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from warploom.dispatch.tables import CardKind, Entry
+from warploom.dispatch.tables import CardKind, TableEntry
 from warploom.library import Config, Problem
 
 # A difference under this is never called a gain or a loss, however steady the timings were.
@@ -96,10 +96,10 @@ class Result:
     notes: tuple[str, ...] = ()
 
     @property
-    def entry(self) -> Entry | None:
+    def entry(self) -> TableEntry | None:
         if self.winner is None or self.score is None:
             return None
-        return Entry(self.problem, self.winner, self.score.time_us, self.measured)
+        return TableEntry(self.problem, self.winner, self.score.time_us, self.measured)
 
     @property
     def failures(self) -> list[Trial]:

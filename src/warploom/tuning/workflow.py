@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from warploom import dispatch, workloads
-from warploom.dispatch.tables import EQUALITY_FOLDER, GRID_FOLDER, CardKind, Entry
+from warploom.dispatch.tables import EQUALITY_FOLDER, GRID_FOLDER, CardKind, TableEntry
 from warploom.library import spell
 from warploom.tuning import regrid
 from warploom.tuning.budget import prioritise
@@ -83,7 +83,7 @@ def bench(
 
 def create_logic(folder: Folder) -> list[Path]:
     """Turns every winner in `0_Bench`, from earlier runs too, into an equality entry."""
-    winners: dict[CardKind, list[Entry]] = defaultdict(list)
+    winners: dict[CardKind, list[TableEntry]] = defaultdict(list)
     with folder.current_results() as results:
         for result in results:
             if result.entry:

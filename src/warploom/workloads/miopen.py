@@ -7,7 +7,7 @@ from warploom.errors import Error
 from warploom.ir.dtypes import bf16, e4m3, e5m2, f16, f32
 from warploom.operators.conv.gradient.problem import InputGradient, WeightGradient
 from warploom.operators.conv.problem import Conv2d
-from warploom.operators.matmul.products import usual_output
+from warploom.operators.matmul.factors import usual_output
 from warploom.workloads import fields, shell
 from warploom.workloads.fields import Element, Unsupported, quote
 from warploom.workloads.workload import Entry, Finding, Skipped

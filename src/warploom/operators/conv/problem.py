@@ -17,7 +17,7 @@ from warploom.library.problem import (
     shrunk,
     spell_option,
 )
-from warploom.operators.matmul.products import (
+from warploom.operators.matmul.factors import (
     REDUCED_SIZES,
     check_types,
     draw_terms,

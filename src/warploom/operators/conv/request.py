@@ -11,7 +11,7 @@ from warploom.library import Strided
 from warploom.library.problem import Pair
 from warploom.library.request import Request, addend, output, settled, window, with_unit_axis
 from warploom.operators.conv.problem import Conv2d
-from warploom.operators.matmul.products import usual_output
+from warploom.operators.matmul.factors import usual_output
 from warploom.runtime import Array
 
 

@@ -20,7 +20,7 @@ from warploom.library.problem import (
     check_sizes,
     shrunk,
 )
-from warploom.operators.matmul.products import (
+from warploom.operators.matmul.factors import (
     REDUCED_SIZES,
     SCALE_MODES,
     TwoFactors,

@@ -19,8 +19,8 @@ from warploom.library.request import (
     window,
     with_unit_axis,
 )
+from warploom.operators.matmul.factors import usual_output
 from warploom.operators.matmul.problem import Matmul
-from warploom.operators.matmul.products import usual_output
 from warploom.operators.matmul.scales import product_scales
 from warploom.runtime import Array
 

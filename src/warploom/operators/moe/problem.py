@@ -16,8 +16,8 @@ from warploom.ir.dtypes import DType, bf16, f16, f32, i32, i64
 from warploom.library import ACTIVATIONS, Distribution, Normal, Problem, Strided, Uniform
 from warploom.library.operands import as_stated, dense
 from warploom.library.problem import check_choice, check_sizes, shrunk, spell_option
+from warploom.operators.matmul.factors import draw_terms, usual_output
 from warploom.operators.matmul.problem import Matmul
-from warploom.operators.matmul.products import draw_terms, usual_output
 from warploom.tile.spec import SCALE_BLOCK
 
 MOST_GROUPS = 4096

@@ -17,7 +17,7 @@ from warploom.library.request import (
     output,
     window,
 )
-from warploom.operators.matmul.products import usual_output
+from warploom.operators.matmul.factors import usual_output
 from warploom.operators.matmul.scales import scale_window, squeezed
 from warploom.operators.moe.problem import GroupedGradient, GroupedMatmul, Moe
 from warploom.runtime import Array

@@ -12,7 +12,7 @@ from warploom.ir.dtypes import DType, bf16, f32, i32, u8
 from warploom.library import ACTIVATIONS, FLOATS, Distribution, Normal, Problem, Strided, Uniform
 from warploom.library.operands import as_stated
 from warploom.library.problem import HALVES, check_choice, check_sizes, shrunk
-from warploom.operators.matmul.products import epilogue_words, usual_output
+from warploom.operators.matmul.factors import epilogue_words, usual_output
 from warploom.operators.quantized.packing import (
     BLOCK_K,
     MXFP4_GROUP_SIZE,

@@ -8,7 +8,7 @@ from warploom.ir import walk
 from warploom.ir.instr import UNIT_THREADS
 from warploom.lang.builder import current
 from warploom.schedule import tree
-from warploom.schedule.pipelining import nests, products
+from warploom.schedule.pipelining import nests, wgmma_groups
 from warploom.schedule.pipelining.parts import Parts
 from warploom.schedule.pipelining.stores import StagedStore, StoreNest
 from warploom.schedule.pipelining.team import ComputeWarps
@@ -31,7 +31,7 @@ def opened(loop: ir.For) -> Iterator[None]:
 class Compute:
     def __init__(self, parts: Parts) -> None:
         self.parts, self.team = parts, ComputeWarps(parts)
-        self.body = products.without_zero_fills(self.team.spread(), self.team.facts)
+        self.body = wgmma_groups.without_zero_fills(self.team.spread(), self.team.facts)
         self.notes: list[str] = []
         self._stagings: list[StagedStore] = []
 
@@ -82,7 +82,7 @@ class Compute:
                 with lang.when(tile.exists):
                     staging.store(spare=stmt is self.body[-1])
             else:
-                emit(products.completed(_guarded((stmt,), tile)))
+                emit(wgmma_groups.completed(_guarded((stmt,), tile)))
 
         for stmt in self.body:
             statement(stmt)

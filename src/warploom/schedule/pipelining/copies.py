@@ -9,14 +9,14 @@ from warploom.lang.builder import current
 from warploom.schedule import tree
 from warploom.schedule.pipelining import nests
 from warploom.schedule.pipelining.fills import Fill
-from warploom.schedule.pipelining.slots import Slots
+from warploom.schedule.pipelining.slots import StageBuffers
 
 _IN_FLIGHT = 8  # loads that a thread issues before it waits for the first
 
 
 def gather(
     fill: Fill,
-    slots: Slots,
+    slots: StageBuffers,
     stage: ir.Expr,
     values: Mapping[ir.Var, ir.Expr],
     thread: ir.Expr,
@@ -31,7 +31,7 @@ def gather(
         current().statements.append(store)
 
 
-def vector_elements(fill: Fill, slots: Slots, facts: ir.Facts) -> int:
+def vector_elements(fill: Fill, slots: StageBuffers, facts: ir.Facts) -> int:
     """How many elements one `cp.async` can move; 0 if the tile is no copy that it can make."""
     copy, dim = fill.copied(), fill.along_memory()
     if copy is None or dim is None or dim != slots.order[-1]:
@@ -66,7 +66,7 @@ def _has_runs(
 
 def copy_async(
     fill: Fill,
-    slots: Slots,
+    slots: StageBuffers,
     stage: ir.Expr,
     values: Mapping[ir.Var, ir.Expr],
     threads: int,

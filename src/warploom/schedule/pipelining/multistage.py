@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 from warploom import ir, isa, lang
-from warploom.schedule.pipelining import copies, products
+from warploom.schedule.pipelining import copies, wgmma_groups
 from warploom.schedule.pipelining.compute import Compute, emit, opened
 from warploom.schedule.pipelining.fills import Fill
 from warploom.schedule.pipelining.nests import ZERO, refuse
 from warploom.schedule.pipelining.parts import Parts
-from warploom.schedule.pipelining.slots import Slots
+from warploom.schedule.pipelining.slots import StageBuffers
 from warploom.schedule.pipelining.tiles import Mark, TileWalk
 
 
@@ -21,7 +21,7 @@ def build(
         refuse('a multicast needs TMA, and so a producer: pass roles=("producer", "consumer").')
     threads, facts = compute.team.threads, parts.facts
     fills = [Fill.of(stmt, tile) for tile, stmt in parts.loads.items()]
-    rings = [(f, Slots.allocate(f.tile, depth, f.along_memory(), parts.body)) for f in fills]
+    rings = [(f, StageBuffers.allocate(f.tile, depth, f.along_memory(), parts.body)) for f in fills]
     gathered = [f.tile.name for f, slots in rings if not copies.vector_elements(f, slots, facts)]
     tiles.launch(threads, dependent=False)
     ends = tiles.order is None and len(parts.path) == 1  # the ring is used once
@@ -56,7 +56,7 @@ def build(
             stage, body = lang.let(loop.var % depth, "slot"), loop.body
             for _, slots in rings:
                 body = slots.redirected(body, stage.expr)
-            emit(products.completed(body))
+            emit(wgmma_groups.completed(body))
         if stores or not ends:
             isa.sync_threads()
 

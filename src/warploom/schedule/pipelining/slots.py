@@ -11,7 +11,7 @@ from warploom.schedule.pipelining.nests import ZERO
 
 
 @dataclass(frozen=True, slots=True)
-class Slots:
+class StageBuffers:
     """`buffer[stage]` holds `tile`, with the tile's dimensions in `order`."""
 
     tile: ir.Buffer
@@ -19,7 +19,9 @@ class Slots:
     order: tuple[int, ...]
 
     @staticmethod
-    def allocate(tile: ir.Buffer, depth: int, innermost: int | None, body: ir.Block) -> "Slots":
+    def allocate(
+        tile: ir.Buffer, depth: int, innermost: int | None, body: ir.Block
+    ) -> "StageBuffers":
         """`innermost` is the dimension that the loads would like to be contiguous."""
         order = list(range(len(tile.shape)))
         if tile.layout is None:
@@ -37,7 +39,7 @@ class Slots:
             span = math.prod(shape[1:])
             layout = ir.Layout.row_major(shape[1:]).tiled(shape, "memory", span + -span % 128)
         array = lang.alloc(tile.dtype, *shape, space="shared", layout=layout, name=tile.name)
-        return Slots(tile, array.view.buffer, tuple(order))
+        return StageBuffers(tile, array.view.buffer, tuple(order))
 
     def indices(self, stage: ir.Expr, indices: Sequence[ir.Expr]) -> tuple[ir.Expr, ...]:
         return (stage, *(indices[dim] for dim in self.order))

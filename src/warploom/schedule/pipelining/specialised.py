@@ -10,13 +10,13 @@ from warploom.ir import walk
 from warploom.isa.encoding import box
 from warploom.isa.ring import Cursor
 from warploom.schedule import tree
-from warploom.schedule.pipelining import copies, nests, products
+from warploom.schedule.pipelining import copies, nests, wgmma_groups
 from warploom.schedule.pipelining.compute import Compute, emit, opened
 from warploom.schedule.pipelining.fills import Fill, as_tiled_load
 from warploom.schedule.pipelining.im2col import as_im2col_load
 from warploom.schedule.pipelining.nests import ZERO, refuse
 from warploom.schedule.pipelining.parts import Parts
-from warploom.schedule.pipelining.slots import Slots, fp8_depth
+from warploom.schedule.pipelining.slots import StageBuffers, fp8_depth
 from warploom.schedule.pipelining.tiles import Mark, Multicast, TileIteration, TileWalk
 from warploom.tile.pipeline import DeferredRelease, initialize_barriers, producer_tail
 
@@ -31,7 +31,7 @@ _GATHERING_BUDGETS = {8: (72, 216), 12: (56, 152), 16: (64, 104)}
 class _Load:
     """A TMA call in the tile's own coordinates, or the nest that threads must run instead."""
 
-    slots: Slots
+    slots: StageBuffers
     how: ir.Call | Fill
     multicast: Multicast | None
 
@@ -101,9 +101,9 @@ def _load(
     if isinstance(how, Fill):
         if share is not None:
             refuse(f"only TMA can multicast, and it cannot load `{tile.name}`.", how.nest.source)
-        return _Load(Slots.allocate(tile, depth, how.along_memory(), parts.body), how, None)
+        return _Load(StageBuffers.allocate(tile, depth, how.along_memory(), parts.body), how, None)
     innermost = nests.operands(how)["dst"].dims[_inner_axis(how)]
-    return _Load(Slots.allocate(tile, depth, innermost, parts.body), how, share)
+    return _Load(StageBuffers.allocate(tile, depth, innermost, parts.body), how, share)
 
 
 def _inner_axis(call: ir.Call) -> int:
@@ -218,7 +218,7 @@ def _own_part(call: ir.Call, share: Multicast, tiles: TileWalk) -> dict[str, Any
 
 def _consume(loop: ir.For, loads: Sequence[_Load], cursor: Cursor, tiles: TileWalk) -> None:
     """Leaves one group of wgmmas in flight where it can, so the tensor cores never drain."""
-    overlaps = cursor.ring.stages > 1 and products.is_wgmma_only(loop.body)
+    overlaps = cursor.ring.stages > 1 and wgmma_groups.is_wgmma_only(loop.body)
 
     def release(stage: Any, condition: Any = True) -> None:
         lane = isa.lane_index()
@@ -232,10 +232,10 @@ def _consume(loop: ir.For, loads: Sequence[_Load], cursor: Cursor, tiles: TileWa
         for load in loads:
             body = load.slots.redirected(body, stage.expr)
         if deferred:
-            emit(products.in_group(body, pending=1))
+            emit(wgmma_groups.in_group(body, pending=1))
             deferred.exchange(stage, lang.Value(loop.var) > 0)
         else:
-            emit(products.completed(body))
+            emit(wgmma_groups.completed(body))
             isa.sync_warp()
             release(stage)
         cursor.advance()

@@ -29,7 +29,7 @@ _MOST_ROWS, _MOST_WIDTH = 256, 32768
 
 
 @dataclass(frozen=True)
-class Norm:
+class NormPattern:
     x: Node
     gain: Node
     eps: float
@@ -40,7 +40,7 @@ class Norm:
         return [node for node in (self.x, self.gain, self.bias) if node]
 
 
-def read_norm(call: Call) -> Norm | None:
+def read_norm(call: Call) -> NormPattern | None:
     """If the call is `x * rsqrt(mean(x ** 2) + eps) * gain`, with any conversions between."""
     for scaled, gain in _factors(call):
         for x, scale in _factors(scaled):
@@ -51,11 +51,11 @@ def read_norm(call: Call) -> Norm | None:
                     x, gain = _past_widening(x), _past_widening(gain)
                     fits = is_last_axis(x, axis) and same_shape(gain.fake.shape, x.fake.shape[-1:])
                     if fits and _is_square_of(squares, x) and x.fake.dtype == call.fake.dtype:
-                        return Norm(x.node, gain.node, eps)
+                        return NormPattern(x.node, gain.node, eps)
     return None
 
 
-def _read_layer_norm(call: Call) -> Norm | None:
+def _read_layer_norm(call: Call) -> NormPattern | None:
     """If the call is what Inductor makes of `layer_norm` with a weight and a bias."""
     match _past_widening(call):
         case Call(
@@ -79,7 +79,7 @@ def _read_layer_norm(call: Call) -> Norm | None:
             plain = moments.node.kwargs == {"correction": 0, "keepdim": True}
             fits = all(same_shape(each.fake.shape, x.fake.shape[-1:]) for each in (gain, bias))
             if plain and fits and x.fake.dtype == call.fake.dtype:
-                return Norm(x.node, gain.node, eps, bias.node)
+                return NormPattern(x.node, gain.node, eps, bias.node)
     return None
 
 
@@ -150,7 +150,7 @@ def _only_reshapes(node: Node) -> bool:
     )
 
 
-def _is_only_for(end: Node, norm: Norm) -> bool:
+def _is_only_for(end: Node, norm: NormPattern) -> bool:
     """Whether nothing else, such as a backward pass, reads a step of the norm."""
     steps: set[Node] = set()
     waiting = [end]

@@ -14,7 +14,7 @@ from warploom.operators.rotary.api import rotate_and_cache
 from warploom.torch import targets
 from warploom.torch.aten import why_refused
 from warploom.torch.inductor.editing import Editor, arguments, aten, value
-from warploom.torch.inductor.norms import Norm, read_norm
+from warploom.torch.inductor.norms import NormPattern, read_norm
 from warploom.torch.patterns import Call, is_last_axis, same_shape
 
 _MOST_TOKENS = 256  # in the whole batch. Past that, Inductor's wider accesses win
@@ -83,7 +83,7 @@ def _fuse(
         editor.replace(old, new)
 
 
-def _before_norm(editor: Editor, before: Node, heads: Node) -> Norm | None:
+def _before_norm(editor: Editor, before: Node, heads: Node) -> NormPattern | None:
     """The norm of each head, which models apply before or after they move the heads' axis."""
     match normed := Call(heads):
         case Call("permute", [source, [*order, 3]]):
