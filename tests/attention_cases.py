@@ -75,11 +75,11 @@ def make_ragged(problem, arrays, random):
         arrays[name].swapaxes(1, 2)[~used] = np.nan
 
 
-def check_ragged(problem, config, place, seed=0, edit=None, **changes):
+def check_ragged(problem, config, place, seed=0, edit=None, gpu=H100, **changes):
     """Like `plans.check`. `edit(arrays)` may change the inputs."""
     operands = problem.operands()
     operands |= {name: change(operands[name]) for name, change in changes.items()}
-    plan = families.plan(problem, config, operands, H100)
+    plan = families.plan(problem, config, operands, gpu)
     memory = filled(problem, operands, plan, seed)
     arrays = {name: memory[array] for name, array in operands.items()}
     make_ragged(problem, arrays, np.random.default_rng(seed))

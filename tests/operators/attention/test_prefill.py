@@ -1,11 +1,18 @@
 """The forward kernel for many queries, in each of its configurations."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from attention_cases import check_ragged, configured, random_problem
 from plans import everywhere, flipped, spread
 
+import warploom as wl
+from warploom import ir, isa
+from warploom.lang import Value
 from warploom.library import H100, families
+from warploom.operators.attention.kernels.sequences import Sequences, Window
+from warploom.operators.attention.kernels.work import Order, Scheduler
 from warploom.operators.attention.problem import Attention
 
 SMALL = {"consumers": 2, "tile_keys": 64, "takes_turns": True, "holds_queries": False}
@@ -48,6 +55,36 @@ def test_a_peak_may_come_at_any_step(place):
     problem = Attention(1, 2, 2, 20, 400, 64, lse=True)
     config = configured("prefill", problem, **SMALL)
     check_ragged(problem, config, place, edit=rising_and_falling)
+
+
+@pytest.mark.parametrize("batch, heads, tokens, width", [(9, 16, 1967, 256), (4, 33, 4096, 128)])
+def test_causal_tiles_are_dealt_evenly(batch, heads, tokens, width):
+    order = Order.of(
+        Attention(batch, heads, heads, tokens, tokens, width, causal=True), 128, 2**24, 132
+    )
+
+    @wl.kernel
+    def loads(steps):
+        isa.launch(132, threads=1)
+        sequences, window = Sequences(batch, tokens, tokens, None, None, None), Window(None, 0)
+        for work, _ in Scheduler(traced(order), sequences, window, 128, 128).my_tiles():
+            steps[isa.block_index()] += work.steps
+
+    def traced(value):
+        if isinstance(value, tuple):
+            return type(value)(*map(traced, value))
+        return Value(ir.as_expr(value))
+
+    steps = np.zeros(132, np.int32)
+    wl.simulate(loads.trace(steps), steps)
+    assert steps.sum() == batch * heads * order.tiles * (order.tiles + 1) // 2
+    assert steps.max() < 1.1 * steps.mean()
+
+
+def test_sections_of_heads_cover_every_tile_once():
+    problem = Attention(1, 7, 7, 270, 270, 32, causal=True)
+    config = configured("prefill", problem, **SMALL, section_mib=0)
+    check_ragged(problem, config, "sim", gpu=replace(H100, sms=1))
 
 
 def check_random(seed, place, most_tokens):

@@ -113,7 +113,7 @@ def plan(problem: Attention, config: Config, operands: Mapping[str, Strided], gp
         kernel,
         **{name: staging.for_tma(name) for name in "qkv"},
         o=output_rows("o", operands["o"]),
-        order=Order.of(problem, ROWS * s.consumers, s.section_mib << 20),
+        order=Order.of(problem, ROWS * s.consumers, s.section_mib << 20, gpu.sms),
         sequences=Sequences.of(problem, operands),
         window=window._replace(right=MAX_TOKENS) if window.right is None else window,
         scoring=scoring_of(problem, operands),

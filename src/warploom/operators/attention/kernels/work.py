@@ -21,6 +21,9 @@ from warploom.operators.attention.kernels.sequences import (
 from warploom.operators.attention.problem import Attention
 from warploom.tile.indexing import Divisor
 
+# In sections of about one turn, the two reversals would cancel, and one block get every long tile.
+_LEAST_SECTION_TURNS = 6
+
 
 class WorkTile(NamedTuple):
     """One tile of queries, rows `row` to at most `row_end`, and its `steps` tiles of keys.
@@ -57,14 +60,15 @@ class Order(NamedTuple):
     last_section_heads: Divisor
 
     @staticmethod
-    def of(problem: Attention, tile_rows: int, section_bytes: int) -> "Order":
+    def of(problem: Attention, tile_rows: int, section_bytes: int, blocks: int) -> "Order":
         batch, tiles = problem.batch, lang.ceil_div(problem.queries, tile_rows)
         if problem.packed_queries:
             batch, tiles = 1, packed_tiles(problem, tile_rows)
         head_bytes = problem.keys * (problem.width + problem.v_width) * problem.dtype.size_bytes
         is_triangle = problem.window[1] is not None and not problem.packed_queries
-        fitting = max(1, section_bytes // max(head_bytes, 1)) if is_triangle else 1
         kv_heads, group = batch * problem.kv_heads, problem.group
+        least = lang.ceil_div(_LEAST_SECTION_TURNS * blocks, group * tiles)
+        fitting = max(least, section_bytes // max(head_bytes, 1)) if is_triangle else 1
         each = lang.ceil_div(kv_heads, lang.ceil_div(kv_heads, fitting))
         sections = lang.ceil_div(kv_heads, each)
         last = kv_heads - (sections - 1) * each
