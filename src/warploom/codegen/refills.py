@@ -23,13 +23,13 @@ Pending = frozenset[tuple[int, str]]
 
 def fenced_statements(proc: ir.Proc) -> set[int]:
     """The statements, by `id`, that a proxy fence must precede."""
-    analysis = _Analysis(proc)
+    analysis = _RefillAnalysis(proc)
     if analysis.refilled:
         analysis.block(proc.body, frozenset())
     return analysis.found
 
 
-class _Analysis:
+class _RefillAnalysis:
     def __init__(self, proc: ir.Proc) -> None:
         self.facts, self.found = ir.Facts.of(proc), set[int]()
         self.roots: dict[str, str] = {}
