@@ -14,8 +14,8 @@ Heads = wl.tensor(wl.bf16, "batch", "heads", "tokens", WIDTH)
 
 @wl.kernel
 def attention(q: Heads, k: Heads, v: Heads, o: Heads):
-    isa.launch(wl.ceil_div(q.shape[2], TILE), q.shape[1], q.shape[0], threads=384)
-    diagonal = isa.grid_size("x") - 1 - isa.block_index("x")  # the longest rows start first
+    isa.launch(tiles := wl.ceil_div(q.shape[2], TILE), q.shape[1], q.shape[0], threads=384)
+    diagonal = tiles - 1 - isa.block_index("x")  # the longest rows start first
     m, head, warp = diagonal * TILE, (isa.block_index("z"), isa.block_index("y")), isa.warp_index()
     Q = wl.alloc(q.dtype, TILE, WIDTH, space="shared")
     K, V = (wl.alloc(q.dtype, STAGES, TILE, WIDTH, space="shared") for _ in "KV")
