@@ -85,6 +85,14 @@ def test_the_output_and_the_gradients_are_the_dequantised_models(backend, place)
     assert close(model[0].bias.grad, twin[0].bias.grad)
 
 
+def test_a_quantized_language_model_compiles_for_inference():
+    model, ids = tiny_llama(), torch.tensor([[3]])
+    wt.quantize(model, group_size=32)
+
+    with torch.no_grad():
+        assert close(wt.compile(model)(ids).logits, model(ids).logits.float())
+
+
 @pytest.mark.parametrize("function", [wl.linear, wt.linear])
 def test_a_fused_activation_has_a_gradient(function):
     weight, x = wl.quantize(torch.randn(32, 64) / 8, group_size=32), torch.randn(2, 64).half()

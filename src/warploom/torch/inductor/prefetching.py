@@ -54,7 +54,8 @@ def mark_constant_weights(editor: Editor, promised: bool) -> None:
         weights = [viewed(w) for w in tree_leaves([given[role] for role in roles]) if w]
         waited = node in after_ordinary
         if all(_is_constant(weight, rank, promised, waited) for weight in weights):
-            node.update_arg(list(given).index("constant_weights"), True)
+            # A traced call leaves out the arguments at its end that have their defaults.
+            node.args, node.kwargs = tuple((given | {"constant_weights": True}).values()), {}
 
 
 def _is_ordinary_kernel(node: Node) -> bool:
