@@ -1,5 +1,7 @@
 """One warp streams tiles of keys or values into a ring, from a contiguous or a paged array."""
 
+from collections.abc import Sequence
+
 from warploom import isa, lang
 from warploom.ir.dtypes import i32
 from warploom.isa.ring import Cursor
@@ -7,12 +9,43 @@ from warploom.lang import Array, Value
 from warploom.operators.attention.kernels.sequences import Span, clamp
 
 
-class KeyStream:
+class Stream:
+    """A ring that one warp fills.
+
+    With `clears_tail`, rows past a sequence's end become zeros: they may hold NaN, which even a
+    weight of 0 would pass on. Such a tile arrives on `landed`, and is cleared before it is full.
+    """
+
+    def __init__(self, stages: int, releases: int, clears_tail: bool) -> None:
+        self.ring = isa.Ring(stages, releases)
+        self.landed = lang.alloc(isa.mbarrier, space="shared") if clears_tail else None
+
+    def init(self) -> None:
+        self.ring.init()
+        if self.landed is not None:
+            isa.mbarrier_init(self.landed, 1)
+
+    def open(self) -> None:
+        """The producer's warp runs this once, before its loads."""
+        self.cursor = self.ring.cursor()
+        self.tail_parity = lang.alloc(i32)
+        self.tail_parity[()] = 0
+
+    def _clear_tail(self, tiles: Sequence[Array], real_rows: Value, full: Array) -> None:
+        isa.mbarrier_wait(self.landed, self.tail_parity[()])
+        self.tail_parity[()] ^= 1
+        for tile in tiles:
+            _clear_rows(tile, real_rows)
+        isa.fence_proxy_async()
+        isa.sync_warp()
+        with lang.when(isa.elect()):
+            isa.mbarrier_arrive(full)
+
+
+class KeyStream(Stream):
     """The stages and barriers for `array`, which is [batch or pages, heads, tokens, width].
 
     With a `page_table`, each TMA box has `box_rows` rows, which divide both a page and a tile.
-    With `clears_tail`, rows past the sequence's end become zeros: they may hold NaN, which even a
-    weight of 0 would pass on.
     """
 
     def __init__(
@@ -28,19 +61,7 @@ class KeyStream:
         self.array, self.page_table, self.box_rows = array, page_table, box_rows
         stages, self.rows, self.width = shape
         self.stages = lang.alloc(array.dtype, *shape, space="shared")
-        self.ring = isa.Ring(stages, releases)
-        self.landed = lang.alloc(isa.mbarrier, space="shared") if clears_tail else None
-
-    def init(self) -> None:
-        self.ring.init()
-        if self.landed is not None:
-            isa.mbarrier_init(self.landed, 1)
-
-    def open(self) -> None:
-        """The producer's warp runs this once, before its loads."""
-        self.cursor = self.ring.cursor()
-        self.tail_parity = lang.alloc(i32)
-        self.tail_parity[()] = 0
+        super().__init__(stages, releases, clears_tail)
 
     def load(self, batch: Value, head: Value, span: Span, first: Value) -> None:
         """The next stage gets the sequence's keys from `first`. The whole warp runs this."""
@@ -54,7 +75,7 @@ class KeyStream:
                 self._start(tile, full, batch, head, span.start + first)
             with lang.otherwise():
                 self._start(tile, self.landed, batch, head, span.start + first)
-                self._clear_tail(tile, real_rows, full)
+                self._clear_tail([tile], real_rows, full)
         self.cursor.advance()
 
     def release(self, cursor: Cursor) -> None:
@@ -90,17 +111,8 @@ class KeyStream:
                 source = self.array[page, head, within : within + rows, 0 : self.width]
                 isa.tma_load(tile[row : row + rows], source, barrier)
 
-    def _clear_tail(self, tile: Array, real_rows: Value, full: Array) -> None:
-        isa.mbarrier_wait(self.landed, self.tail_parity[()])
-        self.tail_parity[()] ^= 1
-        clear_rows(tile, real_rows)
-        isa.fence_proxy_async()
-        isa.sync_warp()
-        with lang.when(isa.elect()):
-            isa.mbarrier_arrive(full)
 
-
-def clear_rows(tile: Array, first: Value) -> None:
+def _clear_rows(tile: Array, first: Value) -> None:
     """One warp zeroes a shared tile from row `first` on."""
     zeros = lang.alloc(tile.dtype, 8)
     zeros[...] = 0

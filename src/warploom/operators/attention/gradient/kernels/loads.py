@@ -5,17 +5,15 @@ from collections.abc import Sequence
 from typing import Any
 
 from warploom import isa, lang
-from warploom.ir.dtypes import i32
 from warploom.lang import Array, Value
-from warploom.operators.attention.kernels.loads import clear_rows
+from warploom.operators.attention.kernels.loads import Stream
 from warploom.operators.attention.kernels.sequences import Span
 
 
-class TileStream:
+class TileStream(Stream):
     """Fills the stages of `tiles` from `arrays`, which are [batch, heads, tokens, width].
 
-    A further one of `tiles` takes a slot of `statistics`. With `clears_tail`, rows past a
-    sequence's end become zeros: they may hold NaN, which even a weight of 0 would pass on.
+    A further one of `tiles` takes a slot of `statistics`.
     """
 
     def __init__(
@@ -28,19 +26,7 @@ class TileStream:
     ) -> None:
         self.arrays, self.tiles, self.statistics = arrays, tiles, statistics
         stages, self.rows, _ = tiles[0].shape
-        self.ring = isa.Ring(stages, releases)
-        self.landed = lang.alloc(isa.mbarrier, space="shared") if clears_tail else None
-
-    def init(self) -> None:
-        self.ring.init()
-        if self.landed is not None:
-            isa.mbarrier_init(self.landed, 1)
-
-    def open(self) -> None:
-        """The producer's warp runs this once, before its loads."""
-        self.cursor = self.ring.cursor()
-        self.tail_parity = lang.alloc(i32)
-        self.tail_parity[()] = 0
+        super().__init__(stages, releases, clears_tail)
 
     def load(
         self, batch: Any, head: Any, span: Span, first: Value, slot: Any = None, early: bool = False
@@ -68,18 +54,9 @@ class TileStream:
                 _start(tiles, sources, full)
             with lang.otherwise():
                 _start(tiles, sources, self.landed)
-                self._clear_tail(tiles, lang.let(lang.maximum(span.length - first, 0)), full)
+                real_rows = lang.let(lang.maximum(span.length - first, 0))
+                self._clear_tail(tiles[: len(self.arrays)], real_rows, full)
         self.cursor.advance()
-
-    def _clear_tail(self, tiles: Sequence[Array], real_rows: Value, full: Array) -> None:
-        isa.mbarrier_wait(self.landed, self.tail_parity[()])
-        self.tail_parity[()] ^= 1
-        for tile in tiles[: len(self.arrays)]:
-            clear_rows(tile, real_rows)
-        isa.fence_proxy_async()
-        isa.sync_warp()
-        with lang.when(isa.elect()):
-            isa.mbarrier_arrive(full)
 
 
 def _start(tiles: Sequence[Array], sources: Sequence[Array], barrier: Array) -> None:
