@@ -7,7 +7,7 @@ import pytest
 from plans import check, everywhere, spread
 
 from warploom.ir.dtypes import bf16, e4m3, f16, f32
-from warploom.library import GPUS, Config, families
+from warploom.library import GPUS, Config, Uniform, families
 from warploom.operators.quantized.problem import QuantizedLinear
 
 RAGGED = QuantizedLinear(11, 88, 392, 128)
@@ -40,6 +40,16 @@ EPILOGUES = {
 @pytest.mark.parametrize("name", ENCODINGS)
 def test_every_encoding(name, config, place):
     check(replace(RAGGED, **ENCODINGS[name]), config, place)
+
+
+@everywhere
+@pytest.mark.parametrize("config", [MMA, WGMMA], ids=["mma", "wgmma"])
+@pytest.mark.parametrize("scale", [2.0**-110, 2.0**27, 2.0**110], ids=["tiny", "large", "huge"])
+def test_bfloat16_scales_of_any_size(scale, config, place, monkeypatch):
+    draw, scales = QuantizedLinear.draw, {"scales": Uniform(scale, 2 * scale)}
+    monkeypatch.setattr(QuantizedLinear, "draw", lambda *given: draw(*given) | scales)
+
+    check(RAGGED, config, place)
 
 
 @everywhere

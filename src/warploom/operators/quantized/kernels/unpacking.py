@@ -21,8 +21,6 @@ _MASKS = (0x000F, 0x00F0)
 # Where E2M1's three magnitude bits go, and the power of two that then mends the exponent's bias.
 _E2M1_SHIFT = {bf16: 6, f16: 9}
 _E2M1_FACTOR = {bf16: 2.0**126, f16: 2.0**14}
-# Where a scale is folded into the unpacking, weights come out this much smaller. See `_folded`.
-_FOLDED_UNIT = 2.0**-32
 
 Unpack = Callable[[Value], list[Value]]
 """From a word to its four pairs."""
@@ -44,15 +42,13 @@ _READINGS = {f16: _Reading(0x6400, 1024.0, 1.0, 1.0), bf16: _Reading(0, 0.0, 2.0
 class Unpacker:
     """Turns words into pairs of `dtype`.
 
-    `unscaled` gives exact multiples of `unit`. `scaled` gives rounded weights times `scaled_unit`.
+    `unscaled` gives exact multiples of `unit`. `scaled` gives rounded weights times `unit`.
     """
 
     def __init__(self, encoding: Encoding, dtype: DType) -> None:
         self.encoding, self.dtype, self.reading = encoding, dtype, _READINGS[dtype]
         self.x2 = isa.bf16x2 if dtype == bf16 else isa.f16x2
         self.unit = 1.0 if encoding.format == "mxfp4" else self.reading.unit
-        self.folds = dtype == encoding.scale_dtype == bf16 and not encoding.zero_points
-        self.scaled_unit = _FOLDED_UNIT if self.folds else self.unit
 
     def operand(self, rows: int, depth: int) -> tuple[Array, Array]:
         """An A fragment of a warp's 16 rows or a warpgroup's 64, and its registers.
@@ -81,22 +77,8 @@ class Unpacker:
         return partial(self._multiply_add, [self._both(factor) for factor in factors], offsets)
 
     def scaled(self, scale: Value, zero_point: Value | None) -> Unpack:
-        if self.folds:
-            return self._folded(scale)
         unpack, multiply = self.unscaled(zero_point), self._scaling(scale)
         return lambda word: [multiply(pair) for pair in unpack(word)]
-
-    def _folded(self, scale: Value) -> Unpack:
-        """`code * scale - 8 * scale` rounds once, as the product of the difference would.
-
-        Reading a code as a subnormal takes a factor of 2^133, which only fits in a smaller unit.
-        """
-        scales, factor = _repeated(scale), _FOLDED_UNIT / self.reading.step
-        low, high, offset = (
-            lang.let(self.x2.mul(scales, self._both(number)))
-            for number in (factor, factor / 16, -SYMMETRIC_ZERO * _FOLDED_UNIT)
-        )
-        return partial(self._multiply_add, [low, high], [offset, offset])
 
     def _multiply_add(self, factors: list[Value], offsets: list[Value], word: Value) -> list[Value]:
         pairs = []

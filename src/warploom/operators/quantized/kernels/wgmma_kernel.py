@@ -197,9 +197,9 @@ class UnpackingLoop(MainLoop):
         after_issue()
         isa.sync_warp()
         deferred.finish()
-        if self.unpacker.scaled_unit != 1:
+        if self.unpacker.unit != 1:
             for i, j in isa.elements(accumulator):
-                accumulator[i, j] *= 1 / self.unpacker.scaled_unit
+                accumulator[i, j] *= 1 / self.unpacker.unit
 
     def _read_block(self, row_block: int, block: int) -> list[tuple[Array, list[Unpack]]]:
         """For each of this thread's two rows: its words, and how each group unpacks."""
