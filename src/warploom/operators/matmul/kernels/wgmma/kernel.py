@@ -30,6 +30,7 @@ from warploom.tile.stores import Stores
 class WgmmaKernel:
     name: ClassVar[str] = "wgmma_gemm"
     main_loop: ClassVar[Any] = MainLoop
+    scheduler: ClassVar[Any] = PersistentScheduler
     stores: ClassVar[Any] = Stores
 
     spec: GemmSpec
@@ -60,7 +61,7 @@ class WgmmaKernel:
             return
         larger = right if t.tile_n > t.tile_m else left
         reduction = ClusterReduction(spec, larger.stages) if t.cluster_k > 1 else None
-        scheduler = PersistentScheduler(spec, grid)
+        scheduler = self.scheduler(spec, grid)
 
         def prefetch_first_tile() -> None:
             tile = scheduler.first_tile()
