@@ -86,10 +86,12 @@ def notes(
     return found
 
 
-def variants(problem: Matmul | Conv2d, config: Config, gpu: Gpu) -> list[Config]:
+def variants(
+    problem: Matmul | Conv2d, config: Config, gpu: Gpu, form: CanonicalForm | None = None
+) -> list[Config]:
     """None uses evict_last: its lines outlive the kernel, at a cost that no benchmark would see."""
     s = settings_of(config)
-    form = _packed_form(problem, gpu, s.realign)
+    form = form or _packed_form(problem, gpu, s.realign)
     launch = launch_of(problem, form, s, gpu)
     changes: list[dict[str, Any]] = [{"prefetch": int(not s.prefetch)}]
     if launch.tiles > launch.resident and s.per_sm == s.split_k == 1:
