@@ -57,9 +57,9 @@ def finished(
     limits = error * sizes
     kept = {"z": Expected(values, limits)} if training == "forward" else {}
     if training == "backward":
-        values, limits = _times_slope(problem.activation, values, limits, inputs["c"], problem.out)
+        values, limits = times_slope(problem.activation, values, limits, inputs["c"], problem.out)
     elif problem.activation:
-        values, limits = _activate(problem.activation, values, limits, problem.out)
+        values, limits = activated(problem.activation, values, limits, problem.out)
     if epilogue is not None:
         low, values, high = (epilogue(values + side * limits) for side in (-1, 0, 1))
         limits = abs(high - values) + abs(low - values) + 2**-18 * (1 + abs(values))
@@ -91,10 +91,10 @@ def _scaled(problem: Matmul, inputs: Mapping[str, Array]) -> tuple[Array, Array]
     return inputs["a"] * scale_a, inputs["b"] * scale_b
 
 
-def _activate(name: str, x: Array, limits: Array, out: DType) -> tuple[Array, Array]:
+def activated(name: str, x: Array, limits: Array, out: DType) -> tuple[Array, Array]:
     if name == "swiglu":
         half = x.shape[-1] // 2
-        gate, gate_limits = _activate("silu", x[..., :half], limits[..., :half], out)
+        gate, gate_limits = activated("silu", x[..., :half], limits[..., :half], out)
         value, value_limits = x[..., half:], limits[..., half:]
         return gate * value, gate_limits * (abs(value) + value_limits) + abs(gate) * value_limits
     if name == "relu":
@@ -102,7 +102,7 @@ def _activate(name: str, x: Array, limits: Array, out: DType) -> tuple[Array, Ar
     return _smooth(name, x), _STEEPEST * limits + _approximation(out) * abs(x)
 
 
-def _times_slope(name: str, x: Array, limits: Array, z: Array, out: DType) -> tuple[Array, Array]:
+def times_slope(name: str, x: Array, limits: Array, z: Array, out: DType) -> tuple[Array, Array]:
     if name == "relu":
         return x * (z > 0), limits
     # A difference shares no formula with the kernels, and in float64 is good to 9 digits.
