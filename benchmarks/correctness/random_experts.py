@@ -1,4 +1,4 @@
-"""500 random grouped products, gradients and expert layers agree with a float64 reference.
+"""500 random grouped products, expert layers and gradients of both agree with a float64 reference.
 
     python -m benchmarks.correctness.random_experts [--count N] [--seed S] [--simulate]
 
@@ -22,7 +22,7 @@ from warploom.errors import Error
 from warploom.ir.dtypes import bf16, f16, f32
 from warploom.library import ACTIVATIONS, H100, Problem, families, spell
 from warploom.library.reference import reference
-from warploom.operators.moe.problem import GroupedGradient, GroupedMatmul, Moe
+from warploom.operators.moe.problem import GroupedGradient, GroupedMatmul, Moe, MoeGradient
 from warploom.operators.quantized.experts.problem import QuantizedMoe
 from warploom.tuning.calls import public_call
 from warploom.tuning.operands import rotating_operands
@@ -44,7 +44,8 @@ class Case:
 def draw_batch(seed: int, number: int, largest: int) -> list[Case]:
     # Two batches share their kernels, since compiling is most of the cost.
     shared, own = Draw(f"{seed} {number // 2}"), random.Random(f"{seed} {number} cases")
-    first = shared.choices([_product, _gradient, _layer], [5, 2, 4])[0](shared, largest)
+    kinds = [_product, _gradient, _layer, _backward]
+    first = shared.choices(kinds, [5, 2, 4, 3])[0](shared, largest)
     candidate = round(shared.random(), 2) if shared.chance(0.5) else None
     rows = getattr(first, first.dynamic) + number % 2 * BATCH
     return [
@@ -85,6 +86,11 @@ def _layer(draw: Draw, largest: int) -> Moe:
         -(-rows // top), experts, top, hidden, inner, draw.choice([bf16] * 4 + [f16, f16, f32]),
         draw.choice(["swiglu"] * 8 + [*ACTIVATIONS]), draw.chance(0.2), draw.chance(0.2),
     )  # fmt: skip
+
+
+def _backward(draw: Draw, largest: int) -> MoeGradient:
+    wanted = {name: draw.chance(0.7) for name in ("dx", "dgate_up", "ddown")}
+    return MoeGradient(**_layer(draw, largest).fields() | wanted)
 
 
 def choices(routing: str, count: int, rows: int, seed: int) -> np.ndarray:

@@ -10,8 +10,8 @@ import warploom as wl
 from warploom.calls.programs import load
 from warploom.library import GPUS, H100, Config, families
 from warploom.library.reference import reference
-from warploom.operators.moe.kernels.layer import join_configs
-from warploom.operators.moe.problem import GroupedGradient, GroupedMatmul, Moe
+from warploom.operators.moe.kernels import layer as layers
+from warploom.operators.moe.problem import GroupedGradient, GroupedMatmul, Moe, MoeGradient
 
 FP8 = {"dtype": wl.e4m3, "b_dtype": wl.e5m2}
 ROWS = {"scale_a": "row", "scale_b": "row"}
@@ -23,6 +23,18 @@ EDGES = np.cumsum([0, 1, 127, 129, 0])  # with 6 rows after them that no group h
 
 def wgmma(tile_m, tile_n, **parameters):
     return Config.of("wgmma", tile_m=tile_m, tile_n=tile_n, **parameters)
+
+
+def join_configs(up, down):
+    return layers.join_configs(up=up, down=down)
+
+
+def backward(tokens=21, hidden=40, inner=24, **fields):
+    """The problem, and a configuration for tensor cores."""
+    problem = MoeGradient(tokens, 3, 2, hidden, inner, **fields)
+    configs = {"dx": NARROW, "dgate_up": wgmma(64, 64), "ddown": wgmma(64, 64)}
+    wanted = {name: config for name, config in configs.items() if getattr(problem, name)}
+    return problem, layers.join_configs(up=NARROW, dhidden=NARROW, **wanted)
 
 
 def product(n=80, k=80, **fields):
@@ -46,8 +58,9 @@ def check_with(problem, config, place, changes=None, **values):
     verdict = reference(problem, arrays).check(lambda: memory.run(plan.steps, place), arrays)
 
     assert verdict.fault is None
-    memory.assert_only_written(operands["d"])
-    return arrays["d"]
+    for name in operands.keys() & problem.outputs:
+        memory.assert_only_written(operands[name])
+    return arrays[problem.outputs[-1]]
 
 
 NARROW = wgmma(128, 16, consumers=1)
@@ -90,6 +103,18 @@ LAYERS = {
     "many choices": (Moe(5, 3, 11, 24, 16), join_configs(NARROW, NARROW)),
     "plain": (layer(hidden=37, inner=21, dtype=wl.f32), PLAIN),
 }
+FROZEN = {"dgate_up": False, "ddown": False}
+BACKWARDS = {
+    "all": (*backward(), 10),
+    "long rows": (*backward(3, 1032, 264), 10),
+    "frozen experts": (*backward(activation="relu", **FROZEN), 6),
+    "only the routing": (*backward(activation="silu", dx=False, **FROZEN), 4),
+    "no down": (*backward(activation="gelu_tanh", ddown=False), 8),
+    "no gate_up": (*backward(activation="gelu", dx=False, dgate_up=False), 6),
+    "transposed": (*backward(trans_gate_up=True, trans_down=True), 10),
+    "unaligned": (*backward(hidden=37, inner=21, dtype=wl.f16), 12),
+    "plain": (backward(inner=22, dtype=wl.f32)[0], PLAIN, 10),
+}
 BOTH_PRODUCTS = pytest.mark.parametrize("config", [wgmma(64, 64, consumers=1), PLAIN], ids=str)
 BOTH_GRADIENTS = pytest.mark.parametrize("config", [wgmma(64, 64), PLAIN], ids=str)
 BOTH_LAYERS = pytest.mark.parametrize("config", [join_configs(NARROW, NARROW), PLAIN], ids=str)
@@ -116,6 +141,14 @@ def test_each_layer_takes_four_launches_and_its_copies(name, place):
     check(problem, config, place)
     steps = families.plan(problem, config, problem.operands(), H100).steps
     assert len(steps) == 4 + (name == "unaligned")
+
+
+@everywhere
+@pytest.mark.parametrize("name", BACKWARDS)
+def test_the_backward_pass_launches_only_what_its_gradients_need(name, place):
+    problem, config, launches = BACKWARDS[name]
+    check(problem, config, place)
+    assert len(families.plan(problem, config, problem.operands(), H100).steps) == launches
 
 
 @everywhere
@@ -186,6 +219,19 @@ def test_crowded_idle_and_unknown_experts(experts, config, place):
 
 
 @everywhere
+@pytest.mark.parametrize("experts", [[1, 1], [-1, -1], [3, 1], [-(2**40), 2**32 + 1]], ids=str)
+def test_a_choice_of_no_expert_has_a_gradient_of_zero(experts, place):
+    known = np.isin(experts, range(3))
+
+    def spoilt(weights):
+        return np.where(known, weights, np.nan)
+
+    dweights = check_with(*backward(9), place, experts=experts, weights=spoilt)
+
+    assert ((dweights != 0) == known).all()
+
+
+@everywhere
 def test_the_sort_is_right_over_many_warps(place):
     check(Moe(350, 2, 3, 8, 8), PLAIN, place)
 
@@ -198,8 +244,10 @@ def test_the_sort_is_right_over_many_warps(place):
         (GroupedMatmul(3, 30, 24, 24, **ROWS, **GATED), NARROW),
         (GroupedGradient(3, 30, 24, 24), wgmma(64, 64)),
         (layer(9, 24, 16), join_configs(NARROW, NARROW)),
+        backward(9),
+        backward(9, **FROZEN),
     ],
-    ids=["product", "gradient", "layer"],
+    ids=["product", "gradient", "layer", "backward", "frozen"],
 )
 def test_every_operand_may_have_any_strides(problem, config, change, place):
     check(problem, config, place, **dict.fromkeys(problem.operands(), change))
@@ -213,8 +261,9 @@ def test_groups_may_share_one_expanded_weight(place):
     check(GroupedMatmul(3, 30, 24, 24), NARROW, place, b=shared)
 
 
-def test_a_card_without_wgmma_gets_the_plain_kernels():
-    problem, gpu = layer(), GPUS["A100"]
+@pytest.mark.parametrize("problem", [layer(), backward()[0]], ids=["forward", "backward"])
+def test_a_card_without_wgmma_gets_the_plain_kernels(problem):
+    gpu = GPUS["A100"]
     config = families.candidates(problem, gpu)[0]
     for step in families.plan(problem, config, problem.operands(), gpu).steps:
         assert ".target sm_80" in load(step.recipe, gpu).ptx

@@ -1,7 +1,7 @@
-"""Experts: `wl.grouped_matmul`, its weights' gradient, and the whole layer, `wl.moe`."""
+"""Experts: `wl.grouped_matmul`, the whole layer, `wl.moe`, and their gradients."""
 
 from warploom.library import Operator, Problem, register
-from warploom.operators.moe.problem import GroupedGradient, GroupedMatmul, Moe
+from warploom.operators.moe.problem import GroupedGradient, GroupedMatmul, Moe, MoeGradient
 
 
 def _declared(problem: type[Problem], part: str, *examples: Problem) -> Operator:
@@ -18,3 +18,4 @@ def _declared(problem: type[Problem], part: str, *examples: Problem) -> Operator
 register(_declared(GroupedMatmul, "product", GroupedMatmul(3, 40, 48, 64, activation="swiglu")))
 register(_declared(GroupedGradient, "gradient", GroupedGradient(3, 90, 48, 40)))
 register(_declared(Moe, "layer", Moe(12, 4, 2, 64, 24)))
+register(_declared(MoeGradient, "backward", MoeGradient(12, 4, 2, 64, 24)))

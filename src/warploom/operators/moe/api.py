@@ -1,6 +1,6 @@
 """The public functions. Each sorts its arguments into arrays and options."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -10,8 +10,13 @@ from warploom.library import FLOATS
 from warploom.library.problem import INDICES
 from warploom.library.reference import Operands
 from warploom.library.request import Signature, optional
-from warploom.operators.moe.problem import GroupedGradient, GroupedMatmul, Moe
-from warploom.operators.moe.request import gradient_request, layer_request, product_request
+from warploom.operators.moe.problem import GroupedGradient, GroupedMatmul, Moe, MoeGradient
+from warploom.operators.moe.request import (
+    backward_request,
+    gradient_request,
+    layer_request,
+    product_request,
+)
 from warploom.operators.quantized.experts import api as quantized
 from warploom.operators.quantized.weight import QuantizedWeight
 
@@ -43,6 +48,13 @@ MOE = Signature(
     options=("activation",),
     keywords={"d": "out"},
     torch="warploom.operators.moe.torch_op:MOE",
+)
+MOE_GRADIENT = Signature(
+    "moe_gradient",
+    backward_request,
+    inputs={**MOE.inputs, "dy": _WIDE},
+    outputs=dict.fromkeys(MoeGradient.outputs, _WIDE),
+    options=("activation", "dx", "dgate_up", "ddown"),
 )
 
 
@@ -94,6 +106,13 @@ def moe(
     return perform(MOE, (x, gate_up, down, experts, weights, out), [], (activation,))
 
 
+def moe_gradient(arrays: Mapping[str, Any], activation: str, *wanted: bool) -> list[Any]:
+    """Those of `dx`, `dgate_up` and `ddown` that are `wanted`, and then `dweights`."""
+    given = [arrays.get(name) for name in MOE_GRADIENT.arrays]
+    found = perform(MOE_GRADIENT, given, [], (activation, *wanted))
+    return list(found) if any(wanted) else [found]
+
+
 def product_call(problem: GroupedMatmul, operands: Operands, **options: Any) -> Callable[[], Any]:
     given = _with_out(operands)
     given |= {"activation": problem.activation, "fast_accumulate": problem.fast_accumulate}
@@ -108,6 +127,11 @@ def gradient_call(
 
 def layer_call(problem: Moe, operands: Operands, **options: Any) -> Callable[[], Any]:
     return partial(moe, activation=problem.activation, **_with_out(operands) | options)
+
+
+def backward_call(problem: MoeGradient, operands: Operands, **options: Any) -> Callable[[], Any]:
+    wanted = problem.dx, problem.dgate_up, problem.ddown
+    return lambda: tuple(moe_gradient(operands, problem.activation, *wanted))
 
 
 def _with_out(operands: Operands) -> dict[str, Any]:

@@ -9,8 +9,8 @@ from warploom.ir.dtypes import DType, bf16
 from warploom.library.baseline import Baseline
 from warploom.library.reference import Array, Operands
 from warploom.operators.matmul.gradients import activate
-from warploom.operators.moe.gradients import sort_by_expert, unsorted
-from warploom.operators.moe.problem import GroupedGradient, GroupedMatmul, Moe
+from warploom.operators.moe.gradients import of_layer, sort_by_expert, unsorted
+from warploom.operators.moe.problem import GroupedGradient, GroupedMatmul, Moe, MoeGradient
 
 
 def product_baselines(problem: GroupedMatmul, on_gpu: bool) -> dict[str, Baseline]:
@@ -28,13 +28,25 @@ def product_baselines(problem: GroupedMatmul, on_gpu: bool) -> dict[str, Baselin
 
 def gradient_baselines(problem: GroupedGradient, on_gpu: bool) -> dict[str, Baseline]:
     _require_support(problem.dtype, problem.n, problem.k)
-    return {"torch": Baseline(lambda x: torch._grouped_mm(x["a"].T, x["b"], x["offsets"]))}
+    return {"torch": Baseline(lambda x: _gradient(x["a"], x["b"], x["offsets"]))}
 
 
 def layer_baselines(problem: Moe, on_gpu: bool) -> dict[str, Baseline]:
     """The layer as transformers computes it with `experts_implementation="grouped_mm"`."""
     _require_support(problem.dtype, problem.hidden, problem.inner)
     run = partial(_layer, problem)
+    return {"torch": Baseline(run), "torch.compile": Baseline(run, compiled=True)}
+
+
+def backward_baselines(problem: MoeGradient, on_gpu: bool) -> dict[str, Baseline]:
+    """Like ours, it computes the first product again."""
+    _require_support(problem.dtype, problem.hidden, problem.inner)
+
+    def run(operands: Operands) -> Operands:
+        kept = operands | {"activation": problem.activation}
+        found = of_layer(torch._grouped_mm, _gradient, kept, {*problem.wanted}, operands["dy"])
+        return {f"d{name}": found[name] for name in problem.wanted}
+
     return {"torch": Baseline(run), "torch.compile": Baseline(run, compiled=True)}
 
 
@@ -57,6 +69,10 @@ def _product(problem: GroupedMatmul, operands: Operands) -> Array:
         rows = torch.arange(problem.m, device=a.device)
         result = result + operands["bias"][torch.searchsorted(offsets, rows, right=True)]
     return activate(problem.activation, result)
+
+
+def _gradient(a: Array, b: Array, offsets: Array) -> Array:
+    return torch._grouped_mm(a.T, b, offsets)
 
 
 def _layer(problem: Moe, operands: Operands) -> Array:

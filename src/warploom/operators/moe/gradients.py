@@ -1,4 +1,4 @@
-"""The gradients of an expert layer. They are differentiable calls, so theirs work too."""
+"""An expert layer's gradients as differentiable calls, for second derivatives and as a baseline."""
 
 from collections.abc import Callable
 

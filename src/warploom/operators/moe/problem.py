@@ -1,4 +1,4 @@
-"""The grouped product, its weights' gradient and the expert layer, as values.
+"""The grouped product, the expert layer and their gradients, as values.
 
 None says how rows are shared among the groups, since only the device knows. Estimates and random
 operands take each row's group to be chosen uniformly.
@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from statistics import NormalDist
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -188,7 +188,7 @@ class Moe(Problem):
 
     op = "moe"
     sizes = ("tokens", "experts", "top", "hidden", "inner")
-    outputs = ("d",)
+    outputs: ClassVar[tuple[str, ...]] = ("d",)
     dynamic = "tokens"
 
     tokens: int
@@ -260,3 +260,41 @@ class Moe(Problem):
                 name: shrunk(getattr(self, name), most) for name in ("tokens", "hidden", "inner")
             }
             yield replace(self, experts=min(self.experts, 4), top=min(self.top, 2), **sizes)
+
+
+@dataclass(frozen=True)
+class MoeGradient(Moe):
+    """From the layer's inputs and `dy`, the gradient of its result, to those of the inputs.
+
+    `dweights` is always found. Each of the others takes a product, and so may be left out.
+    """
+
+    op = "moe_gradient"
+    outputs = ("dx", "dgate_up", "ddown", "dweights")
+
+    dx: bool = True
+    dgate_up: bool = True
+    ddown: bool = True
+
+    @property
+    def wanted(self) -> list[str]:
+        """The inputs whose gradients are found."""
+        names = [name for name in ("x", "gate_up", "down") if getattr(self, f"d{name}")]
+        return [*names, "weights"]
+
+    @property
+    def flops(self) -> int:
+        """The first product is computed again."""
+        columns = self.up_columns * (1 + self.dx + self.dgate_up) + self.inner * (1 + self.ddown)
+        return 2 * self.rows * self.hidden * columns * bool(self.experts)
+
+    @property
+    def bytes_moved(self) -> int:
+        stacks = self.experts * (self.up_columns * self.dgate_up + self.inner * self.ddown)
+        lines = stacks + self.tokens * self.dx
+        return super().bytes_moved + lines * self.hidden * self.dtype.size_bytes
+
+    def operands(self) -> dict[str, Strided]:
+        inputs = super().operands()
+        dy = replace(inputs.pop("d"), base="dy")
+        return inputs | _by_name(dy, *(replace(inputs[n], base=f"d{n}") for n in self.wanted))

@@ -9,6 +9,7 @@ import numpy as np
 
 from warploom.errors import Error
 from warploom.library import ACTIVATIONS, Strided
+from warploom.library.operands import dense
 from warploom.library.problem import check_choice
 from warploom.library.request import (
     Request,
@@ -20,7 +21,7 @@ from warploom.library.request import (
 )
 from warploom.operators.matmul.factors import usual_output
 from warploom.operators.matmul.scales import scale_window, squeezed
-from warploom.operators.moe.problem import GroupedGradient, GroupedMatmul, Moe
+from warploom.operators.moe.problem import GroupedGradient, GroupedMatmul, Moe, MoeGradient
 from warploom.runtime import Array
 from warploom.tile.spec import SCALE_BLOCK
 
@@ -83,6 +84,25 @@ def layer_request(arrays: Arrays, activation: str) -> Request:
         lies_along(operands["gate_up"], 1), lies_along(operands["down"], 1),
     )  # fmt: skip
     return Request(problem, operands, {"d": d}, check=partial(check_experts, sizes["E"]))
+
+
+def backward_request(arrays: Arrays, activation: str, *wanted: bool) -> Request:
+    """`wanted` says whether to find `dx`, `dgate_up` and `ddown`."""
+    inputs = {name: x for name, x in arrays.items() if name not in MoeGradient.outputs}
+    forward = layer_request(inputs, activation)
+    match_sizes(arrays, x="T H", dy="T H")
+    _one_type(arrays, "x", "dy", "dx", "dgate_up", "ddown")
+    flags: dict[str, Any] = dict(zip(MoeGradient.outputs, wanted, strict=False))
+    problem = MoeGradient(**forward.problem.fields() | flags)
+    operands, results = {name: forward.operands[name] for name in inputs}, {}
+    for name in problem.wanted:
+        like = operands[name]
+        order = tuple(range(len(like.shape)))
+        if len(order) == 3 and lies_along(like, 1):  # in any other layout autograd would copy it
+            order = (0, 2, 1)
+        fresh = dense(f"d{name}", like.dtype, like.shape, order)
+        results[fresh.base] = output(arrays.get(fresh.base), None, fresh)
+    return Request(problem, operands | results, results, check=forward.check)
 
 
 def match_sizes(arrays: Arrays, **patterns: str) -> dict[str, int]:

@@ -1,7 +1,9 @@
 """`grouped_matmul` and `moe` in PyTorch."""
 
+import itertools
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from warploom.calls.torch_ops import Arguments, Gradient, Gradients, TorchOp, is_direct, refuse_out
@@ -10,6 +12,8 @@ from warploom.operators.matmul.torch_op import spelled, usual_output
 from warploom.operators.moe import api
 from warploom.operators.moe.gradients import of_layer, of_stack
 from warploom.operators.quantized.weight import QuantizedWeight
+
+_OPTIONAL = ("x", "gate_up", "down")  # the inputs whose gradients `MOE_GRADIENT` can leave out
 
 
 def grouped_matmul(a: Tensor, b: Tensor, offsets: Tensor, **options: Any) -> Tensor:
@@ -72,6 +76,33 @@ def _gradient_backward(kept: Arguments, wanted: set[str], grad: Tensor) -> Gradi
     return {name: GROUPED_MATMUL(*factors[name], kept["offsets"]) for name in wanted}
 
 
+def layer_backward(kept: Arguments, wanted: set[str], grad: Tensor) -> Gradients:
+    if torch.is_grad_enabled():  # these gradients will be differentiated in their turn
+        return of_layer(GROUPED_MATMUL, GROUPED_GRADIENT, kept, wanted, grad)
+    *inputs, activation = (kept[name] for name in MOE.names)
+    found = MOE_GRADIENT(*inputs, grad, activation, *(name in wanted for name in _OPTIONAL))
+    return dict(zip([*(n for n in _OPTIONAL if n in wanted), "weights"], found, strict=True))
+
+
+def _layer_gradient(*given: Any) -> list[Tensor]:
+    return api.moe_gradient(dict(zip(api.MOE_GRADIENT.inputs, given, strict=False)), *given[6:])
+
+
+def _fake_layer_gradient(*given: Any) -> list[Tensor]:
+    def like(x: Tensor) -> Tensor:
+        transposed = x.ndim == 3 and x.stride(1) == 1 and x.stride(2) != 1
+        order = (0, 2, 1) if transposed else tuple(range(x.ndim))
+        return torch.empty_permuted(x.shape, order, dtype=x.dtype, device=x.device)
+
+    return [like(x) for x in (*itertools.compress(given[:3], given[7:]), given[4])]
+
+
+def _layer_gradient_flops(x: Any, gate_up: Any, down: Any, *rest: Any, out_shape: Any) -> int:
+    experts, *_, dx, dgate_up, ddown = rest
+    columns = gate_up[1] * (1 + dx + dgate_up) + down[2] * (1 + ddown)
+    return 2 * experts[0] * experts[1] * x[1] * columns
+
+
 def _layer_flops(x: Any, gate_up: Any, down: Any, experts: Any, *_: Any, out_shape: Any) -> int:
     return 2 * experts[0] * experts[1] * x[1] * (gate_up[1] + down[2])
 
@@ -99,10 +130,15 @@ MOE: TorchOp = TorchOp(
     "str activation='swiglu') -> Tensor",
     lambda *given: api.moe(*given[:-1], activation=given[-1]),
     lambda x, *_: x.new_empty(x.shape),
-    gradient=Gradient(
-        lambda given, result, wanted: given,
-        lambda *given: of_layer(GROUPED_MATMUL, GROUPED_GRADIENT, *given),
-    ),
+    gradient=Gradient(lambda given, result, wanted: given, layer_backward),
     autocast=("x", "gate_up", "down"),
     flops=_layer_flops,
+)
+MOE_GRADIENT: TorchOp = TorchOp(
+    "moe_gradient(Tensor x, Tensor gate_up, Tensor down, Tensor experts, Tensor weights, "
+    "Tensor dy, str activation, bool dx, bool dgate_up, bool ddown) -> Tensor[]",
+    _layer_gradient,
+    _fake_layer_gradient,
+    flops=_layer_gradient_flops,
+    exact_strides=True,
 )

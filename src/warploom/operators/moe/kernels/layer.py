@@ -1,6 +1,6 @@
 """An expert layer as four launches: sort, gather and multiply, multiply and scatter, combine.
 
-A configuration has each product's parameters, under the prefixes "up_" and "down_".
+A configuration has each product's parameters, under a prefix: "up_" or "down_".
 """
 
 import contextlib
@@ -9,10 +9,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from warploom.errors import Error
-from warploom.ir.dtypes import DType, i32
+from warploom.ir.dtypes import DType
 from warploom.library import Config, Gpu
 from warploom.library.operands import as_stated
-from warploom.library.plan import Plan, Strided
+from warploom.library.plan import Plan, Step, Strided
 from warploom.library.repack import repack_all, zeroing
 from warploom.library.roofline import LAUNCH_US, memory_us
 from warploom.operators.moe.kernels.product import GroupedKernel, GroupedProduct
@@ -21,14 +21,17 @@ from warploom.operators.moe.problem import Moe
 from warploom.tile.epilogue import Epilogue
 
 Operands = Mapping[str, Strided]
+Part = tuple[GroupedKernel, Any]  # a kernel, and the product that it computes
 
-_PREFIXES = ("up_", "down_")
 _RIVALS = 5  # of each product's best configuration
 
 
 @dataclass(frozen=True)
 class LayerFamily:
-    """Weights of another kind replace `plain` and `products`, and bring a kernel for those."""
+    """Weights of another kind replace `plain` and `products`, and bring a kernel for those.
+
+    The backward pass replaces `parts`, `routing_us` and `launches`.
+    """
 
     kernel: GroupedKernel
 
@@ -42,62 +45,80 @@ class LayerFamily:
         activated, plain = Epilogue(problem.dtype, problem.activation), Epilogue(problem.dtype)
         return GroupedProduct(up, activated), GroupedProduct(down, plain)
 
+    def parts(self, problem: Any, operands: Operands) -> dict[str, Part]:
+        """By the prefix of their parameters."""
+        up, down = self.products(problem, operands)
+        return {"up": (self.kernel, up), "down": (self.kernel, down)}
+
+    def routing_us(self, problem: Any, gpu: Gpu) -> float:
+        """All but the products: the sort before them, and the sum after them."""
+        results_bytes = (problem.rows + problem.tokens) * problem.hidden * problem.dtype.size_bytes
+        return 2 * LAUNCH_US + memory_us(results_bytes, gpu)
+
+    def launches(self, problem: Any, operands: Operands, plans: dict[str, Plan], gpu: Gpu) -> Plan:
+        """The whole call, from the plans of its `parts`."""
+        up, down = intermediates(problem, operands["x"])
+        routing, results = Routing.of(problem.experts, problem.rows), down["d"]
+        by_token, experts = results.cut(0, problem.tokens), operands["experts"]
+        last = combine(by_token, experts, operands["weights"], operands["d"], problem.experts, gpu)
+        first = sort_by_expert(experts, routing, gpu)
+        return in_order([first, *plans.values(), last], [*routing, up["d"], results])
+
     def candidates(self, problem: Any, gpu: Gpu, split_k: int) -> list[Config]:
-        """The two times add up, so each product's rivals are tried beside the other's best."""
-        ups, downs = (
-            self._ranked(each, gpu) for each in self.products(problem, problem.operands())
-        )
-        pairs = [(up, down) for up in ups[:1] for down in downs]
-        pairs += [(up, down) for up in ups[1:] for down in downs[:1]]
-        return [join_configs(*pair) for pair in pairs]
+        """The times add up, so each product's rivals are tried beside the others' best."""
+        parts = self.parts(problem, problem.operands())
+        ranked = {prefix: _ranked(*part, gpu) for prefix, part in parts.items()}
+        if not all(ranked.values()):
+            return []
+        best = {prefix: configs[0] for prefix, configs in ranked.items()}
+        rivals = [best | {prefix: each} for prefix in ranked for each in ranked[prefix][1:]]
+        return [join_configs(**configs) for configs in (best, *rivals)]
 
     def estimate(self, problem: Any, config: Config, gpu: Gpu) -> float:
-        parts = zip(self.products(problem, problem.operands()), split_config(config), strict=True)
-        products = sum(self.kernel.estimate(product, own, gpu) for product, own in parts)
-        return products + _routing_us(self.plain(problem), gpu)
+        parts = self.parts(problem, problem.operands())
+        own = split_config(config, parts)
+        times = (kernel.estimate(each, own[p], gpu) for p, (kernel, each) in parts.items())
+        return sum(times) + self.routing_us(self.plain(problem), gpu)
 
     def plan(self, problem: Any, config: Config, operands: Operands, gpu: Gpu) -> Plan:
-        parts = zip(self.products(problem, operands), split_config(config), strict=True)
-        plans = (self.kernel.plan(product, own, gpu) for product, own in parts)
-        return _layer_plan(self.plain(problem), operands, plans, gpu)
-
-    def _ranked(self, product: Any, gpu: Gpu) -> list[Config]:
-        times = {}
-        for config in self.kernel.candidates(product, gpu):
-            with contextlib.suppress(Error):
-                times[config] = self.kernel.estimate(product, config, gpu)
-        return sorted(times, key=times.__getitem__)[: 1 + _RIVALS]
+        if problem.flops == 0:
+            outputs = [operands[name] for name in problem.outputs if name in operands]
+            return Plan(repack_all([zeroing(output) for output in outputs], gpu))
+        parts = self.parts(problem, operands)
+        own = split_config(config, parts)
+        plans = {p: kernel.plan(each, own[p], gpu) for p, (kernel, each) in parts.items()}
+        return self.launches(self.plain(problem), operands, plans, gpu)
 
 
-def _routing_us(problem: Moe, gpu: Gpu) -> float:
-    """The sort before the products, and the sum after them."""
-    results_bytes = (problem.rows + problem.tokens) * problem.hidden * problem.dtype.size_bytes
-    return 2 * LAUNCH_US + memory_us(results_bytes, gpu)
+def _ranked(kernel: GroupedKernel, product: Any, gpu: Gpu) -> list[Config]:
+    times = {}
+    for config in kernel.candidates(product, gpu):
+        with contextlib.suppress(Error):
+            times[config] = kernel.estimate(product, config, gpu)
+    return sorted(times, key=times.__getitem__)[: 1 + _RIVALS]
 
 
-def join_configs(up: Config, down: Config) -> Config:
-    pairs = zip(_PREFIXES, (up, down), strict=True)
-    named = {prefix + name: value for prefix, own in pairs for name, value in own.parameters}
-    return Config.of(up.family, **named)
+def join_configs(**configs: Config) -> Config:
+    """One configuration, from each product's under its prefix."""
+    named = {f"{p}_{name}": value for p, own in configs.items() for name, value in own.parameters}
+    return Config.of(configs["up"].family, **named)
 
 
-def split_config(config: Config) -> list[Config]:
-    named = config.as_dict()
-    for name in named:
-        if not name.startswith(_PREFIXES):
+def split_config(config: Config, prefixes: Iterable[str]) -> dict[str, Config]:
+    named: dict[str, dict[str, Any]] = {prefix: {} for prefix in prefixes}
+    for name, value in config.parameters:
+        prefix = next((p for p in named if name.startswith(f"{p}_")), None)
+        if prefix is None:
             raise Error(f"the {config.family} family has no parameter `{name}`.")
-    return [
-        Config.of(config.family, **{n[len(p) :]: v for n, v in named.items() if n.startswith(p)})
-        for p in _PREFIXES
-    ]
+        named[prefix][name.removeprefix(f"{prefix}_")] = value
+    return {prefix: Config.of(config.family, **own) for prefix, own in named.items()}
 
 
 def intermediates(problem: Moe, x: Strided) -> tuple[dict[str, Strided], dict[str, Strided]]:
     """The operands of the layer's two grouped products, but for their weights."""
-    offsets = Strided.packed("offsets", i32, problem.experts)
-    tokens, places = (Strided.packed(name, i32, problem.rows) for name in ("tokens", "assignments"))
-    hidden = _aligned_rows("hidden", x.dtype, problem.rows, problem.inner)
-    results = _aligned_rows("results", x.dtype, problem.rows, problem.hidden)
+    offsets, places, tokens = Routing.of(problem.experts, problem.rows)
+    hidden = aligned_rows("hidden", x.dtype, problem.rows, problem.inner)
+    results = aligned_rows("results", x.dtype, problem.rows, problem.hidden)
     # The first product lets the second start only after the sort, and all before it, has ended. So
     # the second may read the offsets, and its weights, at once.
     settled = replace(offsets, constant=True)
@@ -107,24 +128,16 @@ def intermediates(problem: Moe, x: Strided) -> tuple[dict[str, Strided], dict[st
     )
 
 
-def _layer_plan(problem: Moe, operands: Operands, products: Iterable[Plan], gpu: Gpu) -> Plan:
-    """`products` are the plans of the two, on the `intermediates`."""
-    if problem.flops == 0:
-        return Plan(repack_all([zeroing(operands["d"])], gpu))
-    up, down = intermediates(problem, operands["x"])
-    routing, results = Routing(up["offsets"], down["destinations"], up["sources"]), down["d"]
-    scratch_bytes = {
-        array.base: array.shape[0] * array.strides[0] * array.dtype.size_bytes
-        for array in (*routing, up["d"], results)
-    }
-    steps = [sort_by_expert(operands["experts"], routing, gpu)]
-    for product in products:
-        steps += product.steps
-        scratch_bytes |= product.scratch_bytes
-    by_token, choices = results.cut(0, problem.tokens), (operands["experts"], operands["weights"])
-    steps.append(combine(by_token, *choices, operands["d"], problem.experts, gpu))
-    return Plan(tuple(steps), scratch_bytes)
+def in_order(launches: Iterable[Step | Plan], scratch: Iterable[Strided]) -> Plan:
+    """One plan of all these, which pass each other the `scratch` arrays."""
+    sizes = {x.base: x.shape[0] * x.strides[0] * x.dtype.size_bytes for x in scratch}
+    steps: list[Step] = []
+    for plan in (Plan((each,)) if isinstance(each, Step) else each for each in launches):
+        steps += plan.steps
+        # Two products may each copy one weight in a way of their own, and take turns in its room.
+        sizes |= {base: max(n, sizes.get(base, 0)) for base, n in plan.scratch_bytes.items()}
+    return Plan(tuple(steps), sizes)
 
 
-def _aligned_rows(name: str, dtype: DType, rows: int, columns: int) -> Strided:
+def aligned_rows(name: str, dtype: DType, rows: int, columns: int) -> Strided:
     return as_stated(name, dtype, (rows, columns), (0, 1), unaligned=False)

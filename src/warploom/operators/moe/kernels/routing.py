@@ -34,6 +34,17 @@ class Routing(NamedTuple):
     assignments: Any
     tokens: Any
 
+    @staticmethod
+    def of(experts: int, rows: int) -> "Routing":
+        """In scratch memory."""
+        sizes = zip(Routing._fields, (experts, rows, rows), strict=True)
+        return Routing(*(Strided.packed(name, i32, size) for name, size in sizes))
+
+    @property
+    def placed(self) -> Value:
+        """In a kernel, how many assignments have a place."""
+        return self.offsets[self.offsets.shape[0] - 1]
+
 
 def sort_by_expert(experts: Strided, routing: Routing, gpu: Gpu) -> Step:
     """`experts` is [token, choice]."""
@@ -106,10 +117,11 @@ def _warp_sum(value: Value) -> Value:
 
 
 def combine(
-    results: Strided, experts: Strided, weights: Strided, d: Strided, count: int, gpu: Gpu
+    results: Strided, experts: Strided, weights: Strided | None, d: Strided, count: int, gpu: Gpu
 ) -> Step:
     """`d[token]` is the sum of `weights[token, choice] * results[token, choice]`, in order of
-    choice, over those of the `experts` that are among the `count` that exist.
+    choice, over those of the `experts` that are among the `count` that exist. With no `weights`
+    it is the plain sum.
 
     No kernel that may still be running writes `experts` or `weights`.
     """
@@ -121,7 +133,7 @@ def combine(
         _Combine(length, at_once, wide_store, has_dependent_launch(gpu)),
         results=contiguous_if(length > 1, results),
         experts=Sized(experts, ("tokens", "top"), constant=True),
-        weights=Sized(weights, ("tokens", "top"), constant=True),
+        weights=weights and Sized(weights, ("tokens", "top"), constant=True),
         d=contiguous_if(wide_store, d),
         count=count,
         runs=Box.of(extents),
@@ -144,11 +156,11 @@ class _Combine:
         self,
         results: Array,
         experts: Array,
-        weights: Array,
         d: Array,
         count: Value,
         runs: Box,
         blocks: Value,
+        weights: Array | None = None,
     ) -> None:
         length, top = self.length, experts.shape[1]
         isa.launch(blocks, threads=_COMBINING_THREADS, dependent=self.dependent)
@@ -163,7 +175,8 @@ class _Combine:
                 choice = turn * self.at_once + n
                 chosen = exists & (choice < top)
                 expert = lang.let(lang.select(chosen, experts[token, choice], -1))
-                weight = lang.let(lang.select(chosen, lang.cast(weights[token, choice], f32), 0))
+                weight = lang.cast(weights[token, choice] if weights else 1, f32)
+                weight = lang.let(lang.select(chosen, weight, 0))
                 choices.append((choice, (expert >= 0) & (expert < count), weight))
             wait_and_launch_dependents(self.dependent)
             held = lang.alloc(results.dtype, self.at_once, length)

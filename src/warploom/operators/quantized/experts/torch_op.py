@@ -7,8 +7,7 @@ from torch import Tensor
 
 from warploom.calls.torch_ops import Arguments, Gradient, Gradients, TorchOp
 from warploom.operators.matmul import gradients
-from warploom.operators.moe.gradients import of_layer
-from warploom.operators.moe.torch_op import GROUPED_GRADIENT, GROUPED_MATMUL
+from warploom.operators.moe.torch_op import layer_backward
 from warploom.operators.quantized.experts import api
 from warploom.operators.quantized.experts.problem import STACKS
 from warploom.operators.quantized.packing import Packed
@@ -40,8 +39,7 @@ def _backward(kept: Arguments, wanted: set[str], grad: Tensor) -> Gradients:
         gradients.refuse("a 4-bit weight whose scales require one")
     dtype = kept["x"].dtype
     gate_up, down = (DEQUANTIZE(*_weight(kept, prefix), dtype) for prefix in STACKS)
-    kept = kept | {"gate_up": gate_up, "down": down}
-    return of_layer(GROUPED_MATMUL, GROUPED_GRADIENT, kept, wanted, grad)
+    return layer_backward(kept | {"gate_up": gate_up, "down": down}, wanted, grad)
 
 
 def _flops(*shapes: Any, out_shape: Any) -> int:
