@@ -92,6 +92,26 @@ def test_generate_reaches_a_model_inside_a_wrapper(problems):
     assert len(problems) == 6
 
 
+def test_generate_and_forward_each_see_what_the_other_sets():
+    class Sampler(torch.nn.Module):
+        def forward(self, x):
+            self.latest = x + 1
+            return torch.nn.functional.dropout(x, 0.5, self.training) * self.gain
+
+        def generate(self, x, gain):
+            self.eval()
+            self.gain = gain
+            result = self(x) + self.latest
+            del self.gain
+            self.train()
+            return result
+
+    model = Sampler()
+
+    assert wt.compile(model).generate(torch.ones(32), 3).tolist() == [5] * 32
+    assert model.training and not {"gain", "forward"} & vars(model).keys()
+
+
 def test_generate_runs_the_encoder_on_our_kernels_too(problems):
     class Translator(transformers.PreTrainedModel):
         def __init__(self):

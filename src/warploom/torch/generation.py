@@ -2,11 +2,12 @@
 
 torch.compile hands `generate` to the model itself, which then calls its own eager `forward`. Here
 the method runs on a stand-in: a shallow copy of the model, whose `forward` is the compiled one. The
-model is not touched, so other threads may go on using it.
+model keeps its own `forward`, so other threads may go on using it.
 """
 
 import contextlib
-from collections.abc import Callable, Hashable, Iterator
+import functools
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from warploom.torch.aten import serves_halves
 _MOST_COMPILATIONS = 64
 
 Keywords = dict[str, Any]  # those of torch.compile
+Attributes = dict[str, Any]
 Forward = Callable[..., Any]
 
 
@@ -44,9 +46,10 @@ class CompiledGenerator(OptimizedModule):
 
     def generate(self, *arguments: Any, **keywords: Any) -> Any:
         limit = max(torch._dynamo.config.recompile_limit, _MOST_COMPILATIONS)
-        with contextlib.ExitStack() as stack, torch._dynamo.config.patch(recompile_limit=limit):
-            stand_in = _stand_in(self._orig_mod, self._compiler, stack)
-            return stand_in.generate(*arguments, **keywords)
+        stand_ins = _StandIns()
+        generate = _stand_in(self._orig_mod, self._compiler, stand_ins).generate
+        with torch._dynamo.config.patch(recompile_limit=limit):
+            return stand_ins.in_step(generate)(*arguments, **keywords)
 
     def __reduce__(self) -> Any:
         return compile_with_generate, (self._orig_mod, self._compiler.keywords)
@@ -64,27 +67,71 @@ def compile_with_generate(model: nn.Module, keywords: Keywords) -> Any:
     return compiled
 
 
-def _stand_in(model: nn.Module, compiler: _Compiler, stack: contextlib.ExitStack) -> nn.Module:
+class _StandIns:
+    """Shallow copies of modules, with some attributes changed and the others kept in step.
+
+    `generate` runs on a copy and `forward` on the module, and each must see what the other sets,
+    as by `self.eval()` or `self.cache = None`.
+    """
+
+    def __init__(self) -> None:
+        # A copy's attributes, its module's, those that they last agreed on, and the changed names.
+        self._states: list[tuple[Attributes, Attributes, Attributes, set[str]]] = []
+
+    def add(self, model: nn.Module, changes: Attributes) -> nn.Module:
+        copy, changed = _copy(model, changes), {*changes, "_compiled_call_impl"}
+        self._states.append((vars(copy), vars(model), _without(vars(model), changed), changed))
+        return copy
+
+    def in_step(self, function: Forward) -> Forward:
+        @functools.wraps(function, updated=())
+        def call(*arguments: Any, **keywords: Any) -> Any:
+            self._exchange()
+            try:
+                return function(*arguments, **keywords)
+            finally:
+                self._exchange()
+
+        return call
+
+    def _exchange(self) -> None:
+        for copy, model, agreed, changed in self._states:
+            for source, target in (copy, model), (model, copy):
+                news = _without(source, changed)
+                for name in agreed.keys() - news.keys():
+                    del agreed[name]
+                    target.pop(name, None)
+                for name, value in news.items():
+                    if name not in agreed or agreed[name] is not value:
+                        agreed[name] = target[name] = value
+
+
+def _without(attributes: Attributes, names: set[str]) -> Attributes:
+    return {name: value for name, value in attributes.copy().items() if name not in names}
+
+
+def _stand_in(model: nn.Module, compiler: _Compiler, stand_ins: _StandIns) -> nn.Module:
     """A wrapper, such as PEFT's, leaves generating to the model inside it."""
     inner = {
-        name: _stand_in(child, compiler, stack)
+        name: _stand_in(child, compiler, stand_ins)
         for name, child in model.named_children()
         if callable(getattr(child, "generate", None))
     }
-
-    changes: dict[str, Any] = {"_modules": model._modules | inner}
+    changes: Attributes = {"_modules": model._modules | inner} if inner else {}
     if hasattr(type(model), "get_compiled_call"):
-        changes |= _changes_for_transformers(model, compiler)
+        changes |= _changes_for_transformers(model, compiler, stand_ins)
     else:
-        changes["forward"] = compiler(model.forward)
-    return stack.enter_context(_standing_in(model, changes))
+        changes["forward"] = stand_ins.in_step(compiler(model.forward))
+    return stand_ins.add(model, changes)
 
 
-def _changes_for_transformers(model: nn.Module, compiler: _Compiler) -> dict[str, Any]:
+def _changes_for_transformers(
+    model: nn.Module, compiler: _Compiler, stand_ins: _StandIns
+) -> Attributes:
     from warploom.torch.huggingface import decoding
 
     def forward(captured: bool) -> Forward:
-        return compiler(model.forward, captured, decoding.building_masks)
+        return stand_ins.in_step(compiler(model.forward, captured, decoding.building_masks))
 
     def get_compiled_call(config: Any) -> Callable[..., Any]:
         """What transformers calls for each step on a static cache."""
@@ -98,7 +145,7 @@ def _changes_for_transformers(model: nn.Module, compiler: _Compiler) -> dict[str
         return _copy(encoder, {"forward": compiler(encoder.forward)})
 
     # A prompt's sizes, and a dynamic cache's, are new each time, so no CUDA graph would repay.
-    changes: dict[str, Any] = {"forward": forward(captured=False)}
+    changes: Attributes = {"forward": forward(captured=False)}
     changes["get_compiled_call"] = get_compiled_call
     if model.config.is_encoder_decoder:
         changes["get_encoder"] = get_encoder
@@ -110,19 +157,7 @@ def _changes_for_transformers(model: nn.Module, compiler: _Compiler) -> dict[str
     return changes
 
 
-@contextlib.contextmanager
-def _standing_in(model: nn.Module, changes: dict[str, Any]) -> Iterator[nn.Module]:
-    """What `generate` notes on the copy, such as the last cache's size, then goes to the model."""
-    copy = _copy(model, changes)
-    before = dict(vars(copy))
-    try:
-        yield copy
-    finally:
-        noted = {n: v for n, v in vars(copy).items() if n not in before or v is not before[n]}
-        vars(model).update({name: noted[name] for name in noted.keys() - changes.keys()})
-
-
-def _copy(model: nn.Module, changes: dict[str, Any]) -> nn.Module:
+def _copy(model: nn.Module, changes: Attributes) -> nn.Module:
     copy = object.__new__(type(model))
     vars(copy).update(vars(model) | changes | {"_compiled_call_impl": None})
     return copy
