@@ -223,8 +223,8 @@ def test_experts_are_saved_one_layer_each_and_load_again(tmp_path):
 
 
 def test_what_is_left_has_a_reason():
-    model = nn.ModuleDict({name: nn.Linear(32, 8) for name in ("a", "tied", "too", "router")})
-    model["too"].weight, model["ragged"] = model["tied"].weight, nn.Linear(30, 8)
+    model = nn.ModuleDict({name: nn.Linear(32, 16) for name in ("a", "tied", "too", "router")})
+    model["too"].weight, model["ragged"] = model["tied"].weight, nn.Linear(30, 16)
 
     report = wt.quantize(model, ignore=["rout*"])
 
@@ -314,3 +314,24 @@ def test_the_joined_operator_passes_opcheck():
     gate, value = (x.float() @ weight.dequantize().T for weight in weights)
     found, expected = JOINED_LINEAR(*arguments).float(), torch.nn.functional.silu(gate) * value
     torch.testing.assert_close(found, expected, atol=1.0, rtol=0.02)
+
+
+def test_the_report_gives_the_share_of_the_weights_that_was_rounded():
+    model = nn.Sequential(nn.Linear(32, 96), nn.Linear(32, 32))
+
+    report = wt.quantize(model, ignore=["1"])
+
+    assert report.share == 0.75 and "75%" in str(report) and "autograd" not in str(report)
+
+
+@pytest.mark.parametrize("ignore", [None, []])
+def test_adapters_routers_and_small_heads_keep_their_weights(ignore):
+    model = nn.ModuleDict({name: nn.Linear(32, 32) for name in ("base", "lora_A")})
+    model.adapter_layer_names = ("lora_A",)
+    model["experts"] = nn.ModuleList(nn.Linear(32, 16) for _ in range(16))
+    model["router"], model["score"] = nn.Sequential(nn.Linear(32, 16)), nn.Linear(32, 2)
+
+    report = wt.quantize(model, ignore=ignore)
+
+    assert list(report.left) == ["lora_A", "router.0", "score"] and len(report.taken) == 17
+    assert model["lora_A"].weight.requires_grad

@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -43,12 +43,19 @@ class Report:
     taken: list[str] = field(default_factory=list)
     left: dict[str, str] = field(default_factory=dict)
     share: float = 0.0
+    note: str = ""
+
+    @classmethod
+    def of(cls, taken: list[str], left: dict[str, str], sizes: Mapping[str, int]) -> "Report":
+        """`sizes` is what `weight_sizes` gave before any layer was swapped."""
+        whole = sum(sizes.values())
+        return cls(taken, left, sum(sizes[name] for name in taken) / whole if whole else 0.0)
 
     def __str__(self) -> str:
         lines = [
             f"Warploom took {len(self.taken)} of {len(self.taken) + len(self.left)} layers. "
             f"They hold {self.share:.0%} of the weights.",
-            "Under autograd or autocast on a GPU, they leave all but large calls to PyTorch.",
+            *filter(None, [self.note]),
         ]
         lines += [f"  took {name or 'the model'}" for name in self.taken]
         lines += [f"  left {name or 'the model'}: {why}" for name, why in self.left.items()]
@@ -82,9 +89,9 @@ def accelerate(model: nn.Module, /, *example: Any, **keywords: Any) -> Report:
     for name, layer in layers.items():
         if (theirs := _their_class(layer)) in swaps:
             layer.__class__ = theirs if name in left else swaps[theirs]
-    taken = [name for name in layers if name not in left]
-    whole = _elements(layers.values())
-    return Report(taken, left, _elements(layers[n] for n in taken) / whole if whole else 0.0)
+    report = Report.of([name for name in layers if name not in left], left, weight_sizes(model))
+    report.note = "Under autograd or autocast on a GPU, they leave all but large calls to PyTorch."
+    return report
 
 
 def restore(model: nn.Module) -> None:
@@ -124,8 +131,8 @@ def _weights_of(layer: nn.Module) -> list[Tensor]:
     return [each for each in own if not nn.parameter.is_lazy(each) and each.ndim > 1]
 
 
-def _elements(layers: Iterable[nn.Module]) -> int:
-    return sum(weight.numel() for layer in layers for weight in _weights_of(layer))
+def weight_sizes(model: nn.Module) -> dict[str, int]:
+    return {name: sum(x.numel() for x in _weights_of(each)) for name, each in model.named_modules()}
 
 
 def _bypassed(model: nn.Module) -> dict[nn.Module, str]:

@@ -3,7 +3,7 @@
 import fnmatch
 import sys
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -11,10 +11,10 @@ from torch import Tensor, nn
 
 from warploom.errors import Error, a_type
 from warploom.library.problem import check_choice
-from warploom.operators.quantized.packing import Format, check_depth
+from warploom.operators.quantized.packing import ROW_MULTIPLE, Format, check_depth
 from warploom.operators.quantized.torch_storage import KERNEL_TYPES, PackedWeight
 from warploom.operators.quantized.weight import QuantizedWeight, checked_group_size
-from warploom.torch.accelerating import Report
+from warploom.torch.accelerating import Report, weight_sizes
 from warploom.torch.layers import WarploomLinear
 from warploom.torch.quantized_layers import QuantizedExperts, QuantizedLinear, QuantizedModule
 
@@ -32,9 +32,10 @@ def quantize(
 ) -> Report:
     """Rounds the weights of the model's linear layers and experts as `wl.quantize` does.
 
-    Each layer keeps its place, hooks and bias. `ignore` holds patterns of the names to leave, such
-    as "*.router"; by default that is a language model's output layer. Given `weights`, exactly the
-    layers that it names are swapped, each for its weight from a checkpoint.
+    Each layer keeps its place, hooks and bias. Adapters, routers and small heads are left. So are
+    the names that match a pattern in `ignore`, such as "*.down_proj", or with no `ignore` a
+    language model's output layer. Given `weights`, exactly the layers that it names are swapped,
+    each for its weight from a checkpoint.
     """
     if not isinstance(model, nn.Module):
         raise Error(f"quantize takes a torch.nn.Module, not {a_type(model)}.")
@@ -51,28 +52,29 @@ def quantize(
     if weights is not None:
         return _install(model, layers, weights)
     owners = Counter(id(x) for each in model.modules() for x in each.parameters(recurse=False))
-    report = Report()
+    elements, sensitive = weight_sizes(model), dict(_sensitive(model))
+    left: dict[str, str] = {}
     for name, layer in layers.items():
         why = _why_ignored(model, name, layer, ignore) or _why_not(layer, owners)
+        why = why or sensitive.get(layer)
         floats = [] if why else _weights_of(layer)
         try:
             sizes = [_group_size(each, format, group_size, zero_points) for each in floats]
         except Error as error:
             why = str(error)
         if why:
-            report.left[name] = why
+            left[name] = why
             continue
         pairs = zip(floats, sizes, strict=True)
         _swap(layer, *(PackedWeight.rounded(x, format, size, zero_points) for x, size in pairs))
-        report.taken.append(name)
     _describe_in_config(model)
-    return report
+    return Report.of([name for name in layers if name not in left], left, elements)
 
 
 def _install(
     model: nn.Module, layers: Mapping[str, nn.Module], weights: Mapping[str, QuantizedWeight]
 ) -> Report:
-    packed = {}
+    packed, elements = {}, weight_sizes(model)
     for name, weight in weights.items():
         if name not in layers or type(layers[name]) not in (nn.Linear, WarploomLinear):
             raise Error(f"`weights` names {name!r}, which is no plain linear layer of the model.")
@@ -85,9 +87,8 @@ def _install(
     for name, each in packed.items():
         _swap(layers[name], each)
     _describe_in_config(model)
-    return Report(
-        list(packed), {name: "`weights` has none" for name in layers if name not in packed}
-    )
+    left = {name: "`weights` has none" for name in layers if name not in packed}
+    return Report.of(list(packed), left, elements)
 
 
 def _is_experts(module: nn.Module) -> bool:
@@ -125,6 +126,30 @@ def _why_ignored(
             "it is the output layer, which `ignore` holds by default" if layer is output else None
         )
     return "`ignore` holds it" if any(fnmatch.fnmatchcase(name, each) for each in ignore) else None
+
+
+def _sensitive(model: nn.Module) -> Iterator[tuple[nn.Module, str]]:
+    """Layers too small to save memory on, whose rounding would cost the model much."""
+    for parent in model.modules():
+        # A router scores each expert, and lies beside them.
+        most = max([0, *(_count_of_experts(*named) for named in parent.named_children())])
+        adapters = getattr(parent, "adapter_layer_names", ())  # as PEFT declares them
+        if isinstance(parent, nn.Linear) and parent.out_features < ROW_MULTIPLE:
+            yield parent, f"it has fewer than {ROW_MULTIPLE} outputs, as a head or a gate does"
+        for name, child in parent.named_children():
+            if name in adapters:
+                yield from ((each, "it is an adapter, to be trained") for each in child.modules())
+            elif most and not _count_of_experts(name, child):
+                linears = (each for each in child.modules() if isinstance(each, nn.Linear))
+                yield from ((x, "it routes to experts") for x in linears if x.out_features <= most)
+
+
+def _count_of_experts(name: str, module: nn.Module) -> int:
+    if isinstance(module, QuantizedExperts):
+        return module.down.shape[0]
+    if _is_experts(module):
+        return len(module.down_proj)
+    return len(list(module.children())) if name == "experts" else 0
 
 
 def _why_not(layer: nn.Module, owners: Counter[int]) -> str | None:
