@@ -144,3 +144,18 @@ def test_a_swapped_layer_takes_a_gradient_with_no_memory():
     wt.accelerate(layer)
     F.relu(layer(torch.randn(2, 16))).sgn().sum().backward()
     assert not layer.weight.grad.any()
+
+
+@pytest.mark.parametrize("frozen", [True, False], ids=["the input", "the weight"])
+def test_what_no_gradient_needs_may_be_overwritten_as_in_pytorch(frozen):
+    def gradient(layer):
+        leaf = torch.ones(2, 16, requires_grad=frozen)
+        y = layer.requires_grad_(not frozen)(x := leaf * 2)
+        (x if frozen else layer.weight).detach().zero_()
+        return torch.autograd.grad(y.sum(), leaf if frozen else layer.weight)[0]
+
+    theirs = linear()
+    wt.accelerate(ours := copy.deepcopy(theirs))
+    found, expected = gradient(ours), gradient(theirs)
+
+    torch.testing.assert_close(found, expected, check_stride=True)

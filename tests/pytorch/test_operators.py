@@ -94,6 +94,16 @@ def test_linears_gradients_pass_through_its_epilogue(device, activation):
     assert_same_gradients(ours, theirs, leaves(device, (2, 3, 4), (6, 4), (6,)))
 
 
+def test_a_bias_gets_its_gradient_from_a_product_of_ours(device, problems):
+    bias = torch.zeros(8, device=device, requires_grad=True)
+    y = wt.linear(integers(device, 3, 101, 16), integers(device, 8, 16), bias)
+
+    y.sum().backward()
+
+    assert bias.grad.tolist() == [303] * 8  # which bfloat16 cannot hold
+    assert [(each.m, each.n, each.k) for each in problems[1:]] == [(1, 8, 303)]
+
+
 def test_dots_gradients_follow_broadcasting(device):
     assert_same_gradients(wt.dot, torch.linalg.vecdot, leaves(device, (2, 3, 4), (3, 4)))
 

@@ -158,7 +158,23 @@ def _flops(a: Any, *rest: Any, out_shape: Any) -> int:
 def _keep(given: Arguments, result: Tensor, wanted: set[str]) -> Arguments:
     kept = gradients.keep(given, result, wanted)
     kept["beta"] = beta_of(given)
+    if given["activation"] is None or "result" in kept:  # else the product is done again
+        first, second = list(given)[:2]
+        for name, other in (first, second), (second, first):
+            if other not in wanted:  # as in PyTorch, a frozen layer's input may then be overwritten
+                x = given[name]
+                kept[name] = x.new_empty_strided([0] * x.ndim, x.stride())
     return kept
+
+
+def of_bias(grad: Tensor) -> Tensor:
+    """The sums of the columns."""
+    # A graph gets autograd's sum, which `wt.compile` folds into the weight's gradient.
+    if grad.ndim < 2 or torch.compiler.is_compiling():
+        return grad
+    rows = grad.reshape(math.prod(grad.shape[:-1]), grad.shape[-1])
+    ones = torch.ones(len(rows), dtype=grad.dtype, device=grad.device)
+    return MATMUL(ones, rows, out_dtype=torch.float32)
 
 
 def _backward(op: TorchOp, kept: Arguments, wanted: set[str], grad: Tensor) -> Gradients:
@@ -167,7 +183,7 @@ def _backward(op: TorchOp, kept: Arguments, wanted: set[str], grad: Tensor) -> G
     a, b = kept[first], kept[second].t() if op is LINEAR else kept[second]
     times = partial(MATMUL, alpha=kept["alpha"])
     factors = gradients.of_factors(times, a, b, grad, (first in wanted, second in wanted))
-    found = {"bias": grad}
+    found = {"bias": of_bias(grad)} if "bias" in wanted else {}
     if "a" in factors:
         found[first] = factors["a"]
     if "b" in factors:

@@ -11,7 +11,7 @@ from warploom.calls.epilogues import Formula
 from warploom.calls.torch_ops import Arguments, Gradient, Gradients, TorchOp
 from warploom.ir.dtypes import as_dtype, u8
 from warploom.operators.matmul import api, gradients
-from warploom.operators.matmul.torch_op import ENDING, MATMUL, beta_of, spelled
+from warploom.operators.matmul.torch_op import ENDING, MATMUL, beta_of, of_bias, spelled
 from warploom.operators.quantized.joined import joined_linear
 from warploom.operators.quantized.packing import BLOCK_K, Format, Packed
 from warploom.operators.quantized.weight import QuantizedWeight
@@ -108,7 +108,7 @@ def _backward(kept: Arguments, wanted: set[str], grad: Tensor) -> Gradients:
     if "scales" in wanted:
         gradients.refuse("a 4-bit weight whose scales require one")
     grad = gradients.before_activation(LINEAR, kept, grad)
-    found = {"bias": grad}
+    found = {"bias": of_bias(grad)} if "bias" in wanted else {}
     if "x" in wanted:
         # The product runs across the groups, so it takes a 16-bit copy that lives for this call.
         dtype = kept["x"].dtype
