@@ -69,7 +69,7 @@ def test_no_target_that_counts_gives_nan_and_zero_gradients(device, rows):  # no
 def test_a_frozen_weight_costs_no_product(device, problems):  # noqa: F811
     x, weight, target = operands(device, 5)
     assert_like_pytorch((x, weight.detach(), target))
-    assert [problem.op for problem in problems] == ["matmul", "cross_entropy", "matmul"]
+    assert [problem.op for problem in problems] == ["matmul", "cross_entropy", "matmul", "dot"]
 
 
 def test_float16_gradients_survive_a_loss_scale(device):  # noqa: F811
@@ -82,7 +82,7 @@ def test_bfloat16_takes_no_pass_over_the_logits(device, reduction, problems, mon
     monkeypatch.setattr(torch_op, "_LEAST_ROWS", 128)
     inputs = operands(device, 140, dtype=torch.bfloat16)
     assert_like_pytorch(inputs, tolerance=2e-2, reduction=reduction)
-    assert {problem.op for problem in problems} == {"linear_loss", "matmul"}
+    assert {problem.op for problem in problems} - {"dot"} == {"linear_loss", "matmul"}
 
 
 def test_bfloat16_logits_may_lie_any_distance_apart(device):  # noqa: F811

@@ -16,6 +16,7 @@ from warploom.calls.torch_checks import has_aligned_rows
 from warploom.calls.torch_ops import Arguments, Gradient, Gradients, TorchOp
 from warploom.errors import Error
 from warploom.library.problem import LINE_ROWS
+from warploom.operators.dot.api import dot
 from warploom.operators.loss.api import cross_entropy
 from warploom.operators.loss.fused.api import linear_loss
 from warploom.operators.loss.problem import IGNORED, CrossEntropy
@@ -102,7 +103,9 @@ def _kernel(
             earlier = dweight if first else None
             matmul(slopes.T, terms.x, scale_a=terms.of_dweight, c=earlier, out=dweight)
         del terms  # before the next piece's are made
-    return losses if reduction == "none" else losses.sum() / divisor, dx, dweight
+    if reduction == "none":
+        return losses, dx, dweight
+    return dot(losses, torch.ones_like(losses), scale_x=1 / divisor.float()), dx, dweight
 
 
 def _suits_epilogue(x: Tensor, weight: Tensor) -> bool:
