@@ -44,7 +44,7 @@ def test_a_kernel_compiles_to_ptx_and_sass_with_its_resources(route):
     assert "BAR.SYNC" in toolchain.disassemble(binary.cubin)
     resources = binary.resources["scale"]
     assert resources.registers > 0
-    assert (resources.static_shared_bytes, resources.spill_bytes) == (256, 0)
+    assert resources.spill_bytes == 0
     assert resources.warnings == ()
 
 

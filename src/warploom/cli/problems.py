@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from warploom.cli.terminal import counted
+
 if TYPE_CHECKING:
     from warploom.workloads import Entry, Workload
 
@@ -65,9 +67,6 @@ def _printable(text: str) -> str:
 
 
 def _summary(workload: "Workload") -> str:
-    def counted(number: int, noun: str) -> str:
-        return f"{number:,} {noun}{'s' * (number != 1)}"
-
     calls = counted(sum(entry.count for entry in workload.entries), "call")
     skipped = f"; {len(workload.skipped):,} skipped" if workload.skipped else ""
     return f"{counted(len(workload.entries), 'problem')} in {calls}{skipped}"

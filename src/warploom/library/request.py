@@ -121,12 +121,7 @@ def addend(name: str, array: Array, shape: Sizes) -> Strided:
 
 def with_unit_axis(operand: Strided, axis: int) -> Strided:
     """The operand with a new dimension of size 1, which becomes number `axis`."""
-
-    def insert(values: Sequence[int], value: int) -> Sizes:
-        place = axis % (len(values) + 1)
-        return (*values[:place], value, *values[place:])
-
-    return replace(operand, shape=insert(operand.shape, 1), strides=insert(operand.strides, 0))
+    return operand.with_axis(axis % (len(operand.shape) + 1), 1)
 
 
 def settled(operand: Strided, order: Sequence[int]) -> Strided:

@@ -34,7 +34,6 @@ class Kind:
 
     name: str
     current_stream: Callable[[int], int]
-    native_dtype: Callable[[DType], Any]
     allocate: Callable[[Sizes, Sizes, DType, int | None], Any]
 
 
@@ -113,10 +112,8 @@ class Place:
 
     def from_host(self, values: np.ndarray) -> Any:
         """A new array with these values. On a GPU this waits for the copy."""
-        values, result = (
-            np.ascontiguousarray(values),
-            self.empty(values.shape, as_dtype(values.dtype)),
-        )
+        values = np.ascontiguousarray(values)
+        result = self.empty(values.shape, as_dtype(values.dtype))
         array = describe(result)
         if self.device is None:
             array.numpy()[...] = values
@@ -350,19 +347,17 @@ def _describe_torch(torch: Any, tensor: Any, name: str, types: Collection[DType]
 
 @functools.cache
 def _torch(torch: Any) -> Kind:
-    def native_dtype(dtype: DType) -> Any:
-        return getattr(torch, dtype.long_name)
-
     def allocate(shape: Sizes, strides: Sizes, dtype: DType, device: int | None) -> Any:
         where = "cpu" if device is None else torch.device("cuda", device)
-        return torch.empty_strided(shape, strides, dtype=native_dtype(dtype), device=where)
+        native = getattr(torch, dtype.long_name)
+        return torch.empty_strided(shape, strides, dtype=native, device=where)
 
     def current_stream(device: int) -> int:
         return torch.cuda.current_stream(device).cuda_stream
 
     # The private function builds no Stream object, which would cost more than our whole launch.
     quick = getattr(torch._C, "_cuda_getCurrentRawStream", current_stream)
-    return Kind("torch", quick, native_dtype, allocate)
+    return Kind("torch", quick, allocate)
 
 
 @functools.cache
@@ -381,7 +376,7 @@ def _cupy(cupy: Any) -> Kind:
     def current_stream(device: int) -> int:
         return cupy.cuda.get_current_stream(device).ptr
 
-    return Kind("cupy", current_stream, lambda dtype: dtype.numpy, allocate)
+    return Kind("cupy", current_stream, allocate)
 
 
 def _numpy_allocate(shape: Sizes, strides: Sizes, dtype: DType, device: int | None) -> np.ndarray:
@@ -406,5 +401,5 @@ class _DeviceBlock:
             driver.call("cuMemFree", address)
 
 
-_NUMPY = Kind("numpy", lambda device: 0, lambda dtype: dtype.numpy, _numpy_allocate)
-_DLPACK = Kind("dlpack", lambda device: 0, lambda dtype: dtype, Memory)
+_NUMPY = Kind("numpy", lambda device: 0, _numpy_allocate)
+_DLPACK = Kind("dlpack", lambda device: 0, Memory)

@@ -36,7 +36,6 @@ class Resources:
     registers: int
     spill_bytes: int = 0
     stack_bytes: int = 0
-    static_shared_bytes: int = 0
     warnings: tuple[str, ...] = ()
 
 
@@ -151,7 +150,6 @@ def parse_resources(log: str) -> dict[str, Resources]:
             registers=number(r"Used (\d+) registers", text),
             spill_bytes=number(r"(\d+) bytes spill stores", text),
             stack_bytes=number(r"(\d+) bytes stack frame", text),
-            static_shared_bytes=number(r"Used .* (\d+) bytes smem", text),
             warnings=tuple(dict.fromkeys(m for m in messages if concerns(m, kernel))),
         )
         for kernel, text in sections.items()

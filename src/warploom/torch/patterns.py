@@ -6,7 +6,7 @@ match Call(node):
 
 import functools
 import re
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import torch
@@ -102,6 +102,16 @@ def may_merge(steps: Iterable[Call], end: Call) -> bool:
         if (name := name_of(node)) in _MODE_SWITCHES or name.startswith("torch._ops.streams."):
             return False
     return all(stream_of(step) == stream_of(end) for step in steps)
+
+
+def ancestors(ends: Iterable[Node], passes: Callable[[Node], object]) -> set[Node]:
+    """`ends` and the nodes that they are computed from, going back only through what `passes`."""
+    seen, waiting = set(), list(ends)
+    while waiting:
+        if (node := waiting.pop()) not in seen:
+            seen.add(node)
+            waiting += node.all_input_nodes if passes(node) else ()
+    return seen
 
 
 def fake_of(value: Any) -> Any:

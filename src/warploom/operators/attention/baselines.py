@@ -1,6 +1,5 @@
 """Attention by cuDNN and by PyTorch's FlashAttention, both through SDPA."""
 
-from collections.abc import Callable
 from functools import partial
 
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -13,13 +12,7 @@ from warploom.operators.attention.problem import Attention
 
 
 def baselines(problem: Attention, on_gpu: bool) -> dict[str, Baseline]:
-    return by_backend(problem, on_gpu, partial(sdpa, problem))
-
-
-def by_backend(
-    problem: Attention, on_gpu: bool, run: Callable[[Operands], object]
-) -> dict[str, Baseline]:
-    """`run` under each of SDPA's kernels that may serve the problem."""
+    """SDPA under each of its kernels that may serve the problem."""
     require_sdpa(problem)
     backends = {"torch": SDPBackend.MATH}
     if on_gpu:
@@ -28,7 +21,7 @@ def by_backend(
 
     def under(backend: SDPBackend, operands: Operands) -> object:
         with sdpa_kernel(backend):
-            return run(operands)
+            return _sdpa(problem, operands)
 
     arrange = partial(_unpaged, problem)
     return {name: Baseline(partial(under, b), arrange=arrange) for name, b in backends.items()}
@@ -48,7 +41,7 @@ def require_sdpa(problem: Attention) -> None:
             raise Error(f"SDPA does not take {what}")
 
 
-def sdpa(problem: Attention, operands: Operands) -> Array:
+def _sdpa(problem: Attention, operands: Operands) -> Array:
     q, k, v = (operands[name] for name in "qkv")
     return scaled_dot_product_attention(
         q, k, v, operands.get("mask"), is_causal=is_causal(problem), enable_gqa=problem.group > 1

@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves
 
 from warploom.torch import targets
 from warploom.torch.aten import Arguments, named
-from warploom.torch.patterns import same_shape
+from warploom.torch.patterns import ancestors, same_shape
 
 aten = torch.ops.aten
 
@@ -75,16 +75,14 @@ class Editor:
 
     def may_fuse(self, end: Node, operands: Any) -> bool:
         """Whether all the work from the nodes among `operands` to `end` is in one region."""
-        seen, waiting = {x for x in tree_leaves(operands) if isinstance(x, Node)}, [end]
-        while waiting:
-            node = waiting.pop()
-            if node in seen or node.op != "call_function" or isinstance(value(node), torch.SymInt):
-                continue
-            if self.region(node) != self.region(end):
-                return False
-            seen.add(node)
-            waiting += node.all_input_nodes
-        return True
+        starts = {x for x in tree_leaves(operands) if isinstance(x, Node)}
+
+        def is_work(node: Node) -> bool:
+            is_call = node not in starts and node.op == "call_function"
+            return is_call and not isinstance(value(node), torch.SymInt)
+
+        steps = filter(is_work, ancestors([end], is_work))
+        return all(self.region(step) == self.region(end) for step in steps)
 
     def may_be_sliced(self, node: Node) -> bool:
         """Whether part of a wider array can stand for the node.
@@ -187,6 +185,14 @@ def sole_user(node: Node) -> tuple[Node, Node | None]:
     return last, next(iter(last.users)) if len(last.users) == 1 else None
 
 
+def other_factor(node: Node | None, known: Node) -> Node | None:
+    """What `known` is multiplied by, if `node` is its product with another node."""
+    if node is None or node.target is not aten.mul.Tensor or len(node.all_input_nodes) != 2:
+        return None
+    (other,) = (each for each in node.all_input_nodes if each is not known)
+    return other
+
+
 def source(node: Node) -> Node:
     """The inverse of `onward`: where the values come from, if nothing else reads them."""
     while keeps_values(node) and len(node.args[0].users) == 1:
@@ -203,12 +209,8 @@ def viewed(node: Node) -> Node:
 
 def depends_on(nodes: Sequence[Node], sources: Sequence[Node]) -> bool:
     """Whether any of the nodes is one of the sources, or is computed from one."""
-    first, seen, waiting = min(sources), set(), list(nodes)
-    while waiting:
-        if (node := waiting.pop()) not in seen and not node < first:
-            seen.add(node)
-            waiting += node.all_input_nodes
-    return not seen.isdisjoint(sources)
+    first = min(sources)
+    return not ancestors(nodes, lambda node: node > first).isdisjoint(sources)
 
 
 def writes(node: Node) -> bool:

@@ -17,6 +17,7 @@ from warploom.torch.inductor.editing import (
     aten,
     is_transpose,
     onward,
+    other_factor,
     same_shape,
     sole_user,
     source,
@@ -53,10 +54,8 @@ def gating(gate: Node) -> tuple[Node, Node] | None:
             last, user = sole_user(activated)
         case _:
             return None
-    if user is None or user.target is not aten.mul.Tensor or len(user.all_input_nodes) != 2:
-        return None
-    (other,) = (node for node in user.all_input_nodes if node is not last)
-    if len(other.users) > 1 or not _have_one_shape(last, other):
+    other = other_factor(user, last)
+    if not (user and other) or len(other.users) > 1 or not _have_one_shape(last, other):
         return None
     return source(other), user
 

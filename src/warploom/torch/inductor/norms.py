@@ -23,7 +23,7 @@ from warploom.torch.inductor.editing import (
     keeps_values,
     value,
 )
-from warploom.torch.patterns import Call, is_last_axis, same_shape
+from warploom.torch.patterns import Call, ancestors, is_last_axis, same_shape
 
 _MOST_ROWS, _MOST_WIDTH = 256, 32768
 
@@ -152,12 +152,7 @@ def _only_reshapes(node: Node) -> bool:
 
 def _is_only_for(end: Node, norm: NormPattern) -> bool:
     """Whether nothing else, such as a backward pass, reads a step of the norm."""
-    steps: set[Node] = set()
-    waiting = [end]
-    while waiting:
-        if (node := waiting.pop()) not in (*norm.operands, *steps):
-            steps.add(node)
-            waiting += node.all_input_nodes
+    steps = ancestors([end], lambda node: node not in norm.operands) - {*norm.operands}
     return all(user in steps for node in steps - {end} for user in node.users)
 
 

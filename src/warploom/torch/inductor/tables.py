@@ -15,6 +15,7 @@ from warploom.torch.inductor.editing import (
     Editor,
     aten,
     keeps_values,
+    other_factor,
     sole_user,
     value,
 )
@@ -75,9 +76,8 @@ def rescale_in_place(editor: Editor) -> None:
         return  # the forward graph, or one inside the backward graph
     for saved in (inputs[index] for index in get_donated_idxs() or () if index < len(inputs)):
         last, scaled = sole_user(saved)
-        if not scaled or scaled.target is not aten.mul.Tensor or len(scaled.all_input_nodes) != 2:
+        if not (scaled and (factor := other_factor(scaled, last))):
             continue
-        (factor,) = (node for node in scaled.all_input_nodes if node is not last)
         (end, reader), fake, gain = sole_user(scaled), value(saved), value(factor)
         if not (reader and reader.op == "output" and isinstance(gain, torch.Tensor)):
             continue

@@ -19,10 +19,10 @@ from warploom.torch.inductor.editing import (
     RESHAPES,
     Editor,
     arguments,
-    aten,
     depends_on,
     is_transpose,
     onward,
+    other_factor,
     sole_user,
     value,
 )
@@ -131,10 +131,8 @@ def _fold_swiglu_backward(editor: Editor, product: Node) -> bool:
 
 
 def _other_factor(node: Node, known: Node) -> Node | None:
-    if node.target is not aten.mul.Tensor or len(node.all_input_nodes) != 2:
-        return None
-    (other,) = (each for each in node.all_input_nodes if each is not known)
-    return other if same_shape(value(other).shape, value(known).shape) else None
+    other = other_factor(node, known)
+    return other if other and same_shape(value(other).shape, value(known).shape) else None
 
 
 def _plain_terms(product: Node) -> Arguments | None:

@@ -15,7 +15,7 @@ from torch.fx import Node, map_arg
 from torch.fx.experimental.symbolic_shapes import is_concrete_int, statically_known_true
 from torch.utils._python_dispatch import _disable_current_modes
 
-from warploom.torch.patterns import Call, fake_of, name_of, same_shape
+from warploom.torch.patterns import Call, ancestors, fake_of, name_of, same_shape
 
 _MIRRORED = {"le": "ge", "lt": "gt", "ge": "le", "gt": "lt"}
 # What may be run while compiling: these have no effects, and the same results each time.
@@ -65,12 +65,7 @@ def makers(mask: Call) -> list[Call]:
 
 def _ancestors(last: Node) -> list[Node]:
     """In order, and as far back as the first calls that we do not read."""
-    seen, waiting = set(), [last]
-    while waiting:
-        if (node := waiting.pop()) not in seen:
-            seen.add(node)
-            waiting += node.all_input_nodes if name_of(node) in _PURE else []
-    return sorted(seen)
+    return sorted(ancestors([last], lambda node: name_of(node) in _PURE))
 
 
 def _terms(mask: Call) -> Iterator[Call]:
