@@ -117,7 +117,7 @@ def _every_register(fragment: ir.Buffer) -> Raw:
 
 def _fragment_loads(stmt: ir.Stmt) -> Iterator[ir.Load]:
     for expr in walk.own_exprs(stmt):
-        for node in walk.subexprs(expr):
+        for node in walk.inputs(expr):
             if isinstance(node, ir.Load) and node.buffer.space == "fragment":
                 yield node
 

@@ -1,5 +1,6 @@
 """The small device functions that a kernel calls: one for each piece of PTX that it uses."""
 
+import functools
 import string
 import textwrap
 from collections.abc import Sequence
@@ -148,7 +149,7 @@ class Helpers:
         The `qualifier` is "pure" for arithmetic, "volatile" for what must stay in its place, and
         "memory" for what also orders loads and stores.
         """
-        text = _assembly(template, slots, qualifier)
+        text = _assembly(template, tuple(slots), qualifier)
         if text not in self._names:
             self._names[text] = fresh_name(hint, self._taken)
         return f"wl::{self._names[text]}"
@@ -160,7 +161,8 @@ class Helpers:
         ]
 
 
-def _assembly(template: str, slots: Sequence[AsmOperand], qualifier: str) -> str:
+@functools.lru_cache(maxsize=1024)
+def _assembly(template: str, slots: tuple[AsmOperand, ...], qualifier: str) -> str:
     outputs: list[str] = []
     inputs: list[str] = []
     places: dict[str, str] = {}

@@ -15,6 +15,7 @@ from warploom.codegen.refills import fenced_statements
 from warploom.codegen.spelling import TYPEDEFS, Identifiers, c_type, quoted
 from warploom.errors import TargetError
 from warploom.ir import walk
+from warploom.ir.collector import collector_paused
 from warploom.ir.dtypes import boolean
 from warploom.ir.instr import AssemblyOperand
 from warploom.ir.simplify import linear
@@ -29,6 +30,7 @@ MAX_LOCAL_BYTES = 512 << 10
 Line = tuple[int, str, ir.Source | None]  # depth, text, and the Python line that it came from
 
 
+@collector_paused()
 def emit(lowered: Lowered) -> str:
     """The CUDA C++ of one kernel. `#line` ties each statement to its Python source."""
     proc = predicate_calls(hoist_divisions(lowered.proc))
@@ -226,9 +228,10 @@ class _Printer:
             return AsmOperand(name, kind), self.exprs.text(operand)
         array, held = self.exprs.storage(operand.buffer)
         first = operand.words[0]
-        steps = [linear(word - first) for word in operand.words]
-        assert not any(terms for terms, _ in steps), "an operand's registers move together"
-        words = tuple(step for _, step in steps)
+        terms, offset = linear(first)
+        places = [linear(word) for word in operand.words]
+        assert all(place[0] == terms for place in places), "an operand's registers move together"
+        words = tuple(constant - offset for _, constant in places)
         start = array if first == ir.Const(0) else f"&{array}[{self.exprs.text(first)}]"
         return AsmOperand(name, c_type(held), words, operand.reads, operand.writes), start
 

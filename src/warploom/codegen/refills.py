@@ -107,7 +107,7 @@ def _filled(block: ir.Block, times: int) -> Iterator[str]:
 
 def _read_by_threads(stmt: ir.Stmt) -> Iterator[str]:
     """The variables and buffers that `stmt` itself reads, less the tiles of wgmma and TMA."""
-    for node in (node for expr in walk.own_exprs(stmt) for node in walk.subexprs(expr)):
+    for node in (node for expr in walk.own_exprs(stmt) for node in walk.inputs(expr)):
         if isinstance(node, ir.Var | ir.Load):
             yield node.name if isinstance(node, ir.Var) else node.buffer.name
     if isinstance(stmt, ir.Store) and stmt.reduce:

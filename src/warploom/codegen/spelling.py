@@ -1,5 +1,6 @@
 """C++'s spelling of types, names, numbers and strings."""
 
+import functools
 import math
 import re
 
@@ -79,6 +80,7 @@ def literal(constant: Const) -> str:
     return f"{value}{suffix}" if dtype.size_bytes >= 4 else f"{dtype.name}({value})"
 
 
+@functools.lru_cache(maxsize=1024)
 def quoted(text: str) -> str:
     """A string literal that holds exactly `text`, in UTF-8."""
 

@@ -1,6 +1,7 @@
 """Element types."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 import ml_dtypes
@@ -9,7 +10,7 @@ import numpy as np
 from warploom.errors import Error
 
 
-@dataclass(frozen=True, slots=True, repr=False, eq=False)
+@dataclass(frozen=True, repr=False, eq=False)
 class DType:
     """An element type: each is one object. `long_name` is NumPy's and PyTorch's name for it."""
 
@@ -24,11 +25,11 @@ class DType:
     def __reduce__(self) -> tuple[object, ...]:
         return as_dtype, (self.name,)  # so that `is` holds in the tuner's child processes too
 
-    @property
+    @cached_property
     def is_float(self) -> bool:
         return self.kind == "float"
 
-    @property
+    @cached_property
     def is_integer(self) -> bool:
         return self.kind in ("int", "uint")
 
@@ -36,7 +37,7 @@ class DType:
     def is_fp8(self) -> bool:
         return self.is_float and self.size_bytes == 1
 
-    @property
+    @cached_property
     def numpy(self) -> np.dtype:
         if self.kind == "barrier":
             return np.dtype(np.uint64)

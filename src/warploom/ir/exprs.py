@@ -1,17 +1,20 @@
 """Expressions, and the buffers that they read.
 
 Build an `Op` with `op`, `cast` or Python's operators, which type it and fold integer constants.
-`==` compares structure. Narrow types exist only in storage: arithmetic on 16-bit and 8-bit floats
-is float32, and on narrow integers int32.
+Equal expressions are one object, so comparing or hashing one takes no walk. Narrow types exist only
+in storage: arithmetic on 16-bit and 8-bit floats is float32, and on narrow integers int32.
 """
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
+import threading
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import ml_dtypes
 import numpy as np
@@ -23,13 +26,28 @@ from warploom.ir.layout import Layout
 Space = Literal["global", "shared", "local", "fragment"]
 _NARROW_FLOATS = (ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2)
 
+# For pure functions of expressions. Index arithmetic repeats within a kernel and between kernels.
+memoized = functools.lru_cache(maxsize=1 << 15, typed=True)
+_nodes: weakref.WeakValueDictionary[tuple[Any, ...], Any] = weakref.WeakValueDictionary()
+_lock = threading.Lock()
+
 
 def _binary(kind: str, flipped: bool = False) -> Callable[[Any, Operand], Expr]:
     return lambda self, other: op(kind, other, self) if flipped else op(kind, self, other)
 
 
+def _interned(key: tuple[Any, ...], *fields: Any) -> Any:
+    """Makes the one node of `key`, which starts with its class."""
+    node = object.__new__(key[0])
+    for name, value in zip(node.__match_args__, fields, strict=True):
+        object.__setattr__(node, name, value)
+    with _lock:
+        return _nodes.setdefault(key, node)
+
+
 class _Arithmetic:
-    __slots__ = ()
+    __slots__ = ("__weakref__",)
+    __match_args__: ClassVar[tuple[str, ...]]
     __add__, __radd__ = _binary("add"), _binary("add", True)
     __sub__, __rsub__ = _binary("sub"), _binary("sub", True)
     __mul__, __rmul__ = _binary("mul"), _binary("mul", True)
@@ -38,19 +56,31 @@ class _Arithmetic:
     __and__, __or__, __xor__ = _binary("and"), _binary("or"), _binary("xor")
     __lshift__, __rshift__ = _binary("shl"), _binary("shr")
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), tuple(getattr(self, name) for name in self.__match_args__)
 
-@dataclass(frozen=True, slots=True)
+
+@dataclass(frozen=True, slots=True, init=False, eq=False)
 class Const(_Arithmetic):
     value: Any  # an int, a bool, or a float that `dtype` holds exactly
-    dtype: DType = i32
+    dtype: DType
+
+    def __new__(cls, value: Any, dtype: DType = i32) -> Const:
+        if dtype.kind == "float":  # as text, -0.0 differs from 0.0, and NaN equals itself
+            return _interned((cls, float(value).hex(), dtype), float(value), dtype)
+        key = cls, value, dtype
+        return _nodes.get(key) or _interned(key, (bool if dtype is boolean else int)(value), dtype)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, init=False, eq=False)
 class Var(_Arithmetic):
     """A size, a scalar parameter, a loop's index or a `Let`. A name is bound once in a `Proc`."""
 
     name: str
-    dtype: DType = i32
+    dtype: DType
+
+    def __new__(cls, name: str, dtype: DType = i32) -> Var:
+        return _nodes.get(key := (cls, name, dtype)) or _interned(key, name, dtype)
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,34 +126,43 @@ class Buffer:
         return max(units, key=lambda dim: (self.shape[dim] != Const(1), dim), default=None)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, init=False, eq=False)
 class Load(_Arithmetic):
     buffer: Buffer
     indices: tuple[Expr, ...]
+
+    def __new__(cls, buffer: Buffer, indices: tuple[Expr, ...]) -> Load:
+        return _nodes.get(key := (cls, buffer, indices)) or _interned(key, buffer, indices)
 
     @property
     def dtype(self) -> DType:
         return self.buffer.dtype
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, init=False, eq=False)
 class Address(_Arithmetic):
     """The first byte of a shared or global buffer. Only lowered programs hold one."""
 
     buffer: Buffer
+
+    def __new__(cls, buffer: Buffer) -> Address:
+        return _interned((cls, buffer), buffer)
 
     @property
     def dtype(self) -> DType:
         return i64 if self.buffer.space == "global" else i32
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, init=False, eq=False)
 class Op(_Arithmetic):
     """The kinds are listed below. "select" evaluates only the branch that it takes."""
 
     kind: str
     args: tuple[Expr, ...]
     dtype: DType
+
+    def __new__(cls, kind: str, args: tuple[Expr, ...], dtype: DType) -> Op:
+        return _interned((cls, kind, args, dtype), kind, args, dtype)
 
 
 Expr = Const | Var | Load | Op | Address
@@ -156,6 +195,8 @@ ON_WORDS = (
 )  # fmt: skip
 
 _INDEX_OPERATORS = frozenset({"add", "sub", "mul", "min", "max", "and", "or", "xor", *INTEGER})
+# No float is a key of a cache, since -0.0 == 0.0.
+_EXACT = frozenset({int, Const, Var, Load, Op, Address})
 
 INTEGER_OPERATORS: dict[str, Callable[..., Any]] = {
     **{kind: getattr(operator, kind) for kind in ("add", "sub", "mul", "floordiv", "mod", "xor")},
@@ -171,9 +212,10 @@ INTEGER_OPERATORS: dict[str, Callable[..., Any]] = {
 
 def fixed(exprs: tuple[Expr, ...], what: str) -> tuple[int, ...]:
     """The values of expressions that must be constants."""
-    if not all(isinstance(expr, Const) for expr in exprs):
+    values = [expr.value for expr in exprs if isinstance(expr, Const)]
+    if len(values) < len(exprs):
         raise Error(f"{what} must be fixed when the kernel is traced, and it is symbolic.")
-    return tuple(expr.value for expr in exprs if isinstance(expr, Const))
+    return tuple(values)
 
 
 def const(value: Any, dtype: DType) -> Const:
@@ -183,9 +225,7 @@ def const(value: Any, dtype: DType) -> Const:
             largest = float(ml_dtypes.finfo(dtype.numpy).max)
             value = max(-largest, min(largest, value))
         with np.errstate(over="ignore"):
-            rounded = float(np.float32(value).astype(dtype.numpy))
-        # One NaN object, so that equal programs compare equal.
-        return Const(math.nan if math.isnan(rounded) else rounded, dtype)
+            return Const(np.float32(value).astype(dtype.numpy), dtype)
     if dtype is boolean:
         return Const(bool(value), boolean)
     modulus = 1 << 8 * dtype.size_bytes
@@ -242,9 +282,8 @@ def bitcast(value: Expr, dtype: DType) -> Expr:
 
 def op(kind: str, *operands: Operand) -> Expr:
     """The operation `kind`, with its operands converted to one type."""
-    if len(operands) == 2 and kind in _INDEX_OPERATORS and (args := _index_operands(*operands)):
-        return _folded(kind, args, args[0].dtype) or Op(kind, args, args[0].dtype)
-    return _typed_op(kind, operands)
+    exact = _EXACT.issuperset(map(type, operands))
+    return (_typed_op if exact else _typed_op.__wrapped__)(kind, *operands)
 
 
 def _index_operands(a: Any, b: Any) -> tuple[Expr, Expr] | None:
@@ -261,7 +300,10 @@ def _index_operands(a: Any, b: Any) -> tuple[Expr, Expr] | None:
     return None
 
 
-def _typed_op(kind: str, operands: tuple[Operand, ...]) -> Expr:
+@memoized
+def _typed_op(kind: str, *operands: Operand) -> Expr:
+    if len(operands) == 2 and kind in _INDEX_OPERATORS and (pair := _index_operands(*operands)):
+        return _folded(kind, pair, pair[0].dtype) or Op(kind, pair, pair[0].dtype)
     if kind in POSITIONS or kind == "elect":
         return Op(kind, (), boolean if kind == "elect" else i32)
     if kind in ON_WORDS:
@@ -278,8 +320,9 @@ def _typed_op(kind: str, operands: tuple[Operand, ...]) -> Expr:
     if kind == "select":
         return _select(as_expr(operands[0]), operands[1], operands[2])
     typed = [x.dtype for x in operands if isinstance(x, _Arithmetic)]
-    args = [as_expr(x, arithmetic_type(*typed)) for x in operands]
-    dtype = arithmetic_type(*(arg.dtype for arg in args))
+    like = arithmetic_type(*typed)
+    args = [as_expr(x, like) for x in operands]
+    dtype = arithmetic_type(*[arg.dtype for arg in args])
     if kind in BITWISE and all(arg.dtype is boolean for arg in args):
         dtype = boolean
     elif kind in ("div", *FLOAT_FUNCTIONS, *APPROXIMATIONS):
@@ -288,7 +331,7 @@ def _typed_op(kind: str, operands: tuple[Operand, ...]) -> Expr:
         raise Error(
             f"`{kind}` takes integers, and one operand is a float. Convert it with wl.cast."
         )
-    converted = tuple(cast(arg, dtype) for arg in args)
+    converted = tuple([cast(arg, dtype) for arg in args])
     result = boolean if kind in COMPARISONS else dtype
     folded = None if dtype.is_float else _folded(kind, converted, result)
     return folded or Op(kind, converted, result)
@@ -304,6 +347,7 @@ def _on_words(kind: str, args: tuple[Expr, ...]) -> Expr:
     return Op(kind, tuple(cast(arg, u32) for arg in args), i32 if kind == "popcount" else u32)
 
 
+@memoized
 def with_args(node: Op, args: tuple[Expr, ...]) -> Expr:
     """The same operation on other arguments, folded again."""
     if node.kind in ("cast", "bitcast"):

@@ -10,6 +10,7 @@ so row 27 = 1*16 + 1*8 + 3 and column 13 = 1*8 + 2*2 + 1 is register 2 + 4 + 1 =
 32 + 12 + 2 = 46.
 """
 
+import functools
 import math
 import operator
 from collections.abc import Sequence
@@ -121,7 +122,7 @@ class Layout:
 
     def positions(self, axis: Axis) -> np.ndarray:
         """The position of every element, as an array of the layout's shape."""
-        return np.broadcast_to(self.position(np.indices(self.shape, sparse=True), axis), self.shape)
+        return _positions(self, axis)
 
     def swizzle(self, offset_bytes: Any) -> Any:
         """Each 128-byte line permutes its 16-byte pieces, by the line's number."""
@@ -148,7 +149,13 @@ class Layout:
         place = np.zeros(self.shape, np.int64)
         for axis in ("memory", "thread", "register"):
             place = place * self.span(axis) + self.positions(axis)
-        return len(np.unique(place)) == place.size
+        return bool(np.diff(np.sort(place, axis=None)).all())
+
+
+@functools.lru_cache(maxsize=256)
+def _positions(layout: Layout, axis: Axis) -> np.ndarray:
+    shape = layout.shape
+    return np.broadcast_to(layout.position(np.indices(shape, sparse=True), axis), shape)
 
 
 def _digit(fields: Any) -> Digit:

@@ -4,53 +4,88 @@ Signed integers are taken not to overflow. Unsigned ones wrap, so they are left 
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from warploom.ir.dtypes import DType, boolean
-from warploom.ir.exprs import COLLECTIVES, Const, Expr, Load, Op, Var, const, op, with_args
+from warploom.ir.exprs import (
+    COLLECTIVES,
+    Const,
+    Expr,
+    Load,
+    Op,
+    Var,
+    const,
+    memoized,
+    op,
+    with_args,
+)
 from warploom.ir.stmts import Elements, For, Let, Proc
-from warploom.ir.walk import statements, subexprs, substitute_expr
+from warploom.ir.walk import inputs, statements, substitute_expr, variables
 
 Bounds = tuple[float, float]  # both ends included; infinite where nothing is known
 Terms = dict[Expr, int]
 _UNKNOWN: Bounds = (-math.inf, math.inf)
+_Answer = TypeVar("_Answer")
 
 
-def linear(expr: Expr) -> tuple[Terms, int]:
+@memoized
+def linear(expr: Expr) -> tuple[Mapping[Expr, int], int]:
     """`expr` as a sum of terms with integer coefficients, and a constant."""
     terms: Terms = {}
-
-    def gather(node: Expr, scale: int) -> int:
-        match node:
-            case Const(value):
-                return scale * value
-            case Op("add", (a, b)):
-                return gather(a, scale) + gather(b, scale)
-            case Op("sub", (a, b)):
-                return gather(a, scale) + gather(b, -scale)
-            case Op("neg", (a,)):
-                return gather(a, -scale)
-            case Op("mul", (a, Const(factor)) | (Const(factor), a)):
-                return gather(a, scale * factor)
-        terms[node] = terms.get(node, 0) + scale
-        return 0
-
-    constant = gather(expr, 1)
+    constant = _gather(expr, 1, terms)
     return {term: scale for term, scale in terms.items() if scale}, constant
 
 
+def _gather(node: Expr, scale: int, terms: Terms) -> int:
+    """Adds the terms of `scale * node` to `terms`, and returns its constant."""
+    if isinstance(node, Const):
+        return scale * node.value
+    match (node.kind, *node.args) if isinstance(node, Op) else None:
+        case "add", a, b:
+            return _gather(a, scale, terms) + _gather(b, scale, terms)
+        case "sub", a, b:
+            return _gather(a, scale, terms) + _gather(b, -scale, terms)
+        case "neg", a:
+            return _gather(a, -scale, terms)
+        case ("mul", a, Const(factor)) | ("mul", Const(factor), a):
+            return _gather(a, scale * factor, terms)
+    terms[node] = terms.get(node, 0) + scale
+    return 0
+
+
 def from_linear(terms: Mapping[Expr, int], constant: int, dtype: DType) -> Expr:
+    return _from_linear(tuple(terms.items()), constant, dtype)
+
+
+@memoized
+def _from_linear(terms: tuple[tuple[Expr, int], ...], constant: int, dtype: DType) -> Expr:
     total: Expr = Const(0, dtype)
-    for term, scale in terms.items():
+    for term, scale in terms:
         if scale > 0:
             total = total + term * scale
     if total == Const(0, dtype):
         total, constant = const(constant, dtype), 0
-    for term, scale in terms.items():
+    for term, scale in terms:
         if scale < 0:
             total = total - term * -scale
     return total + constant if constant >= 0 else total - -constant
+
+
+def _shared(method: Callable[["Facts", Expr], _Answer]) -> Callable[["Facts", Expr], _Answer]:
+    """Reuses an answer wherever the block's size and the ranges of the variables are the same."""
+
+    @memoized
+    def answer(expr: Expr, ranges: frozenset[tuple[Var, Bounds]], *sizes: int) -> _Answer:
+        return method(Facts(dict(ranges), {}, *sizes), expr)
+
+    def ask(facts: "Facts", expr: Expr) -> _Answer:
+        known = facts.ranges
+        ranges = frozenset([(var, known[var]) for var in variables(expr) if var in known])
+        return answer(expr, ranges, facts.threads, facts.cluster)
+
+    return ask
 
 
 @dataclass
@@ -61,32 +96,28 @@ class Facts:
     definitions: dict[Var, Expr] = field(default_factory=dict)
     threads: int = 1024
     cluster: int = 16
-    # An unrolled program repeats its index arithmetic, so a whole program's facts keep answers.
-    _answers: dict[Op, Expr] | None = field(default=None, repr=False, compare=False)
 
     @staticmethod
     def of(proc: Proc) -> "Facts":
         """Names are bound once, so these facts hold wherever a name is in scope."""
-        facts = Facts(dict.fromkeys(proc.sizes, (0, math.inf)), _answers={})
+        facts = Facts(dict.fromkeys(proc.sizes, (0, math.inf)))
         if proc.grid:
             facts.threads, facts.cluster = proc.grid.threads, proc.grid.cluster
         for stmt in statements(proc.body):
             match stmt:
-                case For(var, extent):
-                    facts.add_loop(var, extent)
-                case Elements(indices, view):
-                    for var, extent in zip(indices, view.shape, strict=True):
+                case Let() if stmt.var.dtype.kind == "int":
+                    facts.ranges[stmt.var] = facts.bounds(stmt.value)
+                    if not any(map(_depends_on_time, inputs(stmt.value))):
+                        facts.definitions[stmt.var] = stmt.value
+                case For():
+                    facts.add_loop(stmt.var, stmt.extent)
+                case Elements():
+                    for var, extent in zip(stmt.vars, stmt.view.shape, strict=True):
                         facts.add_loop(var, extent)
-                case Let(var, value) if var.dtype.kind == "int":
-                    facts.ranges[var] = facts.bounds(value)
-                    if not any(map(_depends_on_time, subexprs(value))):
-                        facts.definitions[var] = value
         return facts
 
     def add_loop(self, var: Var, extent: Expr) -> None:
         self.ranges[var] = (0, max(0, self.bounds(extent)[1] - 1))
-        if self._answers:
-            self._answers.clear()
 
     def expand(self, expr: Expr) -> Expr:
         """`expr` with every defined variable written out."""
@@ -95,13 +126,12 @@ class Facts:
         return expr
 
     def bounds(self, expr: Expr) -> Bounds:
-        match expr:
-            case Const(value, dtype) if not dtype.is_float:
-                return value, value
-            case Var() if expr in self.ranges:
-                return self.ranges[expr]
-            case Op(kind, args, dtype) if dtype.kind == "int":
-                return self._op_bounds(kind, args, dtype)
+        if isinstance(expr, Op) and expr.dtype.kind == "int":
+            return self._op_bounds(expr.kind, expr.args, expr.dtype)
+        if isinstance(expr, Var) and expr in self.ranges:
+            return self.ranges[expr]
+        if isinstance(expr, Const) and not expr.dtype.is_float:
+            return expr.value, expr.value
         if expr.dtype.kind in ("uint", "bool"):
             return 0, 1 if expr.dtype is boolean else 256**expr.dtype.size_bytes - 1
         return _UNKNOWN
@@ -169,28 +199,29 @@ class Facts:
         """Whether `factor` is sure to divide `expr`."""
         return math.gcd(*self.congruence(expr)) % factor == 0
 
+    @_shared
     def simplify(self, expr: Expr) -> Expr:
         """An expression with the same value wherever these facts hold."""
+        return self._simplify_tree(expr)
+
+    def _simplify_tree(self, expr: Expr) -> Expr:
         if isinstance(expr, Load):
-            return Load(expr.buffer, tuple(map(self.simplify, expr.indices)))
+            return Load(expr.buffer, tuple(map(self._simplify_tree, expr.indices)))
         if isinstance(expr, Op) and expr.args:
-            expr = with_args(expr, tuple(map(self.simplify, expr.args)))
+            expr = with_args(expr, tuple(map(self._simplify_tree, expr.args)))
         if isinstance(expr, Op) and expr.args and expr.args[0].dtype.kind == "int":
-            if self._answers is None:
-                return self._simplify_op(expr)
-            if (answer := self._answers.get(expr)) is None:
-                answer = self._answers[expr] = self._simplify_op(expr)
-            return answer
+            return self._simplify_op(expr)
         if expr.dtype.kind == "int" and (known := self.bounds(expr))[0] == known[1]:
             return const(known[0], expr.dtype)
         return expr
 
-    def _simplify_op(self, expr: Op) -> Expr:
+    @_shared
+    def _simplify_op(self, expr: Expr) -> Expr:
         match expr:
             case Op("add" | "sub" | "mul" | "neg"):
                 return self._sum(*linear(expr), expr.dtype)
-            case Op("floordiv" | "mod", (a, Const(divisor))) if divisor > 0:
-                return self._divided(a, divisor)[expr.kind == "mod"]
+            case Op("floordiv" | "mod" as kind, (a, Const(divisor))) if divisor > 0:
+                return self._divided(a, divisor)[kind == "mod"]
             case Op("min" | "max" | "lt" | "le" | "eq" | "ne" as kind, (a, b)):
                 low, high = self.bounds(from_linear(*linear(a - b), a.dtype))
                 if kind in ("min", "max"):
@@ -202,7 +233,7 @@ class Facts:
                     return Const(kind == "le", boolean)
         return expr
 
-    def _sum(self, terms: Terms, constant: int, dtype: DType) -> Expr:
+    def _sum(self, terms: Mapping[Expr, int], constant: int, dtype: DType) -> Expr:
         for term, scale in terms.items():
             match term:
                 case Op("mod", (inner, Const(divisor))) if divisor > 0:

@@ -2,17 +2,7 @@
 
 from warploom.errors import Error
 from warploom.ir.dtypes import boolean, i32
-from warploom.ir.exprs import (
-    COLLECTIVES,
-    POSITIONS,
-    Buffer,
-    Const,
-    Expr,
-    Load,
-    Op,
-    Var,
-    arithmetic_type,
-)
+from warploom.ir.exprs import Buffer, Const, Expr, Load, Op, Var, arithmetic_type
 from warploom.ir.stmts import (
     Alloc,
     Block,
@@ -30,7 +20,7 @@ from warploom.ir.stmts import (
     While,
     located,
 )
-from warploom.ir.walk import blocks, bound_names, own_exprs, statements, subexprs, variables, views
+from warploom.ir.walk import blocks, bound_names, inputs, own_exprs, statements, views
 
 Scope = dict[str, Buffer | Var]
 ESCAPED = (
@@ -82,11 +72,10 @@ def _check_grid(grid: Grid, scope: Scope) -> None:
     if grid.persistent and len(grid.blocks) > 1:
         raise Error("a persistent grid has one dimension.")
     for extent in grid.blocks:
-        on_host = all(
-            isinstance(node, Const | Var) or (isinstance(node, Op) and node.args)
-            for node in subexprs(extent)
-        )
-        if not on_host or any(v.name not in scope or v.dtype.is_float for v in variables(extent)):
+        if not all(
+            isinstance(node, Var) and node.name in scope and not node.dtype.is_float
+            for node in inputs(extent)
+        ):
             raise Error("the host computes the grid, from sizes and integer parameters alone.")
 
 
@@ -158,14 +147,14 @@ class _Checker:
                         )
 
     def expr(self, expr: Expr, scope: Scope) -> None:
-        for node in subexprs(expr):
+        for node in inputs(expr):
             match node:
-                case Var(name) if scope.get(name) != node:
-                    raise Error(f"`{name}` {ESCAPED}")
-                case Load(buffer, indices):
-                    _check_access(buffer, indices, scope)
-                case Op(kind) if kind in POSITIONS + COLLECTIVES and not self.grid:
-                    raise Error(f"{kind} needs a grid: call isa.launch first.")
+                case Var() if scope.get(node.name) is not node:
+                    raise Error(f"`{node.name}` {ESCAPED}")
+                case Load():
+                    _check_access(node.buffer, node.indices, scope)
+                case Op() if not self.grid:
+                    raise Error(f"{node.kind} needs a grid: call isa.launch first.")
 
     def role(self, role: Role, inside: Stmt | None) -> None:
         if self.grid is None:

@@ -1,9 +1,10 @@
 """Visiting and rewriting the IR. A rewrite returns the node itself where nothing changed."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Mapping
 
-from warploom.ir.exprs import Buffer, Expr, Load, Op, Var, with_args
+from warploom.ir.exprs import COLLECTIVES, Buffer, Const, Expr, Load, Op, Var, memoized, with_args
 from warploom.ir.stmts import (
     Alloc,
     Block,
@@ -14,7 +15,6 @@ from warploom.ir.stmts import (
     If,
     Let,
     Proc,
-    Role,
     Stmt,
     Store,
     View,
@@ -22,61 +22,81 @@ from warploom.ir.stmts import (
 )
 
 replace = dataclasses.replace
+_LEAVES = (Let, Store, Call, Alloc)
 
 
-def subexprs(expr: Expr) -> Iterator[Expr]:
+@memoized
+def subexprs(expr: Expr) -> tuple[Expr, ...]:
     """`expr` and all that it contains, outermost first."""
-    stack = [expr]
+    found, stack = [], [expr]
     while stack:
-        node = stack.pop()
-        yield node
+        found.append(node := stack.pop())
         if isinstance(node, Op):
-            stack.extend(reversed(node.args))
+            stack += node.args[::-1]
         elif isinstance(node, Load):
-            stack.extend(reversed(node.indices))
+            stack += node.indices[::-1]
+    return tuple(found)
 
 
-def variables(expr: Expr) -> set[Var]:
-    return {node for node in subexprs(expr) if isinstance(node, Var)}
+@memoized
+def inputs(expr: Expr) -> tuple[Expr, ...]:
+    """Each variable, load, address, position and collective in `expr`, once, outermost first."""
+    return tuple([node for node in dict.fromkeys(subexprs(expr)) if not _is_arithmetic(node)])
+
+
+def _is_arithmetic(node: Expr) -> bool:
+    if isinstance(node, Op):
+        return bool(node.args) and node.kind not in COLLECTIVES
+    return isinstance(node, Const)
+
+
+@memoized
+def variables(expr: Expr) -> frozenset[Var]:
+    return frozenset([node for node in subexprs(expr) if isinstance(node, Var)])
 
 
 def blocks(stmt: Stmt) -> tuple[Block, ...]:
-    if isinstance(stmt, If):
-        return stmt.body, stmt.otherwise
-    return (stmt.body,) if isinstance(stmt, For | While | Elements | Role) else ()
+    if isinstance(stmt, _LEAVES):
+        return ()
+    return (stmt.body, stmt.otherwise) if isinstance(stmt, If) else (stmt.body,)
 
 
 def statements(block: Block) -> Iterator[Stmt]:
     """Every statement, at any depth, in program order."""
-    for stmt in block:
-        yield stmt
-        for inner in blocks(stmt):
-            yield from statements(inner)
+    stack = list(reversed(block))
+    while stack:
+        yield (stmt := stack.pop())
+        if not isinstance(stmt, _LEAVES):
+            stack += reversed(stmt.body + stmt.otherwise if isinstance(stmt, If) else stmt.body)
 
 
 def views(stmt: Stmt) -> tuple[View, ...]:
     if isinstance(stmt, Call):
-        return tuple(arg for arg in stmt.args if isinstance(arg, View))
+        return tuple([arg for arg in stmt.args if isinstance(arg, View)])
     return (stmt.view,) if isinstance(stmt, Elements) else ()
 
 
-def own_exprs(stmt: Stmt) -> Iterator[Expr]:
+def own_exprs(stmt: Stmt) -> tuple[Expr, ...]:
     """The expressions of `stmt` itself, not those of statements inside it."""
+    found: tuple[Expr, ...] = ()
     match stmt:
-        case For(_, expr) | While(expr) | If(expr) | Let(_, expr):
-            yield expr
-        case Alloc(buffer):
-            yield from buffer.shape
-        case Store(_, indices, value):
-            yield from (*indices, value)
-        case Call(_, args):
-            yield from (arg for arg in args if not isinstance(arg, View))
+        case Let():
+            return (stmt.value,)
+        case Store():
+            return (*stmt.indices, stmt.value)
+        case Call():
+            found = tuple([arg for arg in stmt.args if not isinstance(arg, View)])
+        case For():
+            return (stmt.extent,)
+        case If() | While():
+            return (stmt.condition,)
+        case Alloc():
+            return stmt.buffer.shape
     for view in views(stmt):
-        yield from (*view.origin, *view.shape)
-        if view.rank is not None:
-            yield view.rank
+        found += (*view.origin, *view.shape, *([view.rank] if view.rank else ()))
         for bound in view.bounds:
-            yield from (bound.start, bound.stop)
+            found += bound.start, bound.stop
+    return found
 
 
 def written(block: Block) -> set[Buffer]:
@@ -99,12 +119,10 @@ def written(block: Block) -> set[Buffer]:
 def rewrite_expr(expr: Expr, rule: Callable[[Expr], Expr]) -> Expr:
     """Applies `rule` to each node, innermost first."""
     if isinstance(expr, Op) and expr.args:
-        args = tuple(rewrite_expr(arg, rule) for arg in expr.args)
-        if any(new is not old for new, old in zip(args, expr.args, strict=True)):
+        if (args := tuple([rewrite_expr(arg, rule) for arg in expr.args])) != expr.args:
             expr = with_args(expr, args)
     elif isinstance(expr, Load):
-        indices = tuple(rewrite_expr(index, rule) for index in expr.indices)
-        if any(new is not old for new, old in zip(indices, expr.indices, strict=True)):
+        if (indices := tuple([rewrite_expr(i, rule) for i in expr.indices])) != expr.indices:
             expr = Load(expr.buffer, indices)
     return rule(expr)
 
@@ -125,28 +143,30 @@ def map_own_exprs(stmt: Stmt, change: Callable[[Expr], Expr]) -> Stmt:
         case If() | While():
             return replace(stmt, condition=change(stmt.condition))
         case Let():
-            return replace(stmt, value=change(stmt.value))
-        case Store(_, indices, value):
-            return replace(stmt, indices=tuple(map(change, indices)), value=change(value))
-        case Call(_, args):
-            changed = tuple(view(arg) if isinstance(arg, View) else change(arg) for arg in args)
-            return replace(stmt, args=changed)
+            return Let(stmt.var, change(stmt.value), source=stmt.source)
+        case Store():
+            indices = tuple(map(change, stmt.indices))
+            return Store(stmt.buffer, indices, change(stmt.value), stmt.reduce, source=stmt.source)
+        case Call():
+            args = tuple([view(arg) if isinstance(arg, View) else change(arg) for arg in stmt.args])
+            return Call(stmt.callee, args, stmt.assembly, source=stmt.source)
     return stmt
 
 
 def map_blocks(stmt: Stmt, change: Callable[[Block], Block]) -> Stmt:
+    if isinstance(stmt, _LEAVES):
+        return stmt
     if isinstance(stmt, If):
-        return replace(stmt, body=change(stmt.body), otherwise=change(stmt.otherwise))
-    if isinstance(stmt, For | While | Elements | Role):
-        return replace(stmt, body=change(stmt.body))
-    return stmt
+        return If(stmt.condition, change(stmt.body), change(stmt.otherwise), source=stmt.source)
+    return replace(stmt, body=change(stmt.body))
 
 
 def rewrite(block: Block, rule: Callable[[Stmt], Block]) -> Block:
     """Replaces each statement, innermost first, with those that `rule` returns."""
-    return tuple(
-        new for stmt in block for new in rule(map_blocks(stmt, lambda b: rewrite(b, rule)))
-    )
+    result: list[Stmt] = []
+    for stmt in block:
+        result += rule(map_blocks(stmt, lambda inner: rewrite(inner, rule)))
+    return tuple(result)
 
 
 def map_exprs(block: Block, change: Callable[[Expr], Expr]) -> Block:
@@ -155,6 +175,8 @@ def map_exprs(block: Block, change: Callable[[Expr], Expr]) -> Block:
 
 
 def substitute_expr(expr: Expr, values: Mapping[Var, Expr]) -> Expr:
+    if not any(map(values.__contains__, variables(expr))):
+        return expr
     return rewrite_expr(expr, lambda e: values.get(e, e) if isinstance(e, Var) else e)
 
 
@@ -173,8 +195,12 @@ def replace_buffers(block: Block, buffers: Mapping[str, Buffer]) -> Block:
             return Load(new(expr.buffer), expr.indices)
         return expr
 
+    @functools.cache
+    def change(expr: Expr) -> Expr:
+        return rewrite_expr(expr, load) if Load in map(type, subexprs(expr)) else expr
+
     def rule(stmt: Stmt) -> Block:
-        stmt = map_own_exprs(stmt, lambda expr: rewrite_expr(expr, load))
+        stmt = map_own_exprs(stmt, change)
         match stmt:
             case Alloc(buffer) | Store(buffer):
                 stmt = replace(stmt, buffer=new(buffer))

@@ -3,6 +3,7 @@
 A layout is checked by enumerating the tile, at every origin that the view could have.
 """
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 
@@ -40,22 +41,21 @@ def box(view: View, starts: Sequence[Operand], extents: Sequence[int]) -> View:
 def offsets(view: View, facts: Facts, axis: Axis = "memory") -> np.ndarray:
     """Each element's position on `axis` less that of the first, wherever the view starts."""
     total = np.zeros(view.extents, np.int64)
-    for dim, positions in _positions(view, facts, axis):
-        relative = positions - positions[:, :1]
-        if (relative != relative[0]).any():
+    for dim, (relative, _) in enumerate(_positions(view, facts, axis)):
+        if relative is None:
             raise Error(
                 f"{print_view(view)} may straddle two tiles of its buffer's "
                 f"{layout_of(view.buffer)}. Start it on a multiple of its size."
             )
         if dim in view.dims:
             shape = [-1 if other == dim else 1 for other in view.dims]
-            total += relative[0].reshape(shape)
+            total += relative.reshape(shape)
     return total
 
 
 def start_multiple(view: View, facts: Facts, axis: Axis = "memory") -> int:
     """A number that divides the first element's position on `axis`; 0 if that is always 0."""
-    return math.gcd(*(int(np.gcd.reduce(p[:, 0])) for _, p in _positions(view, facts, axis)))
+    return math.gcd(*(multiple for _, multiple in _positions(view, facts, axis)))
 
 
 def require_aligned(view: View, facts: Facts, alignment_bytes: int) -> None:
@@ -164,16 +164,27 @@ def first_register(view: View, facts: Facts, axis: Axis) -> Expr:
     return facts.simplify(as_expr(start) // max(1, 4 // view.dtype.size_bytes))
 
 
-def _positions(view: View, facts: Facts, axis: Axis) -> Iterator[tuple[int, np.ndarray]]:
-    """For each dimension of the buffer, positions by possible origin and by index in the view."""
+def _positions(view: View, facts: Facts, axis: Axis) -> Iterator[tuple[np.ndarray | None, int]]:
+    """`_along` each dimension of the buffer, from every origin that the view could have."""
     layout = layout_of(view.buffer)
     lengths = dict(zip(view.dims, view.extents, strict=True))
     for dim, (origin, extent) in enumerate(zip(view.origin, layout.shape, strict=True)):
         length = lengths.get(dim, 1)
         modulus, residue = facts.congruence(origin)
         low, high = facts.bounds(origin)
-        starts = np.arange(residue, extent, modulus or extent)
-        starts = starts[(starts >= max(0, low)) & (starts <= min(high, extent - length))]
-        if not len(starts):
+        low, high = max(0, low), min(high, extent - length)
+        starts = tuple([n for n in range(residue, extent, modulus or extent) if low <= n <= high])
+        if not starts:
             raise Error(f"{print_view(view)} lies outside its buffer, of shape {layout.shape}.")
-        yield dim, layout.along(dim, starts[:, None] + np.arange(length), axis)
+        yield _along(layout, dim, starts, length, axis)
+
+
+@functools.lru_cache(maxsize=4096)
+def _along(
+    layout: Layout, dim: int, starts: tuple[int, ...], length: int, axis: Axis
+) -> tuple[np.ndarray | None, int]:
+    """A run's positions less its first, or None if the start changes them; and the firsts' gcd."""
+    positions = layout.along(dim, np.array(starts)[:, None] + np.arange(length), axis)
+    relative = positions - positions[:, :1]
+    same = (relative == relative[0]).all()
+    return relative[0].copy() if same else None, int(np.gcd.reduce(positions[:, 0]))

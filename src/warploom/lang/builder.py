@@ -131,11 +131,12 @@ def users_line(error: Error) -> Source | None:
     return next((line for line in reversed(lines) if not line.file.startswith(_OURS)), None)
 
 
-@functools.lru_cache(maxsize=256)
+@functools.lru_cache(maxsize=1024)
 def bytecode(code: CodeType) -> list[dis.Instruction]:
     return list(dis.get_instructions(code))
 
 
+@functools.lru_cache(maxsize=1024)
 def _targets(code: CodeType, offset: int) -> tuple[str, ...]:
     steps = [step for step in bytecode(code) if step.offset > offset]
     names: list[str] = []

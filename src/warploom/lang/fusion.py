@@ -91,7 +91,7 @@ def _store_of(loop: ir.Stmt) -> ir.Store:
 
 
 def _own_loads(stmt: ir.Stmt) -> Iterator[ir.Load]:
-    nodes = (node for expr in walk.own_exprs(stmt) for node in walk.subexprs(expr))
+    nodes = (node for expr in walk.own_exprs(stmt) for node in walk.inputs(expr))
     return (node for node in nodes if isinstance(node, ir.Load))
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from warploom import ir
 from warploom.errors import Error
+from warploom.ir.collector import collector_paused
 from warploom.ir.dtypes import as_dtype, f32, i32, i64
 from warploom.lang.builder import RESERVED, Builder, checked_name, current, is_tracing, users_line
 from warploom.lang.constructs import call
@@ -88,6 +89,7 @@ class KernelFunction:
         self.name = function.__name__ if function.__name__.isidentifier() else "kernel"
         functools.update_wrapper(self, function)
 
+    @collector_paused()
     def trace(self, *args: Any, **kwargs: Any) -> ir.Proc:
         """The program for these arguments.
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from warploom.ir import Proc, verify
+from warploom.ir.collector import collector_paused
 from warploom.isa.targets import Target
 from warploom.lower.binding import bind_loops
 from warploom.lower.binding.overflow import largest_indices
@@ -35,6 +36,7 @@ class Lowered:
     shared_offsets: Mapping[str, int]
 
 
+@collector_paused()
 def lower(proc: Proc, target: Target) -> Lowered:
     """Raises `TargetError` for what the target lacks, and `Error` for operands that do not fit."""
     verify(proc)

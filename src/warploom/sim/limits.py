@@ -66,7 +66,7 @@ class _Estimate:
 
     def statement(self, stmt: ir.Stmt) -> int:
         nodes = [stmt, *(node for expr in walk.own_exprs(stmt) for node in walk.subexprs(expr))]
-        accesses = [node for node in nodes if isinstance(node, ir.Load | ir.Store)]
+        accesses = [node for node in nodes if isinstance(node, (ir.Load, ir.Store))]
         steps = 1 + _ACCESS_STEPS * sum(a.buffer.space in ("global", "shared") for a in accesses)
         match stmt:
             case ir.For(var, extent, body) if self.group:

@@ -15,6 +15,7 @@ import numpy as np
 
 from warploom import ir
 from warploom.ir import walk
+from warploom.ir.collector import collector_paused
 from warploom.ir.dtypes import i32
 from warploom.ir.exprs import COLLECTIVES
 from warploom.ir.views import crossings
@@ -40,6 +41,7 @@ Counters = frozenset[ir.Var]
 class PythonKernel:
     """`body(block, lanes, *arguments)` takes the scalar parameters, then the sizes."""
 
+    @collector_paused()
     def __init__(self, lowered: Lowered) -> None:
         self.info = ProgramInfo(lowered)
         self.body: Callable[..., Iterator[Wait]] = _KernelWriter(self.info).compiled("body")
@@ -210,24 +212,17 @@ class _KernelWriter(Writer):
             (isinstance(node, ir.Var) and node.name in self.varying)
             or (isinstance(node, ir.Load) and node.buffer.space in ("local", "fragment"))
             or (isinstance(node, ir.Op) and node.kind in _LANE_POSITIONS + COLLECTIVES)
-            for node in walk.subexprs(expr)
+            for node in walk.inputs(expr)
         )
 
     def counters(self, expr: ir.Expr) -> Counters | None:
         """The loop counters that, with the thread, fix `expr`; None if more does."""
         found: Counters = frozenset()
-        for node in walk.subexprs(expr):
-            match node:
-                case ir.Var() if node in self.fixed:
-                    found |= self.fixed[node]
-                case ir.Op(kind, args) if kind in _LANE_POSITIONS or (
-                    args and kind not in COLLECTIVES
-                ):
-                    pass
-                case ir.Const():
-                    pass
-                case _:
-                    return None
+        for node in walk.inputs(expr):
+            if isinstance(node, ir.Var) and node in self.fixed:
+                found |= self.fixed[node]
+            elif not (isinstance(node, ir.Op) and node.kind in _LANE_POSITIONS):
+                return None
         return found
 
     def remembered(self, expr: ir.Expr) -> str | None:
@@ -251,6 +246,8 @@ class _KernelWriter(Writer):
         return f"(known if {found} is not None else {self.lanes}.keep({key}, {value}))"
 
     def expr(self, expr: ir.Expr) -> str:
+        if isinstance(expr, (ir.Const, ir.Var)):
+            return super().expr(expr)
         if text := self.remembered(expr):
             return text
         match expr:

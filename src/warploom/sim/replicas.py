@@ -68,7 +68,7 @@ def _nodes(stmt: ir.Stmt) -> Iterator[ir.Expr]:
     if isinstance(stmt, ir.Store) and stmt.reduce:
         yield ir.Load(stmt.buffer, stmt.indices)
     for expr in walk.own_exprs(stmt):
-        yield from walk.subexprs(expr)
+        yield from walk.inputs(expr)
 
 
 def _names_read(stmt: ir.Stmt) -> set[str]:

@@ -282,7 +282,7 @@ class RegisterTile:
                 )
         width = self.registers.data.shape[1]
         places = [np.ascontiguousarray(threads * width + slots) for threads in owners]
-        threads, used = np.divmod(np.unique(places), width)
+        threads, used = np.divmod(np.flatnonzero(np.bincount(np.ravel(places))), width)
         rows, columns = slice(threads[0], threads[-1] + 1), slice(used.min(), used.max() + 1)
         dense = math.prod(part.stop - part.start for part in (rows, columns)) == len(used)
         return places, (rows, columns) if dense else (threads, used)

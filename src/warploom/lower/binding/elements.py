@@ -130,8 +130,9 @@ class _Converter:
             terms, constant = linear(
                 walk.substitute_expr(index, {v: ir.Const(0) for v, n in extents.items() if n == 1})
             )
-            digits = sorted((terms.pop(var), var.name) for var in extents if var in terms)
-            origin.append(from_linear(terms, constant, i32))
+            digits = sorted((terms[var], var.name) for var in extents if var in terms)
+            rest = {term: scale for term, scale in terms.items() if term not in extents}
+            origin.append(from_linear(rest, constant, i32))
             if walk.variables(origin[-1]) & inner:
                 return None
             if not digits:
