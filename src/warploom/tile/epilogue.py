@@ -199,15 +199,20 @@ class EpilogueOperands(NamedTuple):
         return epilogue(x, c=c)
 
     def store_run(self, epilogue: Epilogue, place: Sequence[Any], sums: Array, wide: bool) -> None:
-        """The run of columns that starts at `place`, in vectors if `wide` and else one by one."""
-        (*row, first), (length,) = place, sums.shape
+        """The run of columns that starts at `place`, in vectors if `wide` and else one by one.
+
+        `sums` is [column], or [half, column] with a gate's and a value's.
+        """
+        (*row, first), length = place, sums.shape[-1]
+        halves = [sums] if sums.ndim == 1 else [sums[half] for half in range(sums.shape[0])]
         results = lang.alloc(self.d.dtype, length)
         for e in lang.loops("unroll", e=length):
-            results[e] = self.output(epilogue, (*row, first + e), [sums[e]])
-            if not wide:
-                self.d[*row, first + e] = results[e]
+            results[e] = self.output(epilogue, (*row, first + e), [half[e] for half in halves])
         if wide:
             move(self.d[*row, first : first + length], results)
+            return
+        for e in lang.loops("unroll", e=length):
+            self.d[*row, first + e] = results[e]
 
 
 def _tail(x: Value, coefficients: tuple[float, ...]) -> tuple[Value, Value]:

@@ -108,7 +108,8 @@ class _AddSlices:
         if self.ways > 1:
             self._add_ways(totals, way, place)
         with lang.when(exists & (way == 0)):
-            self._store(totals, out, output_place(conv, batch, i, run * length))
+            start = output_place(conv, batch, i, run * length)
+            out.store_run(self.epilogue, start, totals, self.wide_store)
 
     def _add(self, totals: Array, slices: Array, way: Value, exists: Value) -> None:
         count, length = slices.shape
@@ -132,15 +133,3 @@ class _AddSlices:
         with lang.when(way == 0):
             for half, other, e in lang.loops("unroll", half=halves, other=self.ways - 1, e=length):
                 totals[half, e] += shares[half, other + 1, place, e]
-
-    def _store(self, totals: Array, out: EpilogueOperands, place: Sequence[Value]) -> None:
-        (*row, first), (halves, length) = place, totals.shape
-        results = lang.alloc(out.d.dtype, length)
-        for e in lang.loops("unroll", e=length):
-            sums = [totals[half, e] for half in range(halves)]
-            results[e] = out.output(self.epilogue, (*row, first + e), sums)
-        if self.wide_store:
-            move(out.d[*row, first : first + length], results)
-        else:
-            for e in lang.loops("unroll", e=length):
-                out.d[*row, first + e] = results[e]

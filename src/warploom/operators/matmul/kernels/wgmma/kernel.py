@@ -64,10 +64,11 @@ class WgmmaKernel:
         scheduler = self.scheduler(spec, grid)
 
         def prefetch_first_tile() -> None:
-            tile = scheduler.first_tile()
-            for producer in left, right:
-                if isinstance(prefetch, SharedPrefetch) and not producer.operand.constant:
-                    prefetch.run(producer, tile)
+            if isinstance(prefetch, SharedPrefetch):
+                tile = scheduler.first_tile()
+                for producer in left, right:
+                    if not producer.operand.constant:
+                        prefetch.run(producer, tile)
 
         gemm.run(scheduler, loop, stores, reduction, prefetch_first_tile)
 
