@@ -25,7 +25,24 @@ def wgrad(*sizes, stride=1, padding=1, **options):
     return WeightGradient(2, (9, 8), *sizes, (stride, stride), (padding, padding), **options)
 
 
+def even(*sizes, stride=(2, 2), padding=1, **options):
+    return InputGradient(3, (12, 10), *sizes, stride, (padding, padding), **options)
+
+
 CASES = {
+    "one launch": (even(72, 80, (3, 3), bias=True), wgmma(one_launch=True, cluster_m=2)),
+    "one launch, in turns": (
+        even(64, 64, (4, 5), padding=2),
+        wgmma(64, 40, swap=True, pingpong=True, one_launch=True),
+    ),
+    "one launch of three phases": (
+        even(16, 24, (4, 2), stride=(3, 1), padding=0),
+        wgmma(64, 16, pingpong=True, one_launch=True),
+    ),
+    "one launch, with no tap": (
+        even(72, 136, (1, 1), padding=0, bias=True),
+        wgmma(pingpong=True, one_launch=True),
+    ),
     "flipped filters": (dgrad(72, 80, (3, 3)), wgmma(cluster_m=2)),
     "a matrix": (dgrad(64, 96, (1, 1), padding=0), wgmma()),
     "phases": (dgrad(72, 64, (3, 3), stride=2, bias=True), wgmma(128, 64)),
@@ -40,6 +57,12 @@ CASES = {
     "windows, swapped": (wgrad(72, 24, (3, 2), stride=2), wgmma(128, 24, swap=True)),
     "windows, shared": (wgrad(64, 128, (2, 2)), wgmma(64, 128, cluster_m=2, cluster_n=2)),
     "windows of groups": (wgrad(32, 48, (3, 3), groups=2, dilation=(2, 1)), wgmma()),
+    "narrow windows": (wgrad(24, 64, (3, 3)), wgmma(64, 96)),
+    "stacked": (wgrad(64, 56, (3, 3)), wgmma(192, 192, split_k=2, stack=True)),
+    "stacked, dilated": (
+        WeightGradient(2, (9, 8), 24, 72, (2, 3), (1, 2), (1, 2), (3, 1)),
+        wgmma(64, 128, swap=True, stack=True),
+    ),
     "wide pixels": (wgrad(3, 64, (7, 7), stride=2, padding=3), wgmma(64, 128)),
     "pixels": (wgrad(72, 40, (1, 1), padding=0, channels_last=False), wgmma()),
     "exchanged": (wgrad(8, 12, (3, 3), stride=2, **F32), Config("plain")),
@@ -57,6 +80,12 @@ def test_a_configuration_computes_the_gradient(place, problem, config):
 def test_channels_last_operands_are_not_copied(name):
     problem, config = CASES[name]
     assert not families.plan(problem, config, problem.operands(), H100).scratch_bytes
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if name.startswith("one launch")])
+def test_phases_share_a_launch(name):
+    problem, config = CASES[name]
+    assert len(families.plan(problem, config, problem.operands(), H100).steps) == 1
 
 
 @pytest.mark.parametrize("seed", range(16))

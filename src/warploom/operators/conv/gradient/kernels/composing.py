@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from warploom.library import Gpu, Plan, Step, Strided
+from warploom.library import Config, Gpu, Plan, Step, Strided
 from warploom.library.problem import Pair
 from warploom.library.repack import repack_us
 from warploom.operators.conv.problem import Conv2d
@@ -74,6 +74,16 @@ def sliced(array: Strided, axis: int, indices: range) -> Strided:
     shape[axis], strides[axis] = len(indices), strides[axis] * indices.step
     offset = array.offset + indices.start * array.strides[axis]
     return replace(array, shape=tuple(shape), strides=tuple(strides), offset=offset)
+
+
+def with_option(config: Config, name: str, on: bool = True) -> Config:
+    """The forward family's configuration, with an option of the gradient's own."""
+    return Config.of(config.family, **config.as_dict(), **{name: True}) if on else config
+
+
+def split_option(config: Config, name: str) -> tuple[bool, Config]:
+    parameters = config.as_dict()
+    return bool(parameters.pop(name, False)), Config.of(config.family, **parameters)
 
 
 def _bytes(array: Strided) -> int:

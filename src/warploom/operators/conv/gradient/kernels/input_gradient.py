@@ -9,8 +9,13 @@ from typing import Any
 from warploom.errors import Error
 from warploom.library import Config, Gpu, Plan, Strided
 from warploom.operators.conv import kernels
-from warploom.operators.conv.gradient.kernels import phases
-from warploom.operators.conv.gradient.kernels.composing import Composition, Convolution
+from warploom.operators.conv.gradient.kernels import phase_gemm, phases
+from warploom.operators.conv.gradient.kernels.composing import (
+    Composition,
+    Convolution,
+    split_option,
+    with_option,
+)
 from warploom.operators.conv.gradient.problem import InputGradient
 from warploom.operators.matmul.kernels import wgmma
 from warploom.operators.matmul.kernels.canonical import CanonicalForm, canonical_form
@@ -35,18 +40,18 @@ class Phased:
                 parts = sorted(_packed(problem, merge).convolutions, key=lambda p: p.problem.flops)
                 for part in parts[:1] + parts[1:][-1:]:  # the shortest and the longest
                     configs = self._candidates(part, gpu, split_k)
-                    found += [_merging(config) if merge else config for config in configs]
+                    found += [with_option(config, "merge", merge) for config in configs]
         return list(dict.fromkeys(found)) or [Config("plain")] * (self is FAMILIES["plain"])
 
     def estimate(self, problem: InputGradient, config: Config, gpu: Gpu) -> float:
-        merge, inner = _split(config)
+        merge, inner = split_option(config, "merge")
         whole = _packed(problem, merge)
         return whole.copies_us(gpu) + sum(self._estimate(p, inner, gpu) for p in whole.convolutions)
 
     def plan(
         self, problem: InputGradient, config: Config, operands: Mapping[str, Strided], gpu: Gpu
     ) -> Plan:
-        merge, inner = _split(config)
+        merge, inner = split_option(config, "merge")
         whole = (phases.merged if merge else phases.by_phase)(problem, operands)
         return whole.plan(lambda part: self._plan(part, inner, gpu), gpu)
 
@@ -62,7 +67,40 @@ class Phased:
 
 
 class PhasedWgmma(Phased):
-    """It reads the filters where they lie, and writes each phase straight to its pixels."""
+    """It reads the filters where they lie, and writes each phase straight to its pixels.
+
+    With `one_launch=True` the phases share a launch, if the operands are stored to suit.
+    """
+
+    def candidates(self, problem: InputGradient, gpu: Gpu, split_k: int) -> list[Config]:
+        found = super().candidates(problem, gpu, split_k)
+        with contextlib.suppress(Error):
+            found += [with_option(c, "one_launch") for c in phase_gemm.candidates(problem, gpu)]
+        return found
+
+    def estimate(self, problem: InputGradient, config: Config, gpu: Gpu) -> float:
+        one_launch, inner = split_option(config, "one_launch")
+        return (phase_gemm.estimate if one_launch else super().estimate)(problem, inner, gpu)
+
+    def variants(self, problem: InputGradient, config: Config, gpu: Gpu) -> list[Config]:
+        one_launch, inner = split_option(config, "one_launch")
+        if one_launch:
+            return [with_option(c, "one_launch") for c in phase_gemm.variants(problem, inner, gpu)]
+        merge, inner = split_option(config, "merge")
+        return [
+            with_option(each, "merge", merge)
+            for part in _packed(problem, merge).convolutions[-1:]
+            for each in wgmma.variants(part.problem, inner, gpu, _form(part, gpu))
+        ]
+
+    def plan(
+        self, problem: InputGradient, config: Config, operands: Mapping[str, Strided], gpu: Gpu
+    ) -> Plan:
+        one_launch, inner = split_option(config, "one_launch")
+        if one_launch:
+            with contextlib.suppress(Error):
+                return phase_gemm.plan(problem, inner, operands, gpu)
+        return super().plan(problem, inner, operands, gpu)
 
     def _candidates(self, part: Convolution, gpu: Gpu, split_k: int) -> list[Config]:
         return list(
@@ -99,15 +137,6 @@ def _may_merge(problem: InputGradient) -> bool:
     narrow = problem.in_channels // problem.groups <= _FEW_CHANNELS
     many = problem.stride[0] * problem.stride[1] > _MANY_PHASES
     return narrow or many or problem.filter == problem.stride
-
-
-def _merging(config: Config) -> Config:
-    return Config.of(config.family, merge=True, **config.as_dict())
-
-
-def _split(config: Config) -> tuple[bool, Config]:
-    parameters = config.as_dict()
-    return bool(parameters.pop("merge", False)), Config.of(config.family, **parameters)
 
 
 FAMILIES = {

@@ -36,7 +36,7 @@ def by_phase(problem: InputGradient, operands: Mapping[str, Strided]) -> Composi
     w = _transposed(whole.copies, operands["w"], problem.groups)
     dilation = [d // math.gcd(d, s) for d, s in zip(problem.dilation, problem.stride, strict=True)]
     untouched = []
-    for down, across in itertools.product(_phases(problem, 0), _phases(problem, 1)):
+    for down, across in itertools.product(phases_along(problem, 0), phases_along(problem, 1)):
         d = sliced(sliced(dx, 1, down.rows), 2, across.rows)
         taps = sliced(sliced(w, 1, down.taps), 2, across.taps)
         origin, steps = (down.origin, across.origin), (dilation[0], dilation[1])
@@ -115,7 +115,7 @@ def _blocks(size: int, stride: int) -> list[tuple[range, int]]:
     return [(numbers, length) for numbers, length in runs if numbers and length]
 
 
-def _phases(problem: InputGradient, axis: int) -> list[_Phase]:
+def phases_along(problem: InputGradient, axis: int) -> list[_Phase]:
     size, stride, dilation = problem.size[axis], problem.stride[axis], problem.dilation[axis]
     found, period = [], stride // math.gcd(stride, dilation)
     for first in range(min(stride, size)):
