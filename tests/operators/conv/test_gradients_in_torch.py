@@ -1,5 +1,7 @@
 """Transposed convolutions, and the gradients of convolutions, against PyTorch's."""
 
+import copy
+
 import numpy as np
 import pytest
 
@@ -98,3 +100,28 @@ REFUSALS = {
 def test_a_wrong_transposed_convolution_is_refused(message):
     with pytest.raises(wl.Error, match=message):
         REFUSALS[message]()
+
+
+@pytest.mark.parametrize(("filters", "folded"), [(16, True), (12, False)])
+def test_a_batch_norm_takes_its_moments_from_the_convolution(
+    device,  # noqa: F811
+    problems,  # noqa: F811
+    monkeypatch,
+    filters,
+    folded,
+):
+    monkeypatch.setattr("warploom.torch.inductor.conv_moments.LEAST_OUTPUTS", 1)
+    layers = torch.nn.Conv2d(16, filters, 3, 1, 1), torch.nn.BatchNorm2d(filters)
+    theirs = torch.nn.Sequential(*layers).to(device, BF16)
+    ours, x = copy.deepcopy(theirs), integers(device, 2, 16, 6, 6)
+    slope = integers(device, 2, filters, 6, 6)
+
+    def step(model, call):
+        for _ in range(2):  # the second launches directly
+            (y := call(x)).backward(slope)
+        return y, model[1].weight.grad, model[1].running_mean, model[1].running_var
+
+    found, expected = step(ours, wt.compile(ours)), step(theirs, theirs)
+
+    torch.testing.assert_close(found, expected, rtol=0.03, atol=0.2)
+    assert ("conv2d_moments" in {problem.op for problem in problems}) == folded

@@ -12,4 +12,5 @@ register(
     )
 )
 
-from warploom.operators.conv import gradient  # noqa: E402, F401  # after conv2d, which a CSV row means
+# After conv2d, which a CSV row means.
+from warploom.operators.conv import gradient, moments  # noqa: E402, F401

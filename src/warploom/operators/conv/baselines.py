@@ -16,7 +16,7 @@ from warploom.operators.matmul.baselines import finish
 def baselines(problem: Conv2d, on_gpu: bool) -> dict[str, Baseline]:
     if problem.epilogue:
         raise Error("a user's epilogue function has no baseline")
-    eager = Baseline(partial(_convolution, problem), arrange=channels_second)
+    eager = Baseline(partial(convolution, problem), arrange=channels_second)
     found = {"cudnn" if on_gpu else "torch": eager}
     if on_gpu and problem.activation == "relu" and problem.out == problem.dtype:
         found["cudnn fused"] = replace(eager, run=partial(_fused_convolution, problem))
@@ -29,7 +29,7 @@ def channels_second(operands: Operands) -> Operands:
     return {name: t.permute(0, 3, 1, 2) if t.dim() == 4 else t for name, t in operands.items()}
 
 
-def _convolution(problem: Conv2d, operands: Operands) -> Array:
+def convolution(problem: Conv2d, operands: Operands) -> Array:
     bias, addends = operands.get("bias"), [operands["c"]] if problem.residual else []
     if problem.bias and problem.out != problem.dtype:
         bias, addends = None, [operands["bias"][:, None, None], *addends]

@@ -17,6 +17,7 @@ from warploom.calls.epilogues import Formula
 from warploom.calls.torch_ops import Arguments, Gradient, Gradients, TorchOp, is_direct, refuse_out
 from warploom.operators.conv import api
 from warploom.operators.conv.gradient import api as gradient_api
+from warploom.operators.conv.moments.api import conv2d_moments
 from warploom.operators.conv.request import is_channels_last, paddings, pair
 from warploom.operators.matmul import gradients
 from warploom.operators.matmul.torch_op import ENDING, spelled, usual_output
@@ -104,6 +105,11 @@ def _fake(x: Tensor, weight: Tensor, bias: Any, *geometry: Any, out_dtype: Any, 
     channels_last = any(is_channels_last(each.shape, each.stride()) for each in (x, weight))
     shape = (*x.shape[:-3], weight.shape[0], *sizes)
     return _empty_images(x, shape, channels_last, out_dtype or usual_output(x))
+
+
+def _fake_moments(x: Tensor, weight: Tensor, *options: Any) -> tuple[Tensor, ...]:
+    moments = (x.new_empty(weight.shape[0], dtype=torch.float32) for _ in range(2))
+    return _fake(x, weight, *options, out_dtype=None), *moments
 
 
 def _fake_transposed(x: Tensor, weight: Tensor, bias: Any, *geometry: Any) -> Tensor:
@@ -201,6 +207,13 @@ CONV2D = TorchOp(
     gradient=Gradient(gradients.keep, _backward),
     autocast=("x", "weight"),
     flops=lambda x, weight, *_, out_shape: 2 * math.prod(out_shape) * math.prod(weight[1:]),
+    exact_strides=True,
+)
+CONV2D_MOMENTS = TorchOp(
+    "conv2d_moments(Tensor x, Tensor weight, Tensor? bias, int[2] stride, int[2] padding, "
+    "int[2] dilation) -> (Tensor, Tensor, Tensor)",
+    conv2d_moments,
+    _fake_moments,
     exact_strides=True,
 )
 CONV_TRANSPOSE2D = TorchOp(

@@ -13,6 +13,7 @@ from torch._inductor.utils import get_donated_idxs
 
 from warploom.runtime.cache import SOURCE_HASH
 from warploom.torch.inductor.conv_gradients import route_conv_gradients
+from warploom.torch.inductor.conv_moments import fold_moments
 from warploom.torch.inductor.editing import Editor
 from warploom.torch.inductor.folding import fold
 from warploom.torch.inductor.joining import fold_gated_pairs, join_siblings
@@ -57,6 +58,7 @@ class InductorPass(CustomGraphPass):
         fold_swiglu_for_training(editor)
         fold(editor)
         fold_for_training(editor)
+        fold_moments(editor)
         join_siblings(editor)
         join_input_gradients(editor)
         join_weight_gradients(editor)
