@@ -48,7 +48,9 @@ def test_an_answer_is_not_reused_under_other_facts():
 
 
 def test_an_expression_that_nothing_holds_is_freed():
-    assert weakref.ref(ir.Op("neg", (ir.Var("unheld"),), wl.i32))() is None
+    reference = weakref.ref(ir.Op("neg", (ir.Var("unheld"),), wl.i32))
+
+    assert reference() is None
 
 
 def test_a_trace_that_fails_leaves_the_collector_running():

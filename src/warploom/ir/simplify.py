@@ -40,16 +40,16 @@ def linear(expr: Expr) -> tuple[Mapping[Expr, int], int]:
 
 def _gather(node: Expr, scale: int, terms: Terms) -> int:
     """Adds the terms of `scale * node` to `terms`, and returns its constant."""
-    if isinstance(node, Const):
-        return scale * node.value
-    match (node.kind, *node.args) if isinstance(node, Op) else None:
-        case "add", a, b:
+    match node:
+        case Const(value):
+            return scale * value
+        case Op("add", (a, b)):
             return _gather(a, scale, terms) + _gather(b, scale, terms)
-        case "sub", a, b:
+        case Op("sub", (a, b)):
             return _gather(a, scale, terms) + _gather(b, -scale, terms)
-        case "neg", a:
+        case Op("neg", (a,)):
             return _gather(a, -scale, terms)
-        case ("mul", a, Const(factor)) | ("mul", Const(factor), a):
+        case Op("mul", (a, Const(factor)) | (Const(factor), a)):
             return _gather(a, scale * factor, terms)
     terms[node] = terms.get(node, 0) + scale
     return 0

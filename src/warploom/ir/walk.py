@@ -119,11 +119,11 @@ def written(block: Block) -> set[Buffer]:
 def rewrite_expr(expr: Expr, rule: Callable[[Expr], Expr]) -> Expr:
     """Applies `rule` to each node, innermost first."""
     if isinstance(expr, Op) and expr.args:
-        if (args := tuple([rewrite_expr(arg, rule) for arg in expr.args])) != expr.args:
-            expr = with_args(expr, args)
+        args = tuple([rewrite_expr(arg, rule) for arg in expr.args])
+        expr = expr if args == expr.args else with_args(expr, args)
     elif isinstance(expr, Load):
-        if (indices := tuple([rewrite_expr(i, rule) for i in expr.indices])) != expr.indices:
-            expr = Load(expr.buffer, indices)
+        indices = tuple([rewrite_expr(index, rule) for index in expr.indices])
+        expr = expr if indices == expr.indices else Load(expr.buffer, indices)
     return rule(expr)
 
 

@@ -32,7 +32,7 @@ class Conv2d(Problem):
 
     op = "conv2d"
     sizes = ("batch", "in_channels", "out_channels")
-    outputs = ("d",)
+    outputs: ClassVar[tuple[str, ...]] = ("d",)
     weights: ClassVar[str | None] = "w"
 
     batch: int

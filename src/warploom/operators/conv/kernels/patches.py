@@ -76,7 +76,9 @@ def _by_row(lines: Array, *shape: int) -> Array:
 class _Producer(TmaProducer):
     """The filters, or the image. Steps run through the filter's columns, then the channels."""
 
-    def __init__(self, spec: _Spec, side: int, array: Array, geometry: _Geometry, taps: Any) -> None:
+    def __init__(
+        self, spec: _Spec, side: int, array: Array, geometry: _Geometry, taps: Any
+    ) -> None:
         super().__init__(spec, side, array)
         self.geometry, self.taps = geometry, taps
         if side:
@@ -88,8 +90,9 @@ class _Producer(TmaProducer):
     def positions(self, tile: WorkTile, steps: Any) -> Iterator[tuple[Any, Any]]:
         self.corner = self.geometry.corner(self.spec, tile)
         for block in lang.loops(block=lang.ceil_div(self.array.shape[3], _DEPTH)):
-            for self.column in lang.loops(column=self.taps[1]):
-                yield block * self.taps[1] + self.column, block * _DEPTH
+            for column in lang.loops(column=self.taps[1]):
+                self.column = column
+                yield block * self.taps[1] + column, block * _DEPTH
 
     def boxes(self, stage: Any, tile: WorkTile, k: Any) -> Iterator[tuple[Array, Array]]:
         (rows, columns), channels = self.taps, slice(k, k + _DEPTH)

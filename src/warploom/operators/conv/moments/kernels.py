@@ -84,7 +84,7 @@ class _SummingStores(Stores):
             value = lang.let(lang.cast(own[group, h, e], f32))
             self.totals[h, 0] += value
             self.totals[h, 1] += value * value
-        isa.schedule_barrier()  # or the assembler holds these values across the next chunk, and spills
+        isa.schedule_barrier()  # or the assembler holds these across the next chunk, and spills
         if not swap or chunk.column + chunk.width == spec.tiling.tile_n:
             self._write(corner[spec.a_side] // _run_length(spec), corner[spec.b_side] + top)
 
@@ -98,7 +98,8 @@ class _SummingStores(Stores):
             sent = isa.shuffle_xor(lang.select(keeps_first, second, first), bit)
             return lang.let(lang.select(keeps_first, first, second) + sent)
 
-        total = traded(*(traded(totals[0, n], totals[1, n], 2) for n in range(2)), bit=1)
+        sums, squares = (traded(totals[0, n], totals[1, n], 2) for n in range(2))
+        total = traded(sums, squares, 1)
         quad, member = divmod(lang.let(first_channel + 8 * h + lane // 4), _QUAD)
         with lang.when((quad < self.sums.shape[0]) & (run < self.sums.shape[1])):
             self.sums[quad, run, member, power] = total
