@@ -8,6 +8,9 @@ from warploom.tile.spec import GemmSpec, Tiling
 # Named barriers. Each consumer adds its index to the first two.
 _OWN_BARRIER, _ORDER_BARRIER, _TEAM_BARRIER = 1, 3, 5
 _PRODUCERS_START, _CONSUMERS_START = 6, 7
+_STAGGER_BARRIER = 8  # and the next, with three consumers
+
+_HELD_STEPS, _LEAST_STAGGERED_COLUMNS = 3, 192
 
 
 class ClusterCoordinate:
@@ -87,3 +90,33 @@ class Consumer:
         if self._pingpong:
             with lang.when(has_next_tile):
                 isa.barrier_arrive(_ORDER_BARRIER + 1 - self.index, 256)
+
+
+class Stagger:
+    """Has a team's consumers end a tile one after another, so that each stores while the next
+    multiplies. Each holds its last few steps back until the one before has issued all of its.
+
+    Fewer are held than the ring has stages, or the first consumer's last loads would find no room.
+    A tile with no more steps than the ring has stages is left alone: there, a consumer could get a
+    whole tile ahead, and arrive on its barrier twice.
+    """
+
+    def __init__(self, tiling: Tiling, consumer: Consumer, steps: Any) -> None:
+        self._member, applies = consumer.member, steps > tiling.stages
+        self._leads = applies & (consumer.member < tiling.team - 1)
+        follows = applies & (consumer.member > 0)
+        self._first_held = lang.let(lang.select(follows, steps - _HELD_STEPS, -1), "first_held")
+
+    @staticmethod
+    def pays(tiling: Tiling, columns: int) -> bool:
+        """One consumer must keep the tensor cores busy alone, and have no other block to await."""
+        is_wide = columns >= _LEAST_STAGGERED_COLUMNS and tiling.stages > _HELD_STEPS
+        return is_wide and tiling.team > 1 and tiling.cluster_k == 1 and not tiling.stream_k
+
+    def before_step(self, step: Any) -> None:
+        with lang.when(step == self._first_held):
+            isa.barrier_sync(_STAGGER_BARRIER - 1 + self._member, 256)
+
+    def after_last_step(self) -> None:
+        with lang.when(self._leads):
+            isa.barrier_arrive(_STAGGER_BARRIER + self._member, 256)

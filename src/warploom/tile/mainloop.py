@@ -7,7 +7,7 @@ from warploom import isa, lang
 from warploom.ir.dtypes import DType, f32
 from warploom.isa.fragments import accumulator_layout
 from warploom.lang import Array
-from warploom.tile.cluster import ClusterCoordinate, Consumer
+from warploom.tile.cluster import ClusterCoordinate, Consumer, Stagger
 from warploom.tile.pipeline import DeferredRelease
 from warploom.tile.producer import Producer
 from warploom.tile.scheduler import WorkTile
@@ -76,12 +76,16 @@ class MainLoop:
         self, accumulator: Array, tile: WorkTile, beside_first: Hook | None, after_issue: Hook
     ) -> None:
         """The sums stay in the tensor core. `accumulator` may be narrower than the tile."""
-        cursor = self.cursor
+        cursor, t = self.cursor, self.spec.tiling
         deferred = DeferredRelease(self.release) if self.ring.stages > 1 else None
+        staggers = Stagger.pays(t, accumulator.view.extents[1])
+        stagger = Stagger(t, self.consumer, tile.steps) if staggers else None
         for step in lang.loops(step=tile.steps):
+            if stagger:
+                stagger.before_step(step)
             cursor.wait()
             isa.wgmma_fence()
-            for block in range(self.spec.tiling.row_blocks):
+            for block in range(t.row_blocks):
                 rows = accumulator[block * ROWS : (block + 1) * ROWS]
                 isa.wgmma(rows, *self.operands(block, rows.shape[1]), accumulate=step > 0)
             isa.wgmma_commit()
@@ -95,6 +99,8 @@ class MainLoop:
                 isa.wgmma_wait(0)
                 self.release(cursor.stage)
             cursor.advance()
+        if stagger:
+            stagger.after_last_step()
         after_issue()
         if deferred:
             deferred.finish()
