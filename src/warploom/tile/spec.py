@@ -113,7 +113,7 @@ def padded_lines(needed: int, operand: Operand) -> int:
 
 
 def most_accumulator_registers(out: DType, residual: bool) -> int:
-    """The most that a thread can keep. FP8 is stored a byte at a time, which takes many others."""
+    """The most that a thread can keep. Storing FP8, which stmatrix cannot, takes many others."""
     return (96 if residual else 128) if out.is_fp8 else MAX_ACCUMULATOR_REGISTERS
 
 
@@ -251,12 +251,17 @@ class GemmSpec:
         """Whether the output is contiguous down the tile's columns."""
         return self.tiling.swap != self.output.column_major
 
+    @property
+    def stores_pairs(self) -> bool:
+        """Whether FP8 outputs reach shared memory two at a time."""
+        return self.output.epilogue.out.is_fp8 and not (self.stores_transposed or self.output.c)
+
     @functools.cached_property
     def chunk_width(self) -> int:
         t, columns = self.tiling, self.outputs[1]
         if self.output.whole_rows:
             return columns
-        widest = min(64, 128 // self.output.epilogue.out.size_bytes)
+        widest = 128 if self.stores_pairs else min(64, 128 // self.output.epilogue.out.size_bytes)
         if self.output.c and not self.output.c_by_tma and t.row_blocks > 1:
             widest = min(widest, 32)  # a chunk's loads of C are all in flight at once
         if t.cluster_k > 1:  # narrow enough that each block has some to finish

@@ -10,6 +10,7 @@ from warploom.tile.cluster import Consumer
 from warploom.tile.epilogue import EpilogueOperands
 from warploom.tile.fusion import ElementOf, FusedEpilogue
 from warploom.tile.mainloop import fragment
+from warploom.tile.pairs import store_pairs
 from warploom.tile.scheduler import WorkTile
 from warploom.tile.spec import ROWS, Chunk, GemmSpec
 
@@ -129,8 +130,8 @@ class Stores:
         slot = (spec.chunk_width, ROWS) if spec.stores_transposed else (ROWS, spec.chunk_width)
         shape = (spec.tiling.consumers, spec.slots, *slot)
         layout = isa.Layout.swizzled(shape, dtype.size_bytes)
-        # FP8 is written a byte at a time, and the compiler would keep each swizzled address.
-        if spec.output.whole_rows or dtype.is_fp8:
+        # Where bytes are written one by one, the compiler would keep each swizzled address.
+        if spec.output.whole_rows or (dtype.is_fp8 and not spec.stores_pairs):
             layout = isa.Layout.row_major(shape)
         self.staging = self.narrow = lang.alloc(dtype, *shape, space="shared", layout=layout)
         if (last := spec.chunks[-1].width) < spec.chunk_width and not spec.stores_transposed:
@@ -151,6 +152,8 @@ class Stores:
         self._wait_for_slot(turn)
         if slot.dtype.size_bytes == 2:
             isa.stmatrix(_warp_rows(slot), _warp_rows(outputs))
+        elif spec.stores_pairs:
+            store_pairs(slot, outputs)
         else:
             for i, j in isa.elements(outputs):
                 slot[i, j] = outputs[i, j]

@@ -212,6 +212,7 @@ def _ending(form: CanonicalForm, spec: GemmSpec) -> Ending:
     lines = chunks * t.team * (spec.chunk_width if spec.stores_transposed else ROWS)
     extras = 2 * (output.bias is not None) + 2 * (output.scale_b == "row")
     extras += (output.c is not None) * (4 if spec.stages_c else 12)
+    extras += 8 * (output.epilogue.out.is_fp8 and not spec.stores_pairs)
     return Ending(
         waits=max(0, chunks - spec.slots) / spec.slots if spec.slots else 0,
         split_sectors=lines * _partial_sectors(form, spec),
