@@ -268,8 +268,17 @@ class GemmSpec:
             stacked = t.tile_m // self.halves[0] // ROWS
             while widest > 16 and stacked * (columns // widest) < t.cluster_k:
                 widest //= 2
+            # Narrower chunks may deal the tile out more evenly.
+            if widest > 32 and self._inbox_bytes(32) > _DEDICATED_INBOX_BYTES:
+                widest = min(widest, 32, key=self._largest_share)
         by_threads = self.output.route == "staged" and not self.stores_transposed
         return math.gcd(widest, columns) if by_threads else min(widest, columns)
+
+    def _largest_share(self, width: int) -> int:
+        """The most columns of 64 rows that one block of a split finishes, and 4 for each chunk."""
+        (rows, columns), ways = self.outputs, self.tiling.cluster_k
+        costs = [4 + min(width, columns - at) for at in range(0, columns, width)] * (rows // ROWS)
+        return max(sum(costs[k::ways]) for k in range(ways))
 
     @functools.cached_property
     def chunks(self) -> tuple[Chunk, ...]:
@@ -325,8 +334,12 @@ class GemmSpec:
     @property
     def inbox_bytes(self) -> int:
         """What the other blocks of a split send to one."""
-        sums = ROWS * self.chunk_width * math.prod(self.halves)
-        return self.owned_chunks * (self.tiling.cluster_k - 1) * sums * 4
+        return self._inbox_bytes(self.chunk_width)
+
+    def _inbox_bytes(self, width: int) -> int:
+        (rows, columns), ways = self.outputs, self.tiling.cluster_k
+        owned = -(rows // ROWS * (-columns // width) // ways)
+        return owned * (ways - 1) * ROWS * width * math.prod(self.halves) * 4
 
     @property
     def inbox_reuses_stages(self) -> bool:

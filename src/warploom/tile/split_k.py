@@ -72,15 +72,17 @@ class ClusterReduction(SplitKReduction):
         stores.store(accumulator, lambda number: self._owns(consumer, number))
 
     def _send(self, consumer: Consumer, quads: Array) -> None:
+        """Each block begins with its neighbour, so that no block is everyone's first."""
         own, ways = self.coordinate, self.ways
-        for number, chunk in enumerate(self.spec.chunks):
-            mailbox, owner_k = divmod(self._in_tile(consumer, number), ways)
-            with lang.when(~self._owns(consumer, number)):
-                owner = lang.let(own.rank_of(k=owner_k))
-                sender = lang.let((own.k + ways - 1 - owner_k) % ways)
-                for part, group, quad in self._parts(quads, chunk):
-                    slot = self.inbox[mailbox, sender, part, group, consumer.thread]
-                    isa.store_async(slot.at(owner), quad, self.delivered.at(owner))
+        for turn in lang.loops(turn=ways - 1):
+            owner_k = lang.let((own.k + 1 + turn) % ways, "owner_k")
+            owner, sender = lang.let(own.rank_of(k=owner_k)), ways - 2 - turn
+            for number, chunk in enumerate(self.spec.chunks):
+                mailbox, chunk_k = divmod(self._in_tile(consumer, number), ways)
+                with lang.when(chunk_k == owner_k):
+                    for part, group, quad in self._parts(quads, chunk):
+                        slot = self.inbox[mailbox, sender, part, group, consumer.thread]
+                        isa.store_async(slot.at(owner), quad, self.delivered.at(owner))
 
     def _add_received(self, consumer: Consumer, quads: Array) -> None:
         for number, chunk in enumerate(self.spec.chunks):
