@@ -159,8 +159,8 @@ def test_buckets_cover_every_m_and_add_little():
     tops = [bucket_top(m) for m in range(1, 40000)]
 
     assert tops == sorted(tops) and all(bucket_top(top) == top for top in set(tops))
-    assert all(m <= top <= max(2 * m if m < 64 else 1.5 * m, 1) for m, top in enumerate(tops, 1))
-    assert len(set(tops)) < 120
+    assert all(m <= top <= (2 * m if m < 16 else 1.5 * m if m < 64 else 1.25 * m) for m, top in enumerate(tops, 1))
+    assert len(set(tops)) < 130
 
 
 def test_rounding_does_not_hide_that_the_rows_of_a_transposed_a_are_ragged():

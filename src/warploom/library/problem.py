@@ -162,7 +162,7 @@ def bucket_top(size: int) -> int:
     """The largest size of its bucket. Steps follow tile heights, so rounding seldom adds a tile."""
     if size <= 16:
         return 1 << (size - 1).bit_length() if size else 0
-    step = 16 if size <= 64 else 32 if size <= 128 else 64
+    step = 8 if size <= 64 else 16 if size <= 256 else 32 if size <= 512 else 64
     step = max(step, 1 << (size - 1).bit_length() >> 5)
     return size if size > 1 << 30 else -(-size // step) * step
 

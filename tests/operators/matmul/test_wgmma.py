@@ -37,6 +37,9 @@ def conv(channels=64, filters=72, taps=3, **fields):
 
 CASES = {
     "wide": (product(batch=2), wgmma(tile_n=256, cluster_m=2)),
+    "staggered": (product(500, k=400, **FULL), wgmma(tile_n=192, cluster_m=2)),
+    "three staggered": (product(400, k=330), wgmma(tile_m=192, tile_n=192)),
+    "narrowed split": (product(k=520), wgmma(tile_m=192, tile_n=192, split_k=2)),
     "tall": (product(300), wgmma(tile_m=256, tile_n=96, cluster_m=2, cluster_n=2, stages=2)),
     "one stage": (product(), wgmma(tile_m=64, tile_n=40, stages=1)),
     "uneven shares": (product(**FULL), wgmma(tile_n=88, cluster_m=2, lead=2, prefetch=1)),
@@ -79,6 +82,9 @@ CASES = {
         wgmma(tile_n=64),
     ),
     "FP8 out": (product(out=wl.e4m3, trans_b=False, **FP8), wgmma()),
+    "FP8 out, two chunks": (product(out=wl.e5m2, bias=True), wgmma(tile_n=176)),
+    "FP8 out, unaligned": (product(n=133, out=wl.e4m3), wgmma(tile_n=96)),
+    "FP8 out, swapped": (product(out=wl.e4m3), wgmma(swap=True)),
     "float32": (product(k=100, trans_b=False, **F32, **FULL), wgmma(cluster_m=2)),
     "float32 split": (product(70, 90, 301, trans_a=True, **F32), wgmma(tile_m=64, split_k=2)),
     "conv": (conv(**FULL), wgmma(cluster_n=2)),
