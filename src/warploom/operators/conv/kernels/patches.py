@@ -34,6 +34,8 @@ from warploom.tile.stores import Stores
 
 _WIDTH, _DEPTH = 8, 64  # a patch's pixels across, and a step's channels
 _MOST_FILTERS, _MOST_HEIGHT = 128, 32
+_CYCLES_PER_US = 1450.0  # at the power cap
+_RAGGED_LINE_CYCLES = 3.1  # to load a pixel whose channels straddle lines of L2
 
 
 @dataclass(frozen=True, slots=True)
@@ -181,11 +183,12 @@ def estimate(problem: Conv2d, config: Config, gpu: Gpu) -> float:
     wgmma.require_hopper(gpu)
     spec = _spec(problem, config, problem.operands())
     (rows, columns), pixels = _grid(problem, spec), spec.tiling.tile_n
-    products = _steps(problem) * spec.filter_height * _DEPTH // 16
-    # Shared memory is read for each product, and its filters are written for each too.
-    cycles = products * max(pixels / 2, 36 + pixels / 3)
-    rounds = lang.ceil_div(rows * columns, gpu.sms)
-    compute_us = (rounds * cycles + 6 * pixels) * 4096 * gpu.sms / gpu.flops_per_us
+    # Cycles of one wgmma. With three stages, a short step waits for its loads.
+    product = max(pixels / 2, 16 + pixels / 4) + (spec.tiling.stages < 4) * max(0, 28 - pixels / 8)
+    ragged_lines = sum(spec.loaded_lines) * bool(problem.in_channels % _DEPTH)
+    each = max(product * spec.filter_height * _DEPTH // 16, _RAGGED_LINE_CYCLES * ragged_lines)
+    cycles = lang.ceil_div(rows * columns, gpu.sms) * _steps(problem) * each + 4 * pixels
+    compute_us = cycles / _CYCLES_PER_US
     copies_us = 0 if problem.channels_last else roofline.memory_us(2 * problem.bytes_moved, gpu)
     memory_us = roofline.memory_us(problem.bytes_moved, gpu)
     return roofline.launch_us(compute_us, memory_us) + copies_us

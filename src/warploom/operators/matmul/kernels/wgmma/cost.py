@@ -30,6 +30,7 @@ class Rates:
     multicast_latency: float = 0.0109
     received_kb: float = 0.0067
     card_kb: float = 0.000809
+    window_kb: float = 0.0195
     card_straddle: float = 4.14e-05
     card_split_sector: float = 0.00382
     card_hot: float = 0.0005
@@ -137,6 +138,7 @@ def _step_us(d: Demands, r: Rates) -> float:
         r.step / d.together,
         latency / ((x.stages - 0.9) * d.together),
         on_the_card * d.busy,
+        r.window_kb * x.window_kb * d.busy,
         sharpness=r.step_sharpness,
     )
 

@@ -28,6 +28,7 @@ class Loads(NamedTuple):
     padding: float
     hot: float  # lines, by the share of the card that reads them at once
     fetched_kb: float
+    window_kb: float  # of an image; less where blocks ask at once, and L2 merges their requests
     received_kb: float
     stages: float
 
@@ -152,7 +153,7 @@ def _loads(
     order = slice(None, None, -1 if t.swap else 1)
     sizes, pitches = form.outputs["d"].shape[1:][order], form.pitches[order]
     tiles = launch.grid[0] * t.cluster_m, launch.grid[1] * t.cluster_n
-    total = [0.0] * 9
+    total = [0.0] * 10
     for side, operand in enumerate(spec.operands):
         size, extent = operand.dtype.size_bytes, spec.outputs[side]
         run = size * (spec.loaded_lines[side] if operand.transposed else t.tile_k)
@@ -166,6 +167,7 @@ def _loads(
         blanks = lines * at_edge * (-sizes[side] % share) / share
         padding = _padding_share(problem) if isinstance(problem, Conv2d) and operand.image else 0
         readers = min(launch.grid[1 - side], launch.resident) / launch.resident
+        askers = launch.sharers[side] / spec.sharers[side]
         parts = (
             lines,
             real * _straddling(width, pitches[side], offset),
@@ -176,6 +178,7 @@ def _loads(
             lines * padding,
             real * readers,
             real * width / 1024,
+            real * width / 1024 * operand.image / math.sqrt(askers),
         )
         total = [sum(pair) for pair in zip(total, parts, strict=True)]
     return Loads._make([*total, sum(spec.stage_bytes) / 1024, t.stages])
