@@ -192,3 +192,6 @@ class Conv2d(Problem):
                 in_channels=groups * shrunk(self.in_channels // self.groups, channels),
                 out_channels=groups * shrunk(self.out_channels // self.groups, width),
             )
+        # Some kernels need the image as it is, or pixels enough for a deep split.
+        for batch in 1, 4, 16:
+            yield replace(self, batch=min(self.batch, batch))
