@@ -159,7 +159,7 @@ def test_buckets_cover_every_m_and_add_little():
     tops = [bucket_top(m) for m in range(1, 40000)]
 
     assert tops == sorted(tops) and all(bucket_top(top) == top for top in set(tops))
-    assert all(m <= top <= (2 * m if m < 16 else 1.5 * m if m < 64 else 1.25 * m) for m, top in enumerate(tops, 1))
+    assert all(m <= top <= min(2 * m, 1.125 * m + 8) for m, top in enumerate(tops, 1))
     assert len(set(tops)) < 130
 
 
