@@ -121,6 +121,10 @@ def test_a_wrong_table_gets_the_line_the_value_and_the_cause(table, message, ref
     assert refusal(table).startswith(message)
 
 
+def test_a_line_that_only_resembles_a_header_is_shown(refusal):
+    assert "taken for the header: 'f(q,batch,heads,8)'" in refusal("x = 1\nf(q, batch, heads, 8)")
+
+
 @pytest.mark.parametrize(
     "path", ["benchmarks/suite/gemm_dot.csv", "benchmarks/suite/conv.csv", "examples/workload.csv"]
 )

@@ -111,8 +111,9 @@ def _check(found: Header) -> list[Finding]:
         kind = csv_row.likeliest(found.columns)
         missing = next(name for name in kind.required() if name not in found.columns)
         raise Error(
-            f"the header has no column {missing}. A {kind.op} row needs "
-            f"{', '.join(kind.required())}."
+            f"the header has no column {missing}. A row of {kind.op} needs "
+            f"{', '.join(kind.required())}. This line was taken for the header: "
+            f"{quote(found.delimiter.join(found.spellings))}."
         )
     notes: list[Finding] = []
     for spelling, name in zip(found.spellings, found.columns, strict=True):
