@@ -121,3 +121,9 @@ def test_a_file_that_does_not_run_is_refused(file, capsys, text, cause):
     file.write_bytes(text)
     assert cli.main(["compile", f"{file}:f"]) == 2
     assert cause in capsys.readouterr().err
+
+
+def test_a_cuda_file_is_sent_to_explain(tmp_path, capsys):
+    (tmp_path / "k.cu").write_text("__global__ void f() {}")
+    assert cli.main(["compile", f"{tmp_path}/k.cu:f"]) == 2
+    assert "`warploom explain` reads .cu files" in capsys.readouterr().err

@@ -83,6 +83,11 @@ def load_proc(source: str) -> ir.Proc:
     if not colon or not (name.isidentifier() or not name):
         file, name = source, ""
     path = Path(file)
+    if path.suffix in (".cu", ".ptx", ".cubin"):
+        raise Error(
+            f"{file} is not Python, and compile takes a Warploom kernel as FILE.py:NAME. "
+            f"`warploom explain` reads {path.suffix} files."
+        )
     text = path.read_bytes()
     module = types.ModuleType(_MODULE)
     module.__file__ = file
