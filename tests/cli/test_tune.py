@@ -64,6 +64,13 @@ def entries(table_folder="1_LogicYaml"):
     return [entry for table in read_tables(Path("out", table_folder)) for entry in table]
 
 
+def test_progress_tells_apart_problems_of_one_size(library, capsys):
+    Path("work.csv").write_text("m,n,k,dtype\n40,72,264,bf16\n40,72,264,f16\n")
+    assert tune() == 0
+    lines = [line for line in capsys.readouterr().err.splitlines() if line.startswith("[")]
+    assert sorted(" f16 " in line for line in lines) == [False, True]
+
+
 def test_a_tuned_folder_serves_its_winner(library, capsys):
     assert tune() == 0
     summary = capsys.readouterr().out

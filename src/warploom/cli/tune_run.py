@@ -164,6 +164,7 @@ def _bench(
                 "cost model, compiled, and checked in the simulator at a reduced size."
             )
     began, healths = time.monotonic(), {""}
+    titles = dict(zip((task.problem for task in tasks), summary.titles(tasks), strict=True))
     for result in workflow.bench(todo, folder, executor, library, options.budget_s):
         results.append(result)
         if result.limits.health not in healths:
@@ -172,9 +173,9 @@ def _bench(
             if result.limits.faults:
                 warn("this card is unhealthy, so its timings may mislead.")
         place = f"[{len(results)}/{len(tasks)}, {time.monotonic() - began:.0f} s]"
-        err.print(f"{place} {summary.title(result)}: {_outcome(result)}")
+        err.print(f"{place} {titles[result.problem]}: {_outcome(result)}")
         for note in result.notes if result.winner else ():
-            warn(f"{summary.title(result)}: {note}")
+            warn(f"{titles[result.problem]}: {note}")
     if left := len(tasks) - len(results):
         warn(f"{counted(left, 'problem')} left untuned. The same command goes on with the rest.")
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from warploom.errors import printable
 from warploom.library import spell
-from warploom.tuning.results import Result, Score
+from warploom.tuning.results import Result, Score, Task
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,12 +44,12 @@ def weight_us(result: Result) -> float:
     return result.count * result.score.time_us if result.score else 0.0
 
 
-def title(result: Result) -> str:
+def title(result: Result | Task) -> str:
     """The sizes as the user's file spelled them, with nothing that a terminal would obey."""
     return printable(result.spelled or spell(result.problem))
 
 
-def titles(results: Sequence[Result]) -> list[str]:
+def titles(results: Sequence[Result | Task]) -> list[str]:
     """Each result's title, with its operator, types and layout where the sizes do not tell."""
     short = [title(result) for result in results]
     if len({result.problem.op for result in results}) > 1:
