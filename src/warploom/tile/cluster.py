@@ -39,7 +39,7 @@ class StartBarrier:
 
     def __init__(self, spec: GemmSpec) -> None:
         self._threads, self._consumer_warps = 32 * spec.warps, 4 * spec.tiling.consumers
-        self._clustered, self._multicasts = spec.tiling.cluster > 1, max(spec.sharers) > 1
+        self._clustered = spec.tiling.cluster > 1
 
     def arrive(self) -> None:
         """Every thread runs this."""
@@ -51,7 +51,8 @@ class StartBarrier:
 
     def wait_as_producer(self) -> None:
         isa.barrier_sync(_PRODUCERS_START, self._threads)
-        if self._multicasts:
+        # Only multicast needs this, but racecheck hangs on a warp that arrives and never waits.
+        if self._clustered:
             isa.cluster_wait()
 
     def wait_as_consumer(self) -> None:

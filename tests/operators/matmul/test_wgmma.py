@@ -179,3 +179,13 @@ def test_the_kernel_assembles_without_spills_within_the_planned_shared_memory(na
 
     assert "wgmma.mma_async" in kernel.ptx
     assert 0 <= step.recipe.arguments[0].spec.shared_bytes - kernel.launch.shared_bytes < 2048
+
+
+@pytest.mark.parametrize("name", ["wide", "decode"])
+def test_producers_wait_at_the_cluster_barrier_where_they_arrived(name):
+    problem, config = CASES[name]
+    (step,) = families.plan(problem, config, problem.operands(), H100).steps
+
+    _, *roles = str(step.recipe.build(*step.recipe.arguments)).split("isa.role(")
+
+    assert [role.count("isa.cluster_wait()") for role in roles] == [1, 1]
