@@ -13,73 +13,78 @@ from warploom.operators.matmul.kernels.wgmma.demands import Demands
 class Rates:
     """Times are microseconds, for one of what the name says. The rest are factors."""
 
-    launch: float = 1.75
-    wide_cluster_start: float = 0.0848
-    early_start: float = 0.134
-    lead: float = 0.268
-    prefetched_kb: float = 0.00442
+    launch: float = 1.64
+    wide_cluster_start: float = 0.037
+    first_kb: float = 0.00215
+    warpgroup_start: float = 0.0231
+    early_start: float = 0.102
+    lead: float = 0.246
+    prefetched_kb: float = 0.00424
     # A step.
-    cycles_per_us: float = 1860.0
-    shared_cycle: float = 1.14
-    promotion: float = 0.784
-    promoted_step: float = 0.0378
-    scaled_step: float = 0.123
-    step: float = 0.0396
-    l2_latency: float = 0.2
-    memory_latency: float = 0.567
-    multicast_latency: float = 0.0109
-    received_kb: float = 0.0067
-    card_kb: float = 0.000809
-    window_kb: float = 0.0195
+    cycles_per_us: float = 1850.0
+    shared_cycle: float = 1.11
+    promotion: float = 0.797
+    promoted_step: float = 0.0466
+    scaled_step: float = 0.118
+    step: float = 0.0424
+    l2_latency: float = 0.377
+    memory_latency: float = 0.432
+    multicast_latency: float = 0.0138
+    received_kb: float = 0.00672
+    card_kb: float = 0.00273
+    window_kb: float = 0.0188
     card_straddle: float = 4.14e-05
-    card_split_sector: float = 0.00382
-    card_hot: float = 0.0005
-    line: float = 0.000832
-    straddle: float = 0.000705
-    pixel: float = 0.000106
-    blank: float = 0.000449
-    cut: float = 0.000891
-    padding: float = 0.000296
-    paired: float = 0.000383
-    crowding: float = 0.139
-    step_sharpness: float = 4.61
+    card_split_sector: float = 0.00342
+    card_hot: float = 0.000543
+    line: float = 0.000861
+    straddle: float = 0.000811
+    pixel: float = 0.000111
+    blank: float = 0.000388
+    cut: float = 0.000804
+    padding: float = 0.000332
+    paired: float = 0.000414
+    thirds: float = 0.0258
+    crowding: float = 0.252
+    step_sharpness: float = 4.84
     # A tile's ending.
-    tile: float = 0.0194
-    slot_wait: float = 0.0313
-    split_sector: float = 0.000779
-    written_kb: float = 0.0208
+    tile: float = 0.0168
+    slot_wait: float = 0.0486
+    split_sector: float = 0.00129
+    written_kb: float = 0.0214
     staged_kb: float = 0.0804
-    direct_kb: float = 0.0537
+    direct_kb: float = 0.0523
+    conflicted_kb: float = 0.00177
     instruction: float = 0.005
-    hidden: float = 0.685
-    sharing: float = 0.131
-    exchanged_kb: float = 0.0354
-    stream: float = 7.48
-    streamed_kb: float = 0.00407
-    finish: float = 1.24
-    partials: float = 0.801
+    hidden: float = 0.675
+    staggered: float = 0.125
+    sharing: float = 0.166
+    exchanged_kb: float = 0.039
+    stream: float = 7.23
+    streamed_kb: float = 0.00409
+    finish: float = 1.21
+    partials: float = 0.817
     # Memory.
-    read: float = 0.938
+    read: float = 0.946
     written: float = 0.907
-    reread: float = 2.39
-    unshared: float = 0.2
-    short_runs: float = 0.0354
-    ragged_read: float = 0.0293
-    ragged_written: float = 0.0331
-    passing: float = 0.000346
-    memory_drag: float = 0.0147
-    crossed: float = 0.43
-    echoed: float = 0.0234
-    memory_sharpness: float = 2.53
+    reread: float = 2.5
+    unshared: float = 0.221
+    short_runs: float = 0.0353
+    ragged_read: float = 0.0271
+    ragged_written: float = 0.0359
+    passing: float = 0.000349
+    memory_drag: float = 0.0137
+    crossed: float = 0.48
+    echoed: float = 0.0266
+    memory_sharpness: float = 2.86
     # At the power cap, time is energy.
-    tensor_energy: float = 0.575
-    shared_energy: float = 0.104
-    received_energy: float = 0.000796
-    straddle_energy: float = 2.13e-05
-    memory_energy: float = 0.06
-    shallow_energy: float = 0.025
-    overlapped_energy: float = 0.03
-    idle_energy: float = 0.325
+    tensor_energy: float = 0.576
+    shared_energy: float = 0.119
+    received_energy: float = 0.000781
+    straddle_energy: float = 2.22e-05
+    memory_energy: float = 0.0496
+    shallow_energy: float = 0.0167
+    overlapped_energy: float = 0.0207
+    idle_energy: float = 0.413
 
 
 RATES = Rates()
@@ -92,7 +97,7 @@ def time_us(d: Demands, r: Rates = RATES) -> float:
     memory += r.ragged_written * m.ragged_written - r.passing * m.passing
     memory += r.crossed * m.crossed + r.echoed * m.echoed
 
-    main, ending = d.steps * _step_us(d, r), _ending_us(d, r)
+    main, ending = d.steps * _step_us(d, r), _ending_us(d, r) * (1 - r.staggered * d.staggered)
     beside = slowest(main, (main + ending) / 2, sharpness=8) + r.hidden * ending
     beside += r.sharing * main * (d.together - 1)
     each = d.overlapped * beside + (1 - d.overlapped) * (main + ending)
@@ -110,11 +115,12 @@ def time_us(d: Demands, r: Rates = RATES) -> float:
 
     start = r.launch - r.early_start * d.early
     start += r.wide_cluster_start * d.wide_cluster - r.lead * d.lead
+    start += r.first_kb * d.loads.fetched_kb + r.warpgroup_start * d.warpgroups
     start -= r.prefetched_kb * d.prefetched_kb
     adding = r.exchanged_kb * x.exchanged_kb * d.rounds
     adding += r.stream * (d.streamed_kb > 0) + r.streamed_kb * d.streamed_kb
     adding += r.finish * d.unfused + r.partials * m.partials
-    return start + working + ending + adding + d.copies_us
+    return start + working * (1 + r.thirds * d.thirds) + ending + adding + d.copies_us
 
 
 def _step_us(d: Demands, r: Rates) -> float:
@@ -147,4 +153,5 @@ def _ending_us(d: Demands, r: Rates) -> float:
     x = d.ending
     stores = r.written_kb * x.written_kb + r.staged_kb * x.staged_kb + r.direct_kb * x.direct_kb
     stores += r.slot_wait * x.waits + r.split_sector * x.split_sectors
+    stores += r.conflicted_kb * x.conflicted_kb
     return r.tile + stores + r.instruction * x.instructions

@@ -11,6 +11,7 @@ from warploom.operators.matmul.kernels.canonical import CanonicalForm
 from warploom.operators.matmul.kernels.products import epilogue_of
 from warploom.operators.matmul.kernels.wgmma.launches import GemmLaunch
 from warploom.operators.matmul.problem import Matmul
+from warploom.tile.cluster import Stagger
 from warploom.tile.spec import ROWS, GemmSpec
 
 _SECTOR_BYTES = 32
@@ -41,6 +42,7 @@ class Ending(NamedTuple):
     written_kb: float
     staged_kb: float
     direct_kb: float
+    conflicted_kb: float  # whole rows have no swizzle, so some widths pass through few banks
     instructions: float  # in thousands
     exchanged_kb: float
 
@@ -76,6 +78,7 @@ class Demands(NamedTuple):
     full_rate: float  # cycles a microsecond at the card's sustained speed
     work: float  # steps, over all SMs
     overlapped: float  # an ending runs beside the next tile's steps
+    staggered: float  # or partly, beside another consumer's last ones
     multicast: float
     wide_cluster: float  # it waits for much of a GPC to be free
     early: float  # the next kernel's blocks fit beside ours
@@ -83,6 +86,7 @@ class Demands(NamedTuple):
     lead: float
     prefetched_kb: float
     paired: float  # clusters of two on nearly every SM, which read L2 more slowly
+    thirds: float  # K is split three ways on most SMs, which is slow after another's kernel
     streamed_kb: float
     unfused: float
     copies_us: float
@@ -116,6 +120,7 @@ def demands_of(
         full_rate=gpu.flops_per_us / gpu.sms / 4096,
         work=launch.tiles * t.cluster * launch.steps / s.split_k / gpu.sms,
         overlapped=t.pingpong or together > 1,
+        staggered=spec.accumulation == "running" and Stagger.pays(t, t.tile_n),
         multicast=t.cluster_m + t.cluster_n - 2,
         wide_cluster=(t.cluster > 2) * busy**2,
         early=early,
@@ -123,6 +128,7 @@ def demands_of(
         lead=early * (s.lead > 0) * (1 - busy**4),
         prefetched_kb=early * min(s.prefetch * sum(spec.stage_bytes) / 1024, 64),
         paired=t.cluster == 2 and t.cluster_k * launch.slices > 1 and busy > 0.92,
+        thirds=t.cluster_k == 3 and busy > 0.75,
         streamed_kb=t.stream_k * (1 + helpers) * t.tile_m * t.tile_n / 256,
         unfused=not launch.fused,
         copies_us=_copies_us(form, gpu),
@@ -222,6 +228,7 @@ def _ending(form: CanonicalForm, spec: GemmSpec) -> Ending:
         written_kb=kb,
         staged_kb=kb * (spec.route == "staged"),
         direct_kb=kb * (spec.route == "direct"),
+        conflicted_kb=kb * output.whole_rows * math.gcd(spec.chunk_width // 8, 8),
         instructions=outputs * (output.epilogue.instructions + extras) / 1024,
         exchanged_kb=spec.inbox_bytes / 1024,
     )
