@@ -125,3 +125,21 @@ def test_a_batch_norm_takes_its_moments_from_the_convolution(
 
     torch.testing.assert_close(found, expected, rtol=0.03, atol=0.2)
     assert ("conv2d_moments" in {problem.op for problem in problems}) == folded
+
+
+@pytest.mark.parametrize(("stride", "refusal"), [(9, None), (1, "it is not a Hopper GPU")])
+def test_moments_are_not_asked_of_a_convolution_that_wgmma_may_refuse(
+    problems,  # noqa: F811
+    monkeypatch,
+    stride,
+    refusal,
+):
+    monkeypatch.setattr("warploom.torch.inductor.conv_moments.LEAST_OUTPUTS", 1)
+    monkeypatch.setattr("warploom.torch.inductor.conv_moments.why_not", lambda x, **_: refusal)
+
+    def moments(x, weight):
+        return torch.var_mean(wl.conv2d(x, weight, None, stride).float(), (0, 2, 3), correction=0)
+
+    wt.compile(moments)(integers("cpu", 1, 16, 11, 11), integers("cpu", 8, 16, 2, 2))
+
+    assert [problem.op for problem in problems] == ["conv2d"]

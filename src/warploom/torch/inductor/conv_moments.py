@@ -4,6 +4,7 @@ That saves the norm one of its two passes over the result. The other stays with 
 """
 
 import operator
+from typing import Any
 
 import torch
 from torch.fx import Node, map_arg
@@ -11,7 +12,9 @@ from torch.fx import Node, map_arg
 from warploom.calls.torch_checks import hint
 from warploom.errors import Error
 from warploom.operators.conv.torch_op import CONV2D_MOMENTS
+from warploom.operators.matmul.kernels.canonical import suits_im2col
 from warploom.torch import targets
+from warploom.torch.aten import why_not
 from warploom.torch.inductor.editing import Editor, arguments, aten, value
 from warploom.torch.patterns import Call
 
@@ -28,10 +31,7 @@ def fold_moments(editor: Editor) -> None:
         if any(extras) or given["groups"] != 1 or value(conv).dtype != value(given["x"]).dtype:
             continue
         operands = [given[name] for name in CONV2D_MOMENTS.names]
-        try:
-            if CONV2D_MOMENTS.request(*map_arg(operands, value)) is None:
-                continue
-        except Error:
+        if not _has_kernel(*map_arg(operands, value)):
             continue
         results = editor.add(conv, CONV2D_MOMENTS.op, *operands)
         d, mean, variance = (editor.add(conv, operator.getitem, results, n) for n in range(3))
@@ -39,6 +39,18 @@ def fold_moments(editor: Editor) -> None:
             editor.replace(reader, (variance, mean)[reader.args[1]])
         if not conv._erased:
             editor.replace(conv, d)
+
+
+def _has_kernel(x: torch.Tensor, *operands: Any) -> bool:
+    """Only wgmma takes moments, and it refuses to copy out windows once the batch is large."""
+    try:
+        request = CONV2D_MOMENTS.request(x, *operands)
+    except Error:
+        return False
+    if request is None or why_not(x, convolution=True):
+        return False
+    conv: Any = request.problem
+    return suits_im2col(conv) or (conv.filter == conv.stride == (1, 1) and conv.padding == (0, 0))
 
 
 def _convolution_before(norm: Node) -> Node | None:
