@@ -1,6 +1,7 @@
 """Each way to compute a convolution's gradients, against the float64 reference."""
 
 import random
+from dataclasses import replace
 
 import pytest
 from plans import check, everywhere
@@ -86,6 +87,12 @@ def test_channels_last_operands_are_not_copied(name):
 def test_phases_share_a_launch(name):
     problem, config = CASES[name]
     assert len(families.plan(problem, config, problem.operands(), H100).steps) == 1
+
+
+@everywhere
+def test_phases_take_a_launch_each_if_the_filters_taps_are_broadcast(place):
+    problem, config = CASES["one launch of three phases"]
+    check(problem, config, place, w=lambda w: replace(w, strides=(w.shape[3], 0, 0, 1)))
 
 
 @pytest.mark.parametrize("seed", range(16))

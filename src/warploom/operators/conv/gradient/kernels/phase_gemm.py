@@ -18,7 +18,12 @@ from warploom.operators.conv.gradient.kernels.composing import Convolution, conv
 from warploom.operators.conv.gradient.kernels.phases import phases_along
 from warploom.operators.conv.gradient.problem import InputGradient
 from warploom.operators.matmul.kernels import wgmma
-from warploom.operators.matmul.kernels.canonical import CanonicalForm, canonical_form, merged_view
+from warploom.operators.matmul.kernels.canonical import (
+    CanonicalForm,
+    canonical_form,
+    merged_view,
+    suits_tma,
+)
 from warploom.operators.matmul.kernels.wgmma.cost import time_us
 from warploom.operators.matmul.kernels.wgmma.demands import demands_of
 from warploom.operators.matmul.kernels.wgmma.kernel import WgmmaKernel
@@ -201,6 +206,8 @@ def _form(problem: InputGradient, operands: Mapping[str, Strided]) -> _Form:
         raise Error("these phases' windows do not suit im2col.")
     if gemm.geometry:
         gemm.b = by_tap.with_axis(0, 1).permuted(0, 2, 1, 3)
+        if not suits_tma(gemm.b, 2 if gemm.layouts[1].transposed else 3):
+            raise Error("phases share a launch only if TMA can follow all the filters' taps.")
         gemm.geometry = gemm.geometry._replace(tap_order=(0, -down * w.shape[2], -across))
     # The stores take a phase's first pixel for the number of a group.
     image = first.with_axis(3, (down - 1) * dx.shape[2] + across, dx.strides[2])
