@@ -209,7 +209,10 @@ class GlobalTile(MemoryTile):
             indices = self._checked(key, mask)
         cells, mask = np.broadcast_arrays(self.array.cells(indices), mask, *key)[:2]
         used = mask.reshape(self.issue.count, -1).any(axis=1)
-        self._check_alignment(self.array.cells(self.origin), used)
+        # A tensor map has its own, aligned, stride for an outer axis of size 1.
+        axes = zip(self.origin, self.array.shape, self.array.strides, strict=True)
+        origin = [0 if size == 1 != stride else start for start, size, stride in axes]
+        self._check_alignment(self.array.cells(origin), used)
         return cells, mask
 
     def _check_alignment(self, first: Any, used: Any) -> None:

@@ -13,6 +13,7 @@ CASES = {
     "ragged": (Conv2d(2, (13, 11), 72, 72, (3, 3), padding=(1, 1)), 10),
     "an epilogue": (Conv2d(1, (9, 17), 32, 24, (2, 4), bias=True, activation="relu", **F16), 3),
     "channels first": (Conv2d(1, (6, 6), 20, 8, (3, 1), padding=(4, 2), channels_last=False), 16),
+    "one unaligned pixel": (Conv2d(1, (1, 1), 33, 24, (3, 3), padding=(1, 1)), 1),
     "a gradient": (InputGradient(2, (12, 9), 64, 80, (3, 3), padding=(1, 1), bias=True), 12),
     "phases": (InputGradient(1, (10, 11), 16, 32, (4, 4), (2, 2), (1, 1)), 5),
 }
