@@ -109,6 +109,21 @@ def test_the_backward_pass_is_one_call_of_ours_and_counts_its_products():
     assert counter.get_total_flops() == 2 * 10 * 16 * (3 * 48 + 2 * 24)
 
 
+@pytest.mark.usefixtures("reference_for_kernels")
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+def test_the_backward_pass_can_be_vectorized():
+    inputs = leaves("cpu", torch.float32, *CASES["layer"][2])
+    ours, plain = (
+        partial(torch.autograd.grad, layer(*inputs), inputs, retain_graph=True)
+        for layer in (our_layer, plain_layer)
+    )
+    slopes = torch.randn(2, *inputs[0].shape)
+    expected = plain(slopes, is_grads_batched=True)
+
+    for found in ours(slopes, is_grads_batched=True), torch.vmap(ours)(slopes):
+        torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+
+
 @pytest.mark.parametrize(("tokens", "count", "inner"), [(0, 2, 8), (3, 0, 8), (3, 2, 0)])
 def test_an_empty_layer_has_gradients_of_zero(tokens, count, inner, device):
     shapes = (tokens, 8), (count, 2 * inner, 8), (count, 8, inner), (tokens, 1)

@@ -104,6 +104,32 @@ def test_a_bias_gets_its_gradient_from_a_product_of_ours(device, problems):
     assert [(each.m, each.n, each.k) for each in problems[1:]] == [(1, 8, 303)]
 
 
+@pytest.mark.parametrize("shape", [(1, 6), (1, 1, 6), (1, 1)])
+def test_a_bias_with_leading_axes_gets_a_gradient_of_its_shape(device, shape):
+    operands = leaves(device, (2, 3, 4), (6, 4), shape)
+    assert_same_gradients(wt.linear, lambda x, weight, bias: x @ weight.T + bias, operands)
+
+
+def test_autocast_around_the_backward_pass_does_not_round_a_biass_gradient(device):
+    bias = torch.zeros(8, device=device, requires_grad=True)
+    y = wt.linear(integers(device, 2, 16), integers(device, 8, 16), bias, out_dtype=F32)
+
+    with torch.autocast(device):
+        y.backward(torch.full_like(y, 4097))
+
+    assert bias.grad.tolist() == [8194] * 8
+
+
+def test_a_graph_traced_with_symbolic_rows_sums_a_biass_gradient_over_any():
+    def gradient(x, weight, bias):
+        return torch.autograd.grad(wt.linear(x, weight, bias).sum(), bias)[0]
+
+    others = integers("cpu", 8, 16), torch.zeros(8, requires_grad=True)
+    graph = make_fx(gradient, tracing_mode="symbolic")(integers("cpu", 5, 16), *others)
+
+    assert graph(integers("cpu", 7, 16), *others).tolist() == [7] * 8
+
+
 def test_dots_gradients_follow_broadcasting(device):
     assert_same_gradients(wt.dot, torch.linalg.vecdot, leaves(device, (2, 3, 4), (3, 4)))
 

@@ -193,6 +193,11 @@ def _skips_dispatcher(arguments: Iterable[Any]) -> bool:
     return True
 
 
+def is_vectorized(grad: Tensor) -> bool:
+    """Whether vmap runs this backward pass. It can loop over no operator that returns a list."""
+    return _is_batched(grad) or torch._C._are_functorch_transforms_active()
+
+
 def refuse_out(options: Arguments) -> None:
     if "out" in options:
         raise Error("the operators of warploom.torch take no `out`. Those of warploom do.")
@@ -219,7 +224,9 @@ class _Tracked(torch.autograd.Function):
         result = compute(*arguments)
         needs = zip(op.names, ctx.needs_input_grad[2:], strict=True)
         ctx.op, ctx.wanted = op, {name for name, needed in needs if needed}
-        kept = op.gradient.keep(dict(zip(op.names, arguments, strict=True)), result, ctx.wanted)
+        given = dict(zip(op.names, arguments, strict=True))
+        ctx.ranks = {name: given[name].ndim for name in ctx.wanted}
+        kept = op.gradient.keep(given, result, ctx.wanted)
         ctx.saved_names = [name for name, value in kept.items() if isinstance(value, Tensor)]
         ctx.save_for_backward(*[kept.pop(name) for name in ctx.saved_names])
         ctx.options = kept
@@ -233,4 +240,7 @@ class _Tracked(torch.autograd.Function):
             kept = ctx.options | dict(zip(ctx.saved_names, ctx.saved_tensors, strict=True))
             dense = [g if g is None or g.layout is torch.strided else g.to_dense() for g in grads]
             found = ctx.op.gradient.backward(kept, ctx.wanted, *dense)
+        for name, rank in ctx.ranks.items():  # autograd drops leading axes, but adds none
+            if (grad := found.get(name)) is not None and grad.ndim < rank:
+                found[name] = grad[(None,) * (rank - grad.ndim)]
         return None, None, *[found.get(n) if n in ctx.wanted else None for n in ctx.op.names]

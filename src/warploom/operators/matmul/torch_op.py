@@ -172,8 +172,10 @@ def of_bias(grad: Tensor) -> Tensor:
     # A graph gets autograd's sum, which `wt.compile` folds into the weight's gradient.
     if grad.ndim < 2 or torch.compiler.is_compiling():
         return grad
+    if torch._C._is_any_autocast_enabled():  # it would round our terms, but not autograd's
+        return grad
     rows = grad.reshape(math.prod(grad.shape[:-1]), grad.shape[-1])
-    ones = torch.ones(len(rows), dtype=grad.dtype, device=grad.device)
+    ones = torch.ones(rows.shape[0], dtype=grad.dtype, device=grad.device)
     return MATMUL(ones, rows, out_dtype=torch.float32)
 
 

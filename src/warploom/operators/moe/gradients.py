@@ -57,5 +57,5 @@ def of_layer(
         found["gate_up"] = of_stack(gradient, grad_argument, rows, offsets, gate_up)
     if "x" in wanted:
         by_choice = unsorted(product(grad_argument, gate_up, offsets), order)
-        found["x"] = by_choice.unflatten(0, by_token).sum(1)
+        found["x"] = by_choice.reshape(*by_token, x.shape[1]).sum(1)
     return found

@@ -6,7 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from warploom.calls.torch_ops import Arguments, Gradient, Gradients, TorchOp, is_direct, refuse_out
+from warploom.calls.torch_ops import (
+    Arguments,
+    Gradient,
+    Gradients,
+    TorchOp,
+    is_direct,
+    is_vectorized,
+    refuse_out,
+)
 from warploom.operators.matmul import gradients
 from warploom.operators.matmul.torch_op import spelled, usual_output
 from warploom.operators.moe import api
@@ -77,7 +85,8 @@ def _gradient_backward(kept: Arguments, wanted: set[str], grad: Tensor) -> Gradi
 
 
 def layer_backward(kept: Arguments, wanted: set[str], grad: Tensor) -> Gradients:
-    if torch.is_grad_enabled():  # these gradients will be differentiated in their turn
+    # With gradients enabled, these will be differentiated in their turn.
+    if torch.is_grad_enabled() or is_vectorized(grad):
         return of_layer(GROUPED_MATMUL, GROUPED_GRADIENT, kept, wanted, grad)
     *inputs, activation = (kept[name] for name in MOE.names)
     found = MOE_GRADIENT(*inputs, grad, activation, *(name in wanted for name in _OPTIONAL))
