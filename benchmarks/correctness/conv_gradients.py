@@ -1,20 +1,27 @@
-"""Random convolution gradients on a GPU, through the public calls, against the float64 reference.
+"""500 random gradients of convolutions agree with a float64 reference.
 
-python -m benchmarks.correctness.conv_gradients [--cases 500] [--seed 0]
+    python -m benchmarks.correctness.conv_gradients [--count N] [--seed S] [--simulate]
+
+Half of the cases run the configuration that a call would get, and half a random candidate. The
+options are those of `random_problems`.
 """
 
-import argparse
 import contextlib
 import random
-import sys
 
+from benchmarks.correctness import random_experts, random_problems
+from benchmarks.correctness.random_cases import BATCH
+from benchmarks.correctness.random_experts import Case
 from warploom.errors import Error
 from warploom.ir.dtypes import bf16, f16, f32
-from warploom.library import spell
-from warploom.library.reference import reference
 from warploom.operators.conv.gradient.problem import ConvGradient, InputGradient, WeightGradient
-from warploom.tuning.calls import public_call
-from warploom.tuning.operands import rotating_operands
+
+
+def draw_batch(seed: int, number: int, largest: int) -> list[Case]:
+    draw = random.Random(f"{seed} {number}")
+    sizes = min(40, largest // 16), min(200, largest // 4)
+    places = [round(draw.random(), 2) if n % 2 else None for n in range(BATCH)]
+    return [Case(random_problem(draw, *sizes), draw.getrandbits(31), "", at) for at in places]
 
 
 def random_problem(
@@ -46,27 +53,5 @@ def random_problem(
             )  # fmt: skip
 
 
-def fault_of(problem: ConvGradient) -> str | None:
-    (operands,) = rotating_operands(problem, cover_bytes=0)
-    try:
-        return reference(problem, operands).check(public_call(problem, operands), operands).fault
-    except Error as error:
-        return f"refused: {error}"
-
-
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cases", type=int, default=500)
-    parser.add_argument("--seed", type=int, default=0)
-    options, wrong = parser.parse_args(), 0
-    for seed in range(options.seed, options.seed + options.cases):
-        problem = random_problem(random.Random(seed))
-        if fault := fault_of(problem):
-            wrong += 1
-            print(f"seed {seed}, {spell(problem)}: {fault}", flush=True)
-    print(f"{options.cases - wrong} of {options.cases} are right")
-    return int(wrong > 0)
-
-
 if __name__ == "__main__":
-    sys.exit(main())
+    random_problems.main(__doc__, 504, draw_batch, random_experts.Checker)
