@@ -68,6 +68,11 @@ HARMLESS = [
         "a consumer first reaches another block after a load, which its producers' wait precedes",
     ),
     (
+        "cluster_wait: deleted, .* and first parity",
+        lambda t: t.cluster == t.cluster_k,
+        "only consumers reach another block, after their own wait and a load that follows another",
+    ),
+    (
         "wait_for_previous_kernel: deleted, .* and (mbarrier_wait.full|barrier_sync)",
         None,
         "a consumer that reads no bias first touches global memory after its producers' wait",
