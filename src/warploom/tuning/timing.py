@@ -2,12 +2,13 @@
 
 import contextlib
 import functools
-import gc
 import statistics
 import time
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
+
+from warploom.ir.collector import collector_paused
 
 Call = Callable[[], object]
 Lap = Callable[[], float]
@@ -131,7 +132,8 @@ def graph_clock(calls: Sequence[Call], count: int, spacing: Spacing = "chained")
     graph = torch.cuda.CUDAGraph()
     torch.cuda.synchronize()
     # `torch.cuda.graph` would also empty the allocator, which takes longer than most benchmarks.
-    with torch.cuda.stream(stream), _no_collection():
+    # Collecting an old graph in the middle of a capture would end the capture.
+    with torch.cuda.stream(stream), collector_paused():
         calls[0]()  # libraries make their workspace on a stream's first call
         graph.capture_begin(capture_error_mode="thread_local")
         try:
@@ -200,18 +202,6 @@ def rotate(calls: Sequence[Call], count: int, spacer: Call | None = None, period
         results[turn] = calls[turn]()
         if spacer and period and index % period == period - 1:
             spacer()
-
-
-@contextlib.contextmanager
-def _no_collection() -> Iterator[None]:
-    """Destroying an old graph in the middle of a capture would end the capture."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
 
 
 def _spread(samples: Sequence[float]) -> float:
