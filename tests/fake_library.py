@@ -122,6 +122,7 @@ class FakeRunner:
             self.library.note(f"lap {settings['us']}")
             slower = _rows(self.problem) > settings.get("quick_to", 1 << 31)
             extra_us = {"chained": 0, "mixed": 0.5, "apart": 1}[spacing] * settings.get("gap_us", 0)
+            extra_us += (spacing == "chained") * settings.get("crowding_us", 0)
             return self._clock(settings["us"] * (1 + slower) + extra_us)
 
         return lap

@@ -73,6 +73,14 @@ def test_the_winner_is_good_both_chained_and_apart(untuned, rival, wins):
     assert result.score.time_us == pytest.approx(result.winner.as_dict()["us"])
 
 
+def test_a_finalist_that_slows_only_in_a_long_chain_loses():
+    untuned, steady = fake(100, 120), fake(110, 102)
+
+    (result,) = search(FakeLibrary([untuned, fake(105, 100, crowding_us=10), steady]))
+
+    assert result.winner == steady
+
+
 @pytest.mark.parametrize(("hinted_us", "wins"), [(80, True), (130, False)])
 def test_the_leader_is_raced_with_a_cache_policy(hinted_us, wins):
     leader, hinted = fake(110, 100), fake(110, hinted_us, policy_b="evict_first")

@@ -1,7 +1,7 @@
 """From compiled candidates to a winner: screening, a final, and a last benchmark for the figures.
 
-Candidates are compared with a small kernel after every other call, so the winner is good both in a
-chain of our kernels and among other people's. The last benchmark is of chained calls.
+The winner must be good both in a chain of our kernels and among other people's. Screening has a
+small kernel after every other call, the final is run both ways, and the last benchmark is chained.
 
 Times are only compared within one interleaved benchmark. The leader runs in every screening, and
 each one's times are scaled to agree with those already known, so a drifting clock favours nobody.
@@ -31,7 +31,7 @@ SCREEN_ROUNDS = 3
 SCREEN_MARGIN = 1.3  # a candidate that is slower than this in its first lap gets no other
 FINALISTS = 6
 FINAL_MARGIN = 1.08
-FINAL_ROUNDS = 18  # at the power cap, laps differ by a tenth
+FINAL_ROUNDS = 9  # each way: at the power cap, laps differ by a tenth
 LAST_ROUNDS = 7
 CHAINED_MARGIN = 1.02  # whatever it gains apart, a winner loses no more than this when chained
 
@@ -87,7 +87,7 @@ class Selection:
             near = [c for c in ranking if self.times[c] <= FINAL_MARGIN * self.times[ranking[0]]]
             finalists = near[:FINALISTS]
             if len(finalists) > 1:
-                self._record(self._benchmark(finalists, FINAL_ROUNDS))
+                self._record(self._both_ways(finalists))
             winner = next((config for config in self.ranking if config in finalists), None)
             if winner is None:
                 continue
@@ -101,6 +101,14 @@ class Selection:
             if winner in scores and self._passes(winner, replayed=True):
                 return Outcome(winner, scores)
         return Outcome()
+
+    def _both_ways(self, configs: Sequence[Config]) -> dict[Contender, Score]:
+        """Screening's pairs of calls do not show how blocks crowd each other in a long chain."""
+        chained, apart = (self._benchmark(configs, FINAL_ROUNDS, s) for s in ("chained", "apart"))
+        return {
+            name: Score((chained[name].time_us + score.time_us) / 2)
+            for name, score in apart.items()
+        }
 
     def _vendors(self) -> list[str]:
         if not self._setup.method.vendor or "vendor" in self.faults:
