@@ -159,7 +159,8 @@ def main():
 
     check_in_simulator()
     full = shapes(batch=256, size=14, channels=256, filters=512)
-    types = [wl.tensor(t, *shape) for t, shape in zip((wl.f16, wl.f16, wl.f32), full, strict=True)]
+    pairs = zip((wl.f16, wl.f16, wl.f32), full, strict=True)
+    types = [wl.tensor(dtype, *shape, aligned=True) for dtype, shape in pairs]
     s = schedule(conv.trace(*types))
     if show:
         print(s)

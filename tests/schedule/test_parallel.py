@@ -1,5 +1,6 @@
 """Bound loops: which are refused, and the launch, barriers and shares that the others get."""
 
+import numpy as np
 import pytest
 from contractions import DEVICES
 from steps import assert_same, doubled, recurrence, refusal, small_matmul, start
@@ -169,6 +170,23 @@ def test_vectorize_takes_rows_of_any_alignment(device, columns):
 
     assert_same(plain, s, device=device)
     assert "copy" in calls(s)
+
+
+@pytest.mark.parametrize("aligned", [False, True])
+def test_vectorize_tests_no_array_that_is_declared_aligned(aligned):
+    @wl.kernel
+    def shifted(x, y):
+        for i, j in wl.loops(i=y.shape[0], j=8):
+            y[i, j] = wl.select(i > 0, x[i - 1, j], 3)
+
+    kind = wl.tensor(wl.f16, 5, 8, aligned=aligned)
+    s = wl.Schedule(shifted.trace(kind, kind)).vectorize("j").bind("i", "block.x")
+    x, y = np.arange(40, dtype=np.float16).reshape(5, 8), np.zeros((5, 8), np.float16)
+
+    wl.simulate(s.proc, x, y)
+
+    np.testing.assert_array_equal(y, [[3] * 8, *x[:-1]])
+    assert ("LDG.E.U16" not in wl.compile(s.proc).sass) == aligned
 
 
 def test_vectorize_refuses_dependent_lanes_and_outer_loops():

@@ -92,9 +92,12 @@ class _Widener:
                 held[read] = ir.Load(registers, (self.lane,))
                 # Only the load branches, so that several can be in flight.
                 wide = self.copies(registers, pieces, loading=True)
-                slow = self.each_lane((ir.Store(registers, (self.lane,), read),))
-                test = self.in_all_lanes(condition) & self.alignment_test(pieces[0])
-                result += _either(test, wide, slow)
+                aligned = self.alignment_test(pieces[0])
+                # A guard that is the same in every lane fails in all, and leaves only its fill.
+                fills = aligned == tree.TRUE and self.lane not in walk.variables(condition)
+                rest = read.args[2] if fills and read is not load else read
+                slow = self.each_lane((ir.Store(registers, (self.lane,), rest),))
+                result += _either(self.in_all_lanes(condition) & aligned, wide, slow)
         direct = held.get(value)
         value = _replaced(value, held)
         pieces = self.pieces(target)
@@ -168,10 +171,10 @@ class _Widener:
         return self.facts.is_multiple(offset, view.extents[0] * view.dtype.size_bytes)
 
     def alignment_test(self, view: ir.View) -> ir.Expr:
-        """An array may start anywhere, and a symbolic stride could be anything."""
-        if view.buffer.space == "shared":
-            return tree.TRUE
+        """An array that is not `aligned` may start anywhere, and a symbolic stride is unknown."""
         known = self.is_aligned_in_array(view)
+        if view.buffer.space == "shared" or (known and view.buffer.aligned):
+            return tree.TRUE
         address = ir.Address(view.buffer) if known else encoding.address(view)
         return ir.op("eq", address % (view.extents[0] * view.dtype.size_bytes), 0)
 
