@@ -21,7 +21,7 @@ from warploom.operators.matmul.problem import Matmul
 from warploom.tuning.bench import BenchOptions
 from warploom.tuning.scores import Ratios, Row
 
-SEED = 20270101
+SEED = 20261227
 # The mean and the worst row. Those of GEMMs are for calls with a kernel between them.
 TARGETS = {"gemm": (1.10, 0.88), "conv": (1.0, 0.80), "attention": (1.05, 0.90)}
 LOSS, MOST_GEMM_LOSSES = 0.98, 15
