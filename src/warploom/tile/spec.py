@@ -329,7 +329,12 @@ class GemmSpec:
     @property
     def owned_chunks(self) -> int:
         """The most chunks that one block of a split finishes."""
-        return -(-len(self.chunks) * self.tiling.team // self.tiling.cluster_k)
+        return self._owned_chunks(self.chunk_width)
+
+    def _owned_chunks(self, width: int) -> int:
+        rows, columns = self.outputs
+        chunks = rows // ROWS * math.ceil(columns / width)
+        return math.ceil(chunks / self.tiling.cluster_k)
 
     @property
     def inbox_bytes(self) -> int:
@@ -337,9 +342,8 @@ class GemmSpec:
         return self._inbox_bytes(self.chunk_width)
 
     def _inbox_bytes(self, width: int) -> int:
-        (rows, columns), ways = self.outputs, self.tiling.cluster_k
-        owned = -(rows // ROWS * (-columns // width) // ways)
-        return owned * (ways - 1) * ROWS * width * math.prod(self.halves) * 4
+        sums = ROWS * width * math.prod(self.halves)
+        return self._owned_chunks(width) * (self.tiling.cluster_k - 1) * sums * 4
 
     @property
     def inbox_reuses_stages(self) -> bool:
